@@ -1,0 +1,1 @@
+"""Dtypes, layouts, operations, shared memory and the catalog. Nothing here knows HTTP."""

@@ -1,0 +1,156 @@
+"""The table of element types. A package adds a row through a `tensorwell.dtypes` entry point."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, Literal, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from tensorwell_core.errors import InvalidArgument, quote
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Kind: TypeAlias = Literal["bool", "int", "uint", "float", "complex", "opaque"]
+
+
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
+class DType:
+    """An element type. `fill` is one element as deterministic `empty` leaves it, little-endian."""
+
+    name: str
+    numpy: np.dtype[Any]
+    fill: bytes
+    kind: Kind = "opaque"
+    safetensors: str | None = None
+    itemsize: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "numpy", np.dtype(self.numpy))
+        object.__setattr__(self, "itemsize", self.numpy.itemsize)
+        if self.numpy.hasobject or not 0 < len(self.fill) == self.itemsize:
+            raise InvalidArgument(f"dtype {self.name} needs plain elements, as long as its fill")
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return resolve, (self.name,)
+
+
+def _row(name: str, kind: Kind, fill: int, safetensors: str | None) -> DType:
+    numpy = np.dtype(getattr(ml_dtypes, name, name))
+    return DType(name, numpy, fill.to_bytes(numpy.itemsize, "little"), kind, safetensors)
+
+
+BUILT_IN = (
+    _row("bool", "bool", 1, "BOOL"),
+    _row("int8", "int", 0x7F, "I8"),
+    _row("int16", "int", 0x7FFF, "I16"),
+    _row("int32", "int", 0x7FFF_FFFF, "I32"),
+    _row("int64", "int", 0x7FFF_FFFF_FFFF_FFFF, "I64"),
+    _row("uint8", "uint", 0xFF, "U8"),
+    _row("uint16", "uint", 0xFFFF, "U16"),
+    _row("uint32", "uint", 0xFFFF_FFFF, "U32"),
+    _row("uint64", "uint", 0xFFFF_FFFF_FFFF_FFFF, "U64"),
+    _row("float16", "float", 0x7E00, "F16"),
+    _row("bfloat16", "float", 0x7FC0, "BF16"),
+    _row("float32", "float", 0x7FC0_0000, "F32"),
+    _row("float64", "float", 0x7FF8_0000_0000_0000, "F64"),
+    _row("float8_e4m3fn", "float", 0x7F, "F8_E4M3"),
+    _row("float8_e5m2", "float", 0x7F, "F8_E5M2"),
+    _row("float8_e4m3fnuz", "float", 0x80, "F8_E4M3FNUZ"),
+    _row("float8_e5m2fnuz", "float", 0x80, "F8_E5M2FNUZ"),
+    _row("float8_e8m0fnu", "float", 0xFF, "F8_E8M0"),
+    _row("complex32", "complex", 0x7E00, None),
+    _row("complex64", "complex", 0x7FC0_0000, "C64"),
+    _row("complex128", "complex", 0x7FF8_0000_0000_0000, None),
+)
+
+_ALIASES = {
+    "int16": "short i16",
+    "int32": "int i32",
+    "int64": "long i64",
+    "uint16": "u16",
+    "uint32": "u32",
+    "uint64": "u64",
+    "float16": "half fp16",
+    "bfloat16": "bf16",
+    "float32": "float fp32 f32",
+    "float64": "double fp64 f64",
+    "complex32": "chalf",
+    "complex64": "cfloat",
+    "complex128": "cdouble",
+}
+_AMBIGUOUS = {
+    "i8": "int64 to NumPy and int8 to safetensors",
+    "u8": "uint64 to NumPy and uint8 to safetensors",
+    "f8": "float64 to NumPy and an 8-bit float to safetensors",
+    "f16": "float128 to NumPy and float16 to safetensors",
+}
+
+_by_name = {row.name: row for row in BUILT_IN}
+_by_name |= {alias: _by_name[name] for name, names in _ALIASES.items() for alias in names.split()}
+_by_numpy = {row.numpy: row for row in BUILT_IN}
+
+BOOL, UINT8, INT64 = _by_name["bool"], _by_name["uint8"], _by_name["int64"]
+FLOAT32, FLOAT64, COMPLEX64 = _by_name["float32"], _by_name["float64"], _by_name["complex64"]
+
+# As in PyTorch, where Python's own types stand for the widest dtypes.
+_PYTHON_TYPES = {bool: BOOL, int: INT64, float: FLOAT64, complex: _by_name["complex128"]}
+
+
+def resolve(spec: object) -> DType:
+    """The row for a name, a NumPy dtype or scalar type, or a torch dtype."""
+    if isinstance(spec, DType):
+        return spec
+    if isinstance(spec, str):
+        return _by_name.get(spec) or _named(spec)
+    if isinstance(spec, np.dtype):
+        return of_numpy(spec)
+    if isinstance(spec, type) and issubclass(spec, np.generic):
+        return of_numpy(np.dtype(spec))
+    if isinstance(spec, type) and spec in _PYTHON_TYPES:
+        return _PYTHON_TYPES[spec]
+    if type(spec).__module__ == "torch":
+        return _named(str(spec))
+    raise InvalidArgument(f"dtype must be a name, a NumPy or a torch dtype, not {quote(spec)}")
+
+
+def of_numpy(numpy: np.dtype[Any]) -> DType:
+    """The row for a NumPy dtype of either byte order."""
+    if row := _by_numpy.get(numpy):
+        return row
+    native = numpy if numpy.isnative else numpy.newbyteorder("=")
+    for row in (*BUILT_IN, *_plugins().values()):
+        if row.numpy == native:
+            return row
+    raise InvalidArgument(f"dtype {quote(str(numpy))} cannot be stored: a tensor holds numbers")
+
+
+def stored(name: str, itemsize: int) -> DType:
+    """The row for a stored tensor, or a stand-in, so that listing never needs a plugin."""
+    row = _by_name.get(name) or _plugins().get(name)
+    return row or DType(name, np.dtype((np.void, itemsize)), bytes(itemsize))
+
+
+def _named(spec: str) -> DType:
+    name = spec.strip().lower()
+    for module in ("torch.", "numpy.", "np."):
+        name = name.removeprefix(module)
+    if name in _AMBIGUOUS:
+        raise InvalidArgument(f"dtype {spec!r} is ambiguous: it means {_AMBIGUOUS[name]}")
+    if row := _by_name.get(name) or _plugins().get(name):
+        return row
+    known = ", ".join([*(row.name for row in BUILT_IN), *_plugins()])
+    raise InvalidArgument(
+        f"unknown dtype {quote(spec)}; if a package provides it (a tensorwell.dtypes entry "
+        f"point), install that package for this process. Known: {known}"
+    )
+
+
+@cache
+def _plugins() -> dict[str, DType]:
+    from importlib.metadata import entry_points  # slow, and only unknown dtypes need it
+
+    rows: list[DType] = [point.load() for point in entry_points(group="tensorwell.dtypes")]
+    return {row.name: row for row in rows if row.name not in _by_name}

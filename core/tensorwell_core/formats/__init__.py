@@ -1,0 +1,1 @@
+"""The `.npy`, `.npz` and safetensors formats, read and written as streams."""

@@ -1,0 +1,1 @@
+"""Loops over NumPy arrays: copies, fills, random streams and summaries."""

@@ -1,0 +1,83 @@
+"""How a tensor reads its storage, and the one validator that every layout passes."""
+
+import math
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+from tensorwell_core.dtypes import DType
+from tensorwell_core.errors import InvalidArgument, quote
+from tensorwell_core.limits import MAX_ELEMENTS, MAX_INT64, MAX_RANK
+
+Shape = tuple[int, ...]
+
+
+class Layout(NamedTuple):
+    """Strides and offset count elements. Build one with `strided` or `contiguous`."""
+
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    offset: int
+    numel: int
+    end: int
+    """The bytes that a storage needs to hold this layout."""
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+
+def strided(dtype: DType, shape: Shape, strides: Shape, offset: int = 0) -> Layout:
+    numel = count(shape)
+    if len(strides) != len(shape):
+        raise InvalidArgument(f"shape {shape} needs {len(shape)} strides, not {len(strides)}")
+    if not 0 <= offset <= MAX_INT64:
+        raise InvalidArgument(f"a storage offset lies in [0, 2**63), and {quote(offset)} does not")
+    last = offset
+    for size, stride in zip(shape, strides, strict=True):
+        if not 0 <= stride <= MAX_INT64:
+            problem = "is negative" if stride < 0 else "overflows 64 bits"
+            raise InvalidArgument(f"shape {shape} has a stride that {problem}: {quote(stride)}")
+        last += (size - 1) * stride
+    end = (last + 1) * dtype.itemsize if numel else 0
+    if end > MAX_INT64:
+        raise InvalidArgument(f"the storage size of shape {shape}, strides {strides} overflows")
+    return Layout(dtype, shape, strides, offset, numel, end)
+
+
+@lru_cache(maxsize=1024)
+def contiguous(dtype: DType, shape: Shape, offset: int = 0) -> Layout:
+    count(shape)
+    return strided(dtype, shape, packed_strides(shape, reversed(range(len(shape)))), offset)
+
+
+def packed_strides(shape: Shape, innermost_first: Iterable[int]) -> Shape:
+    """Strides with no gaps, for dimensions in the given order. A size of zero counts as one."""
+    strides = [0] * len(shape)
+    step = 1
+    for dim in innermost_first:
+        strides[dim] = step
+        step *= shape[dim] or 1
+    return tuple(strides)
+
+
+def count(shape: Shape) -> int:
+    """The number of elements, once the shape is known to be within every limit."""
+    if len(shape) > MAX_RANK:
+        raise InvalidArgument(f"a shape has at most {MAX_RANK} dimensions, not {len(shape)}")
+    for size in shape:
+        if not 0 <= size <= MAX_INT64:
+            problem = "is negative" if size < 0 else "overflows 64 bits"
+            raise InvalidArgument(f"a size in the shape {problem}: {quote(size)}")
+    numel = math.prod(shape)
+    if numel > MAX_ELEMENTS:
+        raise InvalidArgument(f"shape {shape} overflows the limit of 2**56 elements")
+    # PyTorch multiplies from the left in unsigned 64 bits, so a late zero does not save a shape.
+    if not numel and math.prod(shape[: shape.index(0)]) >= 1 << 64:
+        raise InvalidArgument(f"the element count of shape {shape} overflows 64 bits")
+    return numel

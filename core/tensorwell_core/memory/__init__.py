@@ -1,0 +1,1 @@
+"""Files, mappings and locks: the only code that needs Linux."""

@@ -1,0 +1,21 @@
+"""Contents that arrive in pieces, from a file or a socket, and are never whole in private memory."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tensorwell_core.layout import Layout
+
+Chunk: TypeAlias = bytes | memoryview
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Stream:
+    """`chunks()` yields exactly `layout.nbytes` row-major little-endian bytes, or raises.
+
+    A chunk may end inside an element, and is valid only until the next one is asked for.
+    Members of a group that are the same `Stream` object are tied.
+    """
+
+    layout: Layout
+    chunks: Callable[[], Iterator[Chunk]]
