@@ -106,15 +106,15 @@ def _overflow(value: float, dtype: DType) -> InvalidArgument:
 def _range(dtype: DType) -> tuple[float, float]:
     """The lowest and highest finite values, exactly; for a complex dtype, those of one part."""
     if dtype.kind in ("int", "uint"):
-        integers = ml_dtypes.iinfo(dtype.numpy)
+        integers = ml_dtypes.iinfo(dtype.numpy)  # type: ignore[no-untyped-call]
         return int(integers.min), int(integers.max)
-    floats = ml_dtypes.finfo(dtype.numpy)
+    floats = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
     return float(floats.min), float(floats.max)
 
 
 @cache
 def _real_type(dtype: DType) -> np.dtype[Any]:
-    return np.dtype(ml_dtypes.finfo(dtype.numpy).dtype)
+    return np.dtype(ml_dtypes.finfo(dtype.numpy).dtype)  # type: ignore[no-untyped-call]
 
 
 def _integer_bytes(value: float, dtype: DType) -> bytes:
