@@ -1,0 +1,67 @@
+"""Checkpoints as Hugging Face lays them out: a directory, and an index that names the shards."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path, PurePath
+from typing import BinaryIO
+
+from tensorwell_core.errors import InvalidArgument, quote
+from tensorwell_core.formats.reading import check_member_count, json_object, text_mapping
+from tensorwell_core.formats.safetensors import dropped_aliases
+from tensorwell_core.limits import MAX_SAFETENSORS_HEADER_BYTES
+from tensorwell_core.stream import Stream
+
+INDEX_SUFFIX = ".safetensors.index.json"
+PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle", ".bin.index.json")
+
+
+def find(directory: Path) -> Path:
+    """The directory's one index, or else its one safetensors file."""
+    names = sorted(path.name for path in directory.iterdir() if not path.name.startswith("."))
+    for suffix in (INDEX_SUFFIX, ".safetensors"):
+        found = [name for name in names if name.lower().endswith(suffix)]
+        if len(found) > 1:
+            raise InvalidArgument(f"it holds several *{suffix} files, so name one: {quote(found)}")
+        if found and re.search(r"-\d+-of-(?!0*1\.)\d+\.safetensors$", found[0], re.IGNORECASE):
+            raise InvalidArgument(f"it holds the shard {found[0]}, but no *{INDEX_SUFFIX}")
+        if found:
+            return directory / found[0]
+    if pickles := [name for name in names if name.lower().endswith(PICKLE_SUFFIXES)]:
+        raise InvalidArgument(
+            f"it holds no .safetensors file, and pickles are never loaded: {quote(pickles)}"
+        )
+    raise InvalidArgument(f"it holds no .safetensors file and no *{INDEX_SUFFIX}")
+
+
+def read_index(file: BinaryIO, open_shard: Callable[[str], dict[str, Stream]]) -> dict[str, Stream]:
+    """The tensors that the index lists, and the aliases that it or the shards record for them."""
+    text = file.read(MAX_SAFETENSORS_HEADER_BYTES + 1)
+    if len(text) > MAX_SAFETENSORS_HEADER_BYTES:
+        raise InvalidArgument(
+            f"the index is past the limit of {MAX_SAFETENSORS_HEADER_BYTES} bytes"
+        )
+    index = json_object(text, "the index")
+    weight_map = text_mapping(index.get("weight_map"), "the index's weight_map")
+    check_member_count(len(weight_map))
+    shards = {name: open_shard(_inside(name)) for name in dict.fromkeys(weight_map.values())}
+
+    members = {}
+    for key, name in weight_map.items():
+        if key not in shards[name]:
+            raise InvalidArgument(f"the index puts {quote(key)} in {quote(name)}, which lacks it")
+        members[key] = shards[name][key]
+    listed = set(members.values())
+    for shard in shards.values():
+        members |= {key: shard[key] for key in shard if key not in members and shard[key] in listed}
+    if isinstance(metadata := index.get("metadata"), dict):
+        ties = dropped_aliases(metadata, members)
+        members |= {alias: members[key] for alias, key in ties.items()}
+    return members
+
+
+def _inside(name: str) -> str:
+    """Judged by the name alone: a snapshot's shards are symlinks that lead out of it."""
+    path = PurePath(name)
+    if not path.parts or path.anchor or ".." in path.parts or not name.isprintable():
+        raise InvalidArgument(f"the shard {quote(name)} is not a file in the index's directory")
+    return name

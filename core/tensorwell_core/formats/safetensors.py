@@ -1,0 +1,263 @@
+"""The safetensors format: a JSON header, then the bytes of every tensor with no gaps.
+
+The format has no ties, no key order and not every dtype, so `__metadata__` carries them as JSON:
+
+    tensorwell.ties    {alias: key}  an alias has no entry of its own
+    tensorwell.dtypes  {key: dtype}  its entry is U8, with one more dimension for an element's bytes
+    tensorwell.order   {"keys": []}  all keys, where aliases must find their places among the rest
+"""
+
+import json
+from collections.abc import Container, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from tensorwell_core.dtypes import BUILT_IN, DType, resolve
+from tensorwell_core.errors import InvalidArgument, quote
+from tensorwell_core.formats.reading import (
+    Read,
+    check_member_count,
+    exactly,
+    json_object,
+    read_exactly,
+    text_mapping,
+)
+from tensorwell_core.layout import Layout, contiguous
+from tensorwell_core.limits import MAX_SAFETENSORS_HEADER_BYTES
+from tensorwell_core.stream import Chunk, Stream
+
+_METADATA = "__metadata__"
+_TIES, _DTYPES, _ORDER = _OWN_KEYS = ("tensorwell.ties", "tensorwell.dtypes", "tensorwell.order")
+_LENGTH_BYTES = 8
+_ALIGNMENT = 64
+
+_BY_CODE = {row.safetensors: row for row in BUILT_IN if row.safetensors}
+
+
+class Entry(NamedTuple):
+    layout: Layout
+    begin: int
+    """Bytes from the start of the data section."""
+
+
+class Contents(NamedTuple):
+    entries: dict[str, Entry]
+    """Tied keys share one object. Compare with `is`: empty tensors can be equal, yet not tied."""
+    metadata: dict[str, str]
+    nbytes: int
+    """The length of the data section."""
+
+
+def read_header(read: Read) -> Contents:
+    """Consume exactly the header."""
+    prefix = read_exactly(read, _LENGTH_BYTES, "the safetensors header's length")
+    length = int.from_bytes(prefix, "little")
+    _check_header_length(length)
+    what = "the safetensors header"
+    document = json_object(read_exactly(read, length, what), what)
+    given = document.pop(_METADATA, None)
+    metadata = {} if given is None else text_mapping(given, _METADATA)
+    check_member_count(len(document))
+    own = {key: json_object(_utf8(metadata.pop(key)), key) for key in _OWN_KEYS if key in metadata}
+
+    dtypes = text_mapping(own.get(_DTYPES, {}), _DTYPES)
+    entries = {}
+    for key, fields in document.items():
+        try:
+            entries[key] = _entry(fields, dtypes.get(key))
+        except InvalidArgument as error:
+            raise InvalidArgument(f"tensor {quote(key)}: {error}") from None
+    nbytes = _data_length(entries)
+
+    if _TIES in own:
+        ties = text_mapping(own[_TIES], _TIES)
+    else:
+        ties = dropped_aliases(metadata, entries)
+        metadata = {key: text for key, text in metadata.items() if key not in ties}
+    _check_ties(ties, entries)
+    entries |= {alias: entries[key] for alias, key in ties.items()}
+    check_member_count(len(entries))
+    _utf8("".join(entries))
+    if _ORDER in own:
+        entries = _in_order(entries, own[_ORDER].get("keys"))
+    return Contents(entries, metadata, nbytes)
+
+
+def dropped_aliases(metadata: Mapping[str, object], keys: Container[str]) -> dict[str, str]:
+    """Ties as `safetensors.torch.save_model` notes them in metadata: `{dropped: kept}`."""
+    return {
+        alias: key
+        for alias, key in metadata.items()
+        if isinstance(key, str) and key in keys and alias not in keys and alias != "format"
+    }
+
+
+def _entry(fields: object, recorded_dtype: str | None) -> Entry:
+    if not isinstance(fields, dict) or fields.keys() != {"dtype", "shape", "data_offsets"}:
+        raise InvalidArgument(f"expected dtype, shape and data_offsets, not {quote(fields)}")
+    code = fields["dtype"]
+    shape = _integers(fields["shape"], "shape")
+    offsets = _integers(fields["data_offsets"], "data_offsets")
+    if recorded_dtype is not None:
+        dtype = resolve(recorded_dtype)
+        if code == "U8" and shape[-1:] == (dtype.itemsize,) and not dtype.safetensors:
+            shape = shape[:-1]
+        elif not code or code != dtype.safetensors:
+            raise InvalidArgument(f"{quote(code)} of shape {quote(shape)} cannot be {dtype.name}")
+    elif isinstance(code, str) and code in _BY_CODE:
+        dtype = _BY_CODE[code]
+    else:
+        raise InvalidArgument(f"dtype {quote(code)} cannot be stored; known: {', '.join(_BY_CODE)}")
+    layout = contiguous(dtype, shape)
+    if len(offsets) != 2 or offsets[0] < 0 or offsets[1] - offsets[0] != layout.nbytes:
+        raise InvalidArgument(
+            f"data_offsets {quote(list(offsets))} do not span the {layout.nbytes} bytes "
+            f"of {dtype.name} with shape {shape}"
+        )
+    return Entry(layout, offsets[0])
+
+
+def _integers(value: object, what: str) -> tuple[int, ...]:
+    if not isinstance(value, list) or any(type(item) is not int for item in value):
+        raise InvalidArgument(f"{what} must be a list of integers, not {quote(value)}")
+    return tuple(value)
+
+
+def _data_length(entries: Mapping[str, Entry]) -> int:
+    end = 0
+    spans = sorted((entry.begin, entry.layout.nbytes, key) for key, entry in entries.items())
+    for begin, nbytes, key in spans:
+        if begin != end:
+            problem = "overlaps the one before" if begin < end else "leaves a hole"
+            raise InvalidArgument(
+                f"tensor {quote(key)} {problem}: it begins at byte {quote(begin)}, not {end}"
+            )
+        end += nbytes
+    return end
+
+
+def _in_order(entries: dict[str, Entry], keys: object) -> dict[str, Entry]:
+    if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys):
+        raise InvalidArgument(f"{_ORDER} must list keys, not {quote(keys)}")
+    return {key: entries[key] for key in keys if key in entries} | entries
+
+
+def header(
+    layouts: Mapping[str, Layout],
+    ties: Mapping[str, str],
+    metadata: Mapping[str, str] | None = None,
+    *,
+    extended: bool,
+) -> tuple[bytes, list[str]]:
+    """The header, and the keys whose bytes must follow it, in order.
+
+    An alias that is also in `layouts` keeps its place among the keys; any other comes last.
+    Dtypes that the format lacks travel as bytes if `extended`, and are refused if not.
+    """
+    stored = {key: layout for key, layout in layouts.items() if key not in ties}
+    check_member_count(len(stored) + len(ties))
+    _check_ties(ties, stored)
+    if _METADATA in stored:
+        raise InvalidArgument(f"safetensors reserves the key {_METADATA}")
+
+    # With the most demanding dtypes first, each tensor is aligned without padding.
+    order = sorted(stored, key=lambda key: -_alignment(stored[key].dtype))
+    document: dict[str, Any] = dict.fromkeys(stored)
+    begin = 0
+    for key in order:
+        layout = stored[key]
+        if not layout.dtype.safetensors and not extended:
+            raise InvalidArgument(
+                f"safetensors cannot hold dtype {layout.dtype.name}, which {quote(key)} has"
+            )
+        document[key] = _fields(layout, begin)
+        begin += layout.nbytes
+    if notes := _metadata(layouts, ties, metadata or {}):
+        document = {_METADATA: notes} | document
+
+    text = _utf8(_compact(document))
+    text += b" " * (-(_LENGTH_BYTES + len(text)) % _ALIGNMENT)
+    _check_header_length(len(text))
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text, order
+
+
+def write(
+    members: Mapping[str, Stream], metadata: Mapping[str, str] | None = None, *, extended: bool
+) -> tuple[int, Iterator[Chunk]]:
+    """The total length and the bytes. What cannot be written is refused before the first byte."""
+    layouts = {key: member.layout for key, member in members.items()}
+    head, order = header(layouts, find_ties(members), metadata, extended=extended)
+
+    def chunks() -> Iterator[Chunk]:
+        yield head
+        for key in order:
+            yield from exactly(members[key].chunks(), layouts[key].nbytes, f"tensor {quote(key)}")
+
+    return len(head) + sum(layouts[key].nbytes for key in order), chunks()
+
+
+def find_ties(members: Mapping[str, Stream]) -> dict[str, str]:
+    """For each key that repeats a stream, the first key that has it."""
+    first: dict[Stream, str] = {}
+    for key, member in members.items():
+        first.setdefault(member, key)
+    return {key: first[member] for key, member in members.items() if first[member] != key}
+
+
+def _alignment(dtype: DType) -> int:
+    """The largest power of two that divides the size of an element."""
+    return dtype.itemsize & -dtype.itemsize
+
+
+def _fields(layout: Layout, begin: int) -> dict[str, object]:
+    code, shape = layout.dtype.safetensors, layout.shape
+    if not code:
+        code, shape = "U8", (*shape, layout.dtype.itemsize)
+    return {"dtype": code, "shape": shape, "data_offsets": (begin, begin + layout.nbytes)}
+
+
+def _metadata(
+    layouts: Mapping[str, Layout], ties: Mapping[str, str], given: Mapping[str, str]
+) -> dict[str, str]:
+    metadata = text_mapping(dict(given), "metadata")
+    if reserved := metadata.keys() & _OWN_KEYS:
+        raise InvalidArgument(f"the metadata key {min(reserved)} is reserved")
+    # Even an empty record of ties keeps the user's own notes from being read as aliases.
+    if ties or dropped_aliases(metadata, layouts):
+        metadata[_TIES] = _compact(dict(ties))
+    if ties:
+        metadata[_ORDER] = _compact({"keys": list(layouts)})
+    dtypes = {
+        key: layout.dtype.name
+        for key, layout in layouts.items()
+        if key not in ties and _BY_CODE.get(layout.dtype.safetensors or "") is not layout.dtype
+    }
+    if dtypes:
+        metadata[_DTYPES] = _compact(dtypes)
+    return metadata
+
+
+def _check_ties(ties: Mapping[str, str], stored: Container[str]) -> None:
+    for alias, key in ties.items():
+        if key not in stored:
+            raise InvalidArgument(f"{quote(alias)} is tied to {quote(key)}, which holds no data")
+        if alias in stored:
+            raise InvalidArgument(f"{quote(alias)} is tied to {quote(key)}, yet has its own data")
+
+
+def _check_header_length(length: int) -> None:
+    if length > MAX_SAFETENSORS_HEADER_BYTES:
+        raise InvalidArgument(
+            f"a safetensors header of {length} bytes is past the limit of "
+            f"{MAX_SAFETENSORS_HEADER_BYTES}"
+        )
+
+
+def _compact(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def _utf8(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        raise InvalidArgument("a safetensors key or note holds a lone surrogate") from None
