@@ -1,0 +1,103 @@
+"""Conversion between dtypes, as PyTorch's unchecked `copy_` does it, one block at a time."""
+
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tensorwell_core.dtypes import BUILT_IN, Array
+
+_FLOAT8 = {row.numpy.type for row in BUILT_IN if row.kind == "float" and row.itemsize == 1}
+_NARROW = {np.float16, ml_dtypes.bfloat16, *_FLOAT8}
+_NUMPY_COMPLEX = {np.complex64, np.complex128}
+_PARTS = {row.numpy.type: f"f{row.itemsize // 2}" for row in BUILT_IN if row.kind == "complex"}
+
+
+def cast(target: Array, source: Array) -> None:
+    """Copy with broadcasting. Scratch memory is a small multiple of the source's size."""
+    if target.dtype == source.dtype:
+        target[...] = source
+        return
+    with np.errstate(all="ignore"):
+        _convert(target, source)
+
+
+def _convert(target: Array, source: Array) -> None:
+    to, of = target.dtype.type, source.dtype.type
+    if to in _NUMPY_COMPLEX and of in _NUMPY_COMPLEX:
+        np.copyto(target, source, casting="unsafe")
+    elif to in _PARTS:
+        real, imaginary = _parts(target)
+        new_real, new_imaginary = _parts(source) if of in _PARTS else (source, np.zeros((), "f4"))
+        _convert(real, new_real)
+        _convert(imaginary, new_imaginary)
+    elif of in _PARTS:
+        real, imaginary = _parts(source)
+        if to is np.bool_:
+            np.logical_or(real, imaginary, out=target)
+        else:
+            _convert(target, real)
+    elif to is of and to in _NARROW:  # ml_dtypes' casts ignore the byte order
+        np.copyto(_bits(target), _bits(source))
+    elif of in _NARROW:
+        _convert(target, _widened(source))
+    elif to in _NARROW:
+        _narrow(target, source.astype(np.float32, copy=False))
+    elif source.dtype.kind == "f" and target.dtype.kind == "u" and target.itemsize < 8:
+        # C leaves a negative float's conversion to unsigned undefined; integers wrap.
+        np.copyto(target, source.astype(np.int64), casting="unsafe")
+    else:
+        np.copyto(target, source, casting="unsafe")
+
+
+def _parts(array: Array) -> tuple[Array, Array]:
+    """Views of the real and imaginary parts; `.real` does not know complex32."""
+    part = np.dtype(array.dtype.byteorder + _PARTS[array.dtype.type])
+    return array.getfield(part), array.getfield(part, part.itemsize)
+
+
+def _bits(array: Array) -> Array:
+    return array.view(f"{array.dtype.byteorder}u{array.itemsize}")
+
+
+def _widened(source: Array) -> Array:
+    """Narrow floats as float32."""
+    if source.dtype.type is ml_dtypes.bfloat16:
+        return np.asarray(np.left_shift(_bits(source), 16, dtype=np.uint32)).view(np.float32)
+    return np.asarray(_every_value(source.dtype).take(_bits(source), mode="wrap"))
+
+
+def _narrow(target: Array, source: Array) -> None:
+    """Round float32 to a narrow float."""
+    if target.itemsize == 2:
+        np.copyto(target, source, casting="unsafe")
+        return
+    # The upper half decides the rounding, once its last bit says whether any lower one is set.
+    bits = source.view(np.uint32)
+    upper = (((bits & 0xFFFF) + 0xFFFF) | bits) >> 16
+    _bits(target)[...] = _float8_roundings(target.dtype).take(upper, mode="wrap")
+
+
+@cache
+def _every_value(narrow: np.dtype[Any]) -> Array:
+    bits = np.arange(256**narrow.itemsize, dtype=f"u{narrow.itemsize}")
+    values: Array = bits.view(narrow.type).astype(np.float32)
+    return values
+
+
+@cache
+def _float8_roundings(float8: np.dtype[Any]) -> Array:
+    """The float8 bits for each upper half of a float32, PyTorch's where ml_dtypes' differ."""
+    upper = np.arange(1 << 16, dtype=np.uint32)
+    values = (upper << 16).view(np.float32)
+    if float8.type is ml_dtypes.float8_e8m0fnu:  # drops the sign, and rounds ties up above 2**-127
+        magnitude = upper & 0x7FFF
+        exponent = np.minimum((magnitude + 0x40) >> 7, 0xFF)
+        return np.where(magnitude == 0x40, 0, exponent).astype(np.uint8)
+    if float8.type is ml_dtypes.float8_e4m3fn:  # saturates
+        values = values.clip(-448, 448)
+    table: Array = values.astype(float8).view(np.uint8)
+    if float8.type is ml_dtypes.float8_e5m2:
+        table[np.isnan(values)] |= 0x7F
+    return table
