@@ -1,0 +1,64 @@
+# Each target installs what it needs into .venv, at the versions in requirements/.
+# ARGS goes to the program: make serve ARGS="--port 9000", make test ARGS="-k resize".
+
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := $(BIN)/pytest --numprocesses 2
+COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 \
+	--custom-compile-command "make lock" pyproject.toml
+
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: help serve test test-slow lint format bench dev lock clean
+.NOTPARALLEL:
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' Makefile
+
+serve: $(VENV)/runtime.installed ## Run the service
+	$(BIN)/tensorwell serve $(ARGS)
+
+test: dev ## Run the tests; those that need torch are skipped without it
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: dev ## Run the tests that `make test` leaves out
+	$(PYTEST) -m slow $(ARGS)
+
+lint: dev ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+format: dev ## Sort imports and format the code
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+
+bench: $(VENV)/bench.installed ## Run the benchmarks
+	$(BIN)/python -m benchmarks $(ARGS)
+
+dev: $(VENV)/dev.installed ## Install the development tools
+
+lock: | $(BIN)/pip ## Pin pyproject.toml's dependencies; ARGS=--upgrade moves the pins
+	$(INSTALL) uv
+	$(COMPILE) --group editable -o requirements/runtime.txt $(ARGS)
+	$(COMPILE) --group dev -c requirements/runtime.txt -o requirements/dev.txt $(ARGS)
+	$(COMPILE) --group bench -c requirements/dev.txt -o requirements/bench.txt $(ARGS)
+
+clean: ## Remove the environment, builds and caches
+	rm -rf $(VENV) dist .hypothesis .*_cache
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/runtime.installed: requirements/runtime.txt pyproject.toml | $(BIN)/pip
+	$(INSTALL) -r $<
+	$(INSTALL) --no-deps --no-build-isolation --editable .
+	@touch $@
+
+$(VENV)/%.installed: requirements/%.txt $(VENV)/runtime.installed
+	$(INSTALL) -r $<
+	@touch $@
