@@ -1,13 +1,18 @@
 """Ways to cut an array into pieces that suit a cache or a thread."""
 
 import math
+import threading
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from tensorwell_core.dtypes import Array
 from tensorwell_core.layout import Shape, packed_strides
 
 Box: TypeAlias = tuple[slice, ...]
+
+_thread = threading.local()
 
 
 def pieces(total: int, size: int) -> int:
@@ -72,3 +77,15 @@ def memory_order(array: Array) -> list[int]:
     """The dimensions, from the longest stride to the shortest."""
     strides = array.strides
     return sorted(range(array.ndim), key=lambda dim: -abs(strides[dim]))
+
+
+def scratch(purpose: str, dtype: np.dtype[Any], length: int) -> Array:
+    """This thread's array for a purpose. malloc would fault fresh pages in for every block."""
+    nbytes = length * dtype.itemsize
+    if nbytes <= 4096:
+        return np.empty(length, dtype)
+    buffers = vars(_thread)
+    if len(buffers.get(purpose, ())) < nbytes:
+        raw = np.empty(nbytes + 64, np.uint8)
+        buffers[purpose] = raw[-raw.ctypes.data % 64 :]  # whole cache lines are faster to store
+    return np.ndarray((length,), dtype, buffers[purpose])

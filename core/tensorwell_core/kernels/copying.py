@@ -9,7 +9,7 @@ import numpy as np
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.kernels import parallel
-from tensorwell_core.kernels.blocks import Tiles, memory_order, pair_up, pieces
+from tensorwell_core.kernels.blocks import Tiles, memory_order, pair_up, pieces, scratch
 from tensorwell_core.kernels.casting import cast
 from tensorwell_core.kernels.selection import Selection
 from tensorwell_core.layout import Shape
@@ -22,6 +22,9 @@ _SMALL = 1 << 15  # elements that are not worth a plan
 _TILE = 1 << 17  # elements of a strided or converting task, which must stay in the cache
 _THREADED_BYTES = 2 * MiB  # below this, waking a helper costs what it saves
 _CHUNK_BYTES = 4 * MiB
+_SHORT_ROW = 4
+_CACHE_LINE = 64
+_ALIASING_STRIDE = 512  # lines a multiple of this apart compete for a few of the cache's sets
 
 
 def copy(target: Array, source: Array) -> None:
@@ -104,7 +107,7 @@ def gather(target: Array, array: Array, gather: tuple[Any, ...]) -> None:
             cast(target, np.asarray(array[gather]))
         return
     selection = Selection(array, gather)
-    tiles = Tiles(target.shape, selection.tile)
+    tiles = Tiles(target.shape, selection.tile if target.dtype == array.dtype else _TILE)
 
     def gather_tile(index: int) -> None:
         box = tiles.box(index)
@@ -169,8 +172,8 @@ def _plan(target: Array, source: Array) -> tuple[Callable[[int], None], int]:
     """A copy as independent tasks, and their number."""
     if not _is_memcpy(target, source):
         order = memory_order(target)
-        source = np.broadcast_to(source, target.shape).transpose(order)
-        target = target.transpose(order)
+        source = np.broadcast_to(source, target.shape).transpose(order).squeeze()
+        target = target.transpose(order).squeeze()
     if _is_memcpy(target, source):
         into, out_of = _bytes_of(target), _bytes_of(source)
         step, count = _shares(into.size, into.size)
@@ -189,6 +192,37 @@ def _plan(target: Array, source: Array) -> tuple[Callable[[int], None], int]:
 
     def copy_tile(index: int) -> None:
         box = tiles.box(index)
-        cast(target[box], source[box])
+        move(target[box], source[box])
 
+    move = _mover(target, source)
     return copy_tile, tiles.count
+
+
+def _mover(target: Array, source: Array) -> Callable[[Array, Array], None]:
+    """How to copy a tile. NumPy's inner loop runs along the target's last dimension."""
+    if target.shape[-1] <= _SHORT_ROW and not (
+        target.flags.c_contiguous and source.flags.c_contiguous
+    ):
+        return _by_columns
+    if source.strides[-1] and not source.strides[-1] % _ALIASING_STRIDE:
+        return _through_padding
+    return cast
+
+
+def _by_columns(target: Array, source: Array) -> None:
+    """A few long loops instead of many short ones."""
+    for column in range(target.shape[-1]):
+        cast(target[..., column], source[..., column])
+
+
+def _through_padding(target: Array, source: Array) -> None:
+    """Read the source in its own order, into rows that do not evict each other from the cache."""
+    strides = [0] * source.ndim
+    nbytes = source.itemsize
+    for dim in reversed(memory_order(source)):
+        strides[dim] = nbytes if nbytes % _ALIASING_STRIDE else nbytes + _CACHE_LINE
+        nbytes = strides[dim] * source.shape[dim]
+    buffer = scratch("padded", np.dtype(np.uint8), nbytes)
+    padded: Array = np.ndarray(source.shape, source.dtype, buffer, strides=strides)
+    padded[...] = source
+    cast(target, padded)
