@@ -108,20 +108,6 @@ def test_every_float8_rounding_matches_torch(dtype):
     np.testing.assert_array_equal(target.view("u1"), expected.numpy())
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("bound", [65504, np.inf])
-def test_large_blocks_round_like_the_scalar_loop(dtype, bound):
-    upper = np.arange(1 << 20, dtype=np.uint32) << 12
-    source = np.concatenate([upper, upper + 1, upper + 0xFFF]).view("f4")
-    target = np.empty(source.shape, resolve(dtype).numpy)
-    with np.errstate(all="ignore"):
-        source[np.abs(source) >= bound] = 0
-        source[np.isnan(source) & (bound < np.inf)] = 0
-        expected = source.astype(target.dtype)
-    copying.copy(target, source)
-    np.testing.assert_array_equal(target.view("u2"), expected.view("u2"))
-
-
 @pytest.mark.parametrize(
     ("value", "dtype", "expected"),
     [

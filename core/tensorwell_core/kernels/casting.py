@@ -9,7 +9,6 @@ import numpy as np
 from tensorwell_core.dtypes import BUILT_IN, Array
 from tensorwell_core.kernels.blocks import scratch
 
-_WORTH_PASSES = 1 << 14  # elements from which many vectorised passes beat one scalar loop
 _FLOAT8 = {row.numpy.type for row in BUILT_IN if row.kind == "float" and row.itemsize == 1}
 _NARROW = {np.float16, ml_dtypes.bfloat16, *_FLOAT8}
 _NUMPY_COMPLEX = {np.complex64, np.complex128}
@@ -51,8 +50,10 @@ def _convert(target: Array, source: Array) -> None:
             _widen(target, source)
         else:
             _convert(target, _as(source, np.float32))
+    elif to in _FLOAT8:
+        _to_float8(target, _as(source, np.float32))
     elif to in _NARROW:
-        _narrow(target, _as(source, np.float32))
+        np.copyto(target, _as(source, np.float32), casting="unsafe")
     elif source.dtype.kind == "f" and target.dtype.kind == "u" and target.itemsize < 8:
         # C leaves a negative float's conversion to unsigned undefined; integers wrap.
         np.copyto(target, _as(source, np.int64), casting="unsafe")
@@ -80,60 +81,14 @@ def _widen(target: Array, source: Array) -> None:
         _look_up(target, _every_value(source.dtype), _bits(source))
 
 
-def _narrow(target: Array, source: Array) -> None:
-    """Round float32 to a narrow float."""
-    if target.itemsize == 1:
-        _to_float8(target, source)
-    elif source.size < _WORTH_PASSES or not _largest(source) < 65504:
-        np.copyto(target, source, casting="unsafe")
-    elif target.dtype.type is np.float16:
-        _to_float16(target, source)
-    else:
-        _to_bfloat16(target, source)
-
-
-def _largest(source: Array) -> float:
-    """The largest magnitude, or NaN if there is one."""
-    return max(float(source.max()), -float(source.min()))
-
-
-def _to_bfloat16(target: Array, source: Array) -> None:
-    bits = _bits(source)
-    rounded = np.right_shift(bits, 16, out=_like(source, "rounded", np.uint32))
-    rounded &= 1  # ties go to even
-    rounded += 0x7FFF
-    rounded += bits
-    rounded >>= 16
-    _bits(target)[...] = rounded
-
-
-def _to_float16(target: Array, source: Array) -> None:
-    """Adding 2**13 times a value's own power of two makes float32 round it as float16 would."""
-    bits = _bits(source)
-    power = np.bitwise_and(bits, 0x7F80_0000, out=_like(source, "extra", np.uint32))
-    power.view(np.float32).clip(2.0**-14, np.inf, out=power.view(np.float32))  # subnormals
-    power += 13 << 23
-    total = np.abs(source, out=_like(source, "rounded", np.float32))
-    total += power.view(np.float32)
-    # The sum's low bits are now the significand, whose leading one adds to the exponent.
-    rounded = _bits(total)
-    power >>= 13
-    rounded += power
-    rounded -= (127 - 14 + 13) << 10
-    sign = np.right_shift(bits, 16, out=power)
-    sign &= 0x8000
-    rounded |= sign
-    _bits(target)[...] = rounded
-
-
 def _to_float8(target: Array, source: Array) -> None:
     """The upper half decides the rounding, once its last bit says if any lower one is set."""
     bits = _bits(source)
-    upper = np.bitwise_and(bits, 0xFFFF, out=_like(source, "rounded", np.uint32))
+    upper = np.bitwise_and(bits, 0xFFFF, out=_like(source, "upper", np.uint32))
     upper += 0xFFFF
     upper |= bits
     upper >>= 16
-    rounded = _like(source, "extra", np.uint8)
+    rounded = _like(source, "rounded", np.uint8)
     _look_up(rounded, _float8_roundings(target.dtype), upper)
     _bits(target)[...] = rounded
 

@@ -19,7 +19,7 @@ Writer: TypeAlias = Callable[[Array], None]
 """Fills an array in logical row-major order, whatever its strides."""
 
 _SMALL = 1 << 15  # elements that are not worth a plan
-_TILE = 1 << 17  # elements of a strided or converting task, which must stay in the cache
+_TILE_BYTES = MiB  # of a strided or converting task
 _THREADED_BYTES = 2 * MiB  # below this, waking a helper costs what it saves
 _CHUNK_BYTES = 4 * MiB
 _SHORT_ROW = 4
@@ -107,7 +107,7 @@ def gather(target: Array, array: Array, gather: tuple[Any, ...]) -> None:
             cast(target, np.asarray(array[gather]))
         return
     selection = Selection(array, gather)
-    tiles = Tiles(target.shape, selection.tile if target.dtype == array.dtype else _TILE)
+    tiles = Tiles(target.shape, _tile_size(target, array))
 
     def gather_tile(index: int) -> None:
         box = tiles.box(index)
@@ -123,7 +123,7 @@ def gather_chunks(array: Array, gather: tuple[Any, ...], shape: Shape) -> Iterat
             yield from chunks(np.asarray(array[gather]))
         return
     selection = Selection(array, gather)
-    tiles = Tiles(shape, selection.tile)
+    tiles = Tiles(shape, 2 * _tile_size(array, array))
     for index in range(tiles.count):
         yield from chunks(selection.read(tiles.box(index)))
 
@@ -160,6 +160,11 @@ def _is_memcpy(target: Array, source: Array) -> bool:
     return alike and target.flags.c_contiguous and source.flags.c_contiguous
 
 
+def _tile_size(target: Array, source: Array) -> int:
+    """Narrow elements count as four bytes, since they may pass through float32 or an index."""
+    return max(_TILE_BYTES // max(target.itemsize, source.itemsize, 4), 1)
+
+
 def _shares(length: int, nbytes: int) -> tuple[int, int]:
     """The length and number of tasks for plain memory traffic."""
     if nbytes < _THREADED_BYTES:
@@ -188,7 +193,7 @@ def _plan(target: Array, source: Array) -> tuple[Callable[[int], None], int]:
     written = [abs(stride) // target.itemsize for stride in target.strides]
     fetched = [abs(stride) // source.itemsize for stride in source.strides]
     nearest = [min(one, other or one) for one, other in zip(written, fetched, strict=True)]
-    tiles = Tiles(target.shape, _TILE, nearest)
+    tiles = Tiles(target.shape, _tile_size(target, source), nearest)
 
     def copy_tile(index: int) -> None:
         box = tiles.box(index)

@@ -14,8 +14,8 @@ from tensorwell_core.kernels.casting import cast
 SEGMENT = 1 << 19
 """Elements per task. Each segment has random streams of its own, so this is part of the bits."""
 
-BLOCK = 1 << 16
-"""Elements per NumPy call. It changes only the speed."""
+BLOCK = 1 << 17
+"""Elements per NumPy call. It changes only the speed: with fewer, threads queue for the GIL."""
 
 
 class Segment(NamedTuple):

@@ -7,7 +7,6 @@ import numpy as np
 from tensorwell_core.dtypes import Array
 from tensorwell_core.kernels.blocks import Box
 from tensorwell_core.kernels.casting import cast
-from tensorwell_core.limits import MiB
 
 
 class Selection:
@@ -43,8 +42,6 @@ class Selection:
         if len(lists) > 1:  # broadcast_arrays stops at 32 dimensions
             self._lists = list(np.nditer(lists, ["multi_index"], order="C").itviews)
         self._last = self._first + (self._lists[0].ndim if lists else 0)
-        self.tile = max(2 * MiB // max(array.itemsize, 4), 1)
-        """The most elements that a box should have."""
 
     def read(self, box: Box) -> Array:
         source, lists = self._narrowed(box)

@@ -39,14 +39,10 @@ class Normals:
 
     def write(self, out: Array) -> None:
         words = self._bits.words(out.size, self._word)
-        choices = scratch("choices", _INTP, out.size)
-        choices[...] = words
-        choices &= _CHOICES - 1
-        widths = scratch("widths", out.dtype, out.size)
-        self._widths.take(choices, out=widths, mode="wrap")
-        out[...] = words
-        out *= widths
-        (uncovered,) = (widths == 0).nonzero()
+        choices = np.bitwise_and(words, _CHOICES - 1, out=scratch("indices", _INTP, out.size))
+        self._widths.take(choices, out=out, mode="wrap")  # the default mode would buffer `out`
+        (uncovered,) = (out == 0).nonzero()
+        np.multiply(out, words, out=out, dtype=out.dtype)
         if uncovered.size:
             out[uncovered] = self._spares.take(uncovered.size)
 
