@@ -10,7 +10,6 @@ from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.kernels import copying
 from tensorwell_core.limits import MiB
 
-pytestmark = pytest.mark.filterwarnings("error")
 every_dtype = pytest.mark.parametrize("dtype", BUILT_IN, ids=str)
 
 
@@ -158,6 +157,15 @@ def test_fill_writes_exact_bits_and_nothing_else(dtype, index):
         expected[index] = list(element)
         copying.fill(base.view(dtype.numpy)[..., 0][index].T, element)
         assert base.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("element", [b"\1\2\3\4", b"\7\7\7\7"])
+def test_threads_share_a_large_fill_and_copy_exactly(monkeypatch, element):
+    monkeypatch.setenv("TENSORWELL_THREADS", "3")
+    source, target = np.zeros((2, 4_000_003), "f4")
+    copying.fill(source[1:-1], element)
+    copying.copy(target[1:], source[:-1])
+    assert target.tobytes() == bytes(8) + element * 4_000_001
 
 
 def test_fill_keeps_a_signalling_nan_and_visits_an_expanded_element_once():

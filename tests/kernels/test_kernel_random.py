@@ -7,6 +7,7 @@ import math
 import os
 import subprocess
 import sys
+import tracemalloc
 from collections import Counter
 from pathlib import Path
 
@@ -91,6 +92,21 @@ def test_a_prefix_stays_a_prefix(call):
     whole = draw(LENGTH, *call).tobytes()
     for shape in [(), 0, (1,) * 64, 7, 4097, 70_001, producing.SEGMENT + 1]:
         assert whole.startswith(draw(shape, *call).tobytes())
+
+
+@pytest.mark.parametrize("call", ["uniform", "normal", "permutation"])
+def test_scratch_memory_is_bounded(monkeypatch, call):
+    monkeypatch.setenv("TENSORWELL_THREADS", "1")
+    array = np.empty((2048, 2048), "f8", "F")
+    arguments = [array.size] if call == "permutation" else []
+    write = getattr(random, call)(resolve("float64"), 0, *arguments)
+    tracemalloc.start()
+    try:
+        write(array)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < array.nbytes / 4
 
 
 def test_seeds():

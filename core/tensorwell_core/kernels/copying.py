@@ -20,7 +20,7 @@ Writer: TypeAlias = Callable[[Array], None]
 
 _SMALL = 1 << 15  # elements that are not worth a plan
 _TILE_BYTES = MiB  # of a strided or converting task
-_THREADED_BYTES = 2 * MiB  # below this, waking a helper costs what it saves
+_THREADED_BYTES = 8 * MiB  # of plain copying; below this, waking a helper costs more than it saves
 _CHUNK_BYTES = 4 * MiB
 _SHORT_ROW = 4
 _CACHE_LINE = 64
@@ -41,10 +41,10 @@ def copy_many(pairs: Sequence[tuple[Array, Array]]) -> None:
     filled = 0
     for pair in pairs:
         nbytes = pair[0].nbytes
-        if nbytes < 32 * KiB or nbytes >= 8 * MiB:  # threads would fight for the GIL, or idle
+        if nbytes < 32 * KiB or nbytes >= _THREADED_BYTES:  # all GIL, or enough for all threads
             copy(*pair)
             continue
-        if filled >= MiB:
+        if filled >= 2 * MiB:
             batches.append([])
             filled = 0
         batches[-1].append(pair)
@@ -76,7 +76,8 @@ def fill(target: Array, element: bytes) -> None:
     if len(set(element)) == 1:  # NumPy fills bytes with memset
         flat, value = flat.view(np.uint8), value.view(np.uint8)[:1]
     # memcpy from a row in the cache uses wider stores than NumPy's loop does.
-    row = value if flat.itemsize == 1 else value.repeat(pieces(16 * KiB, flat.itemsize))
+    row_length = pieces(min(flat.nbytes // 16, 256 * KiB), flat.itemsize)
+    row = value if flat.itemsize == 1 else np.full(row_length, value)
     rows = flat[: flat.size - flat.size % row.size].reshape(-1, row.size)
     flat[rows.size :] = value
     step, count = _shares(len(rows), rows.nbytes)
@@ -161,15 +162,18 @@ def _is_memcpy(target: Array, source: Array) -> bool:
 
 
 def _tile_size(target: Array, source: Array) -> int:
-    """Narrow elements count as four bytes, since they may pass through float32 or an index."""
-    return max(_TILE_BYTES // max(target.itemsize, source.itemsize, 4), 1)
+    """In elements. Narrow ones count for more, since indices and conversions need scratch."""
+    least = 4 if target.dtype == source.dtype else 8
+    return max(_TILE_BYTES // max(target.itemsize, source.itemsize, least), 1)
 
 
 def _shares(length: int, nbytes: int) -> tuple[int, int]:
     """The length and number of tasks for plain memory traffic."""
     if nbytes < _THREADED_BYTES:
         return max(length, 1), 1
-    step = pieces(length, max(pieces(nbytes, 4 * MiB), 2))
+    # Enough shares to make up for a late helper, but long ones, on which memset is faster.
+    count = max(min(nbytes // (4 * MiB), 4 * parallel.thread_count()), nbytes // (32 * MiB))
+    step = pieces(length, count)
     return step, pieces(length, step)
 
 
@@ -209,7 +213,9 @@ def _mover(target: Array, source: Array) -> Callable[[Array, Array], None]:
         target.flags.c_contiguous and source.flags.c_contiguous
     ):
         return _by_columns
-    if source.strides[-1] and not source.strides[-1] % _ALIASING_STRIDE:
+    along = abs(source.strides[-1])
+    transposes = any(0 < abs(stride) < along for stride in source.strides)
+    if transposes and not along % _ALIASING_STRIDE:
         return _through_padding
     return cast
 

@@ -38,10 +38,9 @@ class Selection:
         adjacent = bool(lists) and places[-1] - places[0] == len(places) - 1
         self._first = picked[0] if adjacent else 0
         self._source = np.moveaxis(source, picked, range(self._first, self._first + len(picked)))
-        self._lists = lists
-        if len(lists) > 1:  # broadcast_arrays stops at 32 dimensions
-            self._lists = list(np.nditer(lists, ["multi_index"], order="C").itviews)
-        self._last = self._first + (self._lists[0].ndim if lists else 0)
+        rank = max((indices.ndim for indices in lists), default=0)
+        self._lists = [indices[(None,) * (rank - indices.ndim)] for indices in lists]
+        self._last = self._first + rank
 
     def read(self, box: Box) -> Array:
         source, lists = self._narrowed(box)
@@ -61,10 +60,15 @@ class Selection:
     def _narrowed(self, box: Box) -> tuple[Array, list[Array]]:
         whole = [slice(None)] * len(self._lists)
         index: tuple[Any, ...] = (*box[: self._first], *whole, *box[self._last :], ...)
-        return self._source[index], [
-            indices[box[self._first : self._last]] for indices in self._lists
-        ]
+        picked = box[self._first : self._last]
+        return self._source[index], [_part(indices, picked) for indices in self._lists]
 
     def _can_take(self, source: Array) -> bool:
         """`take` is the fastest way, but it first copies any other kind of source whole."""
         return len(self._lists) == 1 and source.flags.c_contiguous and source.flags.aligned
+
+
+def _part(indices: Array, box: Box) -> Array:
+    """What broadcasts to the box. NumPy would check expanded indices one by one, under the GIL."""
+    sides = zip(box, indices.shape, strict=True)
+    return indices[tuple(side if size > 1 else slice(None) for side, size in sides)]
