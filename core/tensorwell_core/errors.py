@@ -62,13 +62,16 @@ class Timeout(TensorwellError, TimeoutError):
     """The time ran out. The call happened wholly or not at all."""
 
 
-def quote(value: object) -> str:
-    """A caller's value for a message, kept short whatever its size."""
-    if isinstance(value, int) and value.bit_length() > 128:
-        return f"a {value.bit_length()}-bit integer"
-    return _brief.repr(value)
+class _Brief(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        return repr(x) if x.bit_length() <= 128 else f"a {x.bit_length()}-bit integer"
 
 
-_brief = reprlib.Repr()
+_brief = _Brief()
 _brief.maxstring = _brief.maxother = 120
 _brief.maxlevel = 3
+
+
+def quote(value: object) -> str:
+    """A caller's value for a message, kept short whatever its size."""
+    return _brief.repr(value)

@@ -1,4 +1,4 @@
-"""Contents that arrive in pieces, from a file or a socket, and are never whole in private memory."""
+"""Contents that arrive in pieces, from a file or a socket, and are never whole in memory."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -19,3 +19,5 @@ class Stream:
 
     layout: Layout
     chunks: Callable[[], Iterator[Chunk]]
+    position: int = 0
+    """Streams that come from one socket must be read in this order."""

@@ -1,0 +1,83 @@
+"""Handles as JSON: a tensor's metadata in REST, in pickles and in the disk directory."""
+
+from typing import Any, TypeAlias
+
+from tensorwell_core import dtypes
+from tensorwell_core.devices import DEVICES
+from tensorwell_core.handle import GroupHandle, Handle, Member, Storage
+from tensorwell_core.layout import contiguous, strided
+
+Document: TypeAlias = dict[str, Any]
+
+
+def of_handle(handle: Handle) -> Document:
+    layout, storage = handle.layout, handle.storage
+    return {
+        "name": handle.name,
+        "shape": layout.shape,
+        "strides": layout.strides,
+        "offset": layout.offset,
+        "dtype": layout.dtype.name,
+        "itemsize": layout.dtype.itemsize,
+        "nbytes": layout.nbytes,
+        "state": handle.state,
+        "version": handle.version,
+        "device": storage.device.name,
+        "dynamism": storage.dynamism,
+        "capacity": storage.capacity,
+        "seed": storage.seed,
+        "expires": handle.expires,
+        "file": storage.file,
+        "role": handle.role,
+        "bound": handle.bound,
+        "storage": {
+            "id": storage.id,
+            "start": storage.start,
+            "allocated": storage.allocated,
+            "frozen": storage.frozen,
+            "written": storage.written,
+        },
+    }
+
+
+def to_handle(document: Document) -> Handle:
+    """From a document of our own making. The result keeps nothing alive."""
+    dtype = dtypes.stored(document["dtype"], document["itemsize"])
+    layout = strided(
+        dtype, tuple(document["shape"]), tuple(document["strides"]), document["offset"]
+    )
+    storage = Storage(
+        device=DEVICES[document["device"]],
+        dynamism=document["dynamism"],
+        capacity=document["capacity"],
+        seed=document["seed"],
+        file=document["file"],
+        **document["storage"],
+    )
+    return Handle(
+        storage, layout, document["name"], document["bound"], document["role"], document["expires"]
+    )
+
+
+def of_group(group: GroupHandle) -> Document:
+    members = {
+        key: {
+            "dtype": layout.dtype.name,
+            "itemsize": layout.dtype.itemsize,
+            "shape": layout.shape,
+            "start": start,
+        }
+        for key, (layout, start) in group.members.items()
+    }
+    return of_handle(group.whole) | {"key": group.key, "members": members}
+
+
+def to_group(document: Document) -> GroupHandle:
+    members = {
+        key: Member(
+            contiguous(dtypes.stored(member["dtype"], member["itemsize"]), tuple(member["shape"])),
+            member["start"],
+        )
+        for key, member in document["members"].items()
+    }
+    return GroupHandle(to_handle(document), members, document["key"])

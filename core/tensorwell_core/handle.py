@@ -1,0 +1,137 @@
+"""What a process knows of a tensor or a group: plain values, the same on every path."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, TypeAlias
+
+from tensorwell_core import dtypes
+from tensorwell_core.devices import Device
+from tensorwell_core.errors import Conflict, InvalidArgument
+from tensorwell_core.layout import Layout
+from tensorwell_core.rules.resizing import Dynamism
+
+State: TypeAlias = Literal["empty", "retained", "deferred", "allocated"]
+Role: TypeAlias = Literal["tensor", "view", "member", "group"]
+
+
+@dataclass(slots=True, eq=False)
+class Storage:
+    """A storage as last seen, shared by a handle and its views. It knows no shape or dtype."""
+
+    id: int
+    device: Device
+    dynamism: Dynamism
+    capacity: int
+    allocated: bool = True
+    frozen: bool = False
+    start: int = 0
+    """Where in the file these `capacity` bytes begin: a group's member sees only its own."""
+    written: int = 0
+    """The version of the last in-place call."""
+    seed: int | None = None
+    file: str | None = None
+    """The file's name in the disk directory, on the disk device."""
+    keeper: object = None
+    """What keeps the storage alive: a pin on the host, a lease over HTTP."""
+
+    def catch_up(self, newer: "Storage") -> None:
+        self.capacity, self.allocated = newer.capacity, newer.allocated
+        self.written, self.seed = newer.written, newer.seed
+
+
+@dataclass(slots=True, eq=False)
+class Handle:
+    storage: Storage
+    layout: Layout
+    name: str | None = None
+    bound: int = 0
+    """The version at which the name was bound, which tells a replaced name from this one."""
+    role: Role = "tensor"
+    expires: float | None = None
+
+    @property
+    def version(self) -> int:
+        return max(self.bound, self.storage.written)
+
+    @property
+    def state(self) -> State:
+        storage = self.storage
+        has_data = storage.allocated and storage.capacity > 0 and storage.device.holds_data
+        if self.layout.numel:
+            return "allocated" if has_data else "deferred"
+        return "retained" if has_data else "empty"
+
+    def view(self, layout: Layout) -> "Handle":
+        return Handle(self.storage, layout, None, 0, "view")
+
+    def detached(self) -> "Handle":
+        """The same facts, keeping nothing alive."""
+        return replace(self, storage=replace(self.storage, keeper=None))
+
+    def catch_up(self, newer: "Handle") -> None:
+        self.layout = newer.layout
+        self.storage.catch_up(newer.storage)
+
+    def check_dtype(self) -> None:
+        """Raise if the dtype comes from a package that this process lacks."""
+        if self.layout.dtype.kind == "opaque":
+            dtypes.resolve(self.layout.dtype.name)
+
+    def check_mutable(self) -> None:
+        if self.storage.frozen:
+            raise Conflict("a group's members never change: clone the tensor, or put a new group")
+
+    def check_readable(self) -> None:
+        if not self.storage.device.holds_data:
+            raise InvalidArgument("a tensor on the meta device has no data to read")
+        if not self.storage.allocated and self.layout.numel:
+            raise InvalidArgument("a deferred tensor has no data until its first write")
+
+
+class Member(NamedTuple):
+    layout: Layout
+    start: int
+    """Bytes from the start of the group's storage. Tied members have the same."""
+
+
+@dataclass(slots=True, eq=False)
+class GroupHandle:
+    """One version of a group. `whole` names the one storage of all its members, as bytes."""
+
+    whole: Handle
+    members: dict[str, Member]
+    key: str | None = None
+
+    def member(self, key: str) -> Handle:
+        layout, start = self.members[key]
+        whole, storage = self.whole, self.whole.storage
+        window = Storage(
+            storage.id,
+            storage.device,
+            "static",
+            layout.end,
+            frozen=True,
+            start=storage.start + start,
+            written=storage.written,
+            file=storage.file,
+            keeper=storage.keeper,
+        )
+        return Handle(window, layout, f"{whole.name}/{key}", whole.bound, "member", whole.expires)
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """A store's memory in bytes, counted in whole pages."""
+
+    used: int
+    """Named or held: `named + held`."""
+    named: int
+    held: int
+    """Unnamed, but some process or lease still has it."""
+    pooled: int
+    """Free, and kept for reuse until the store is idle or needs the room."""
+    free: int
+    capacity: int
+    tensors: int
+    groups: int
+    disk: int
+    """On the disk device, which the capacity does not limit."""

@@ -1,0 +1,40 @@
+"""What a name may be. Names are labels, never paths."""
+
+from typing import NamedTuple
+
+from tensorwell_core.errors import InvalidArgument, quote
+from tensorwell_core.limits import MAX_NAME_BYTES
+
+_FORBIDDEN_PARTS = frozenset(("", ".", ".."))
+
+
+class Binding(NamedTuple):
+    """How a caller wants a name bound."""
+
+    name: str
+    ttl: float | None = None
+    replace: bool = False
+    if_version: int | None = None
+
+
+def check_name(name: object) -> str:
+    text = check_prefix(name)
+    if not _FORBIDDEN_PARTS.isdisjoint(text.split("/")):
+        raise InvalidArgument(f"name {quote(name)} has a part that is empty, '.' or '..'")
+    return text
+
+
+def check_prefix(prefix: object) -> str:
+    """The start of a name, which may stop anywhere."""
+    if not isinstance(prefix, str):
+        raise InvalidArgument(f"a name must be a string, not {quote(prefix)}")
+    if not prefix.isprintable():
+        raise InvalidArgument(f"name {quote(prefix)} has a character that is not printable")
+    if len(prefix.encode()) > MAX_NAME_BYTES:
+        raise InvalidArgument(f"name {quote(prefix)} is longer than {MAX_NAME_BYTES} bytes")
+    return prefix
+
+
+def ancestors(name: str) -> list[str]:
+    """`a` and `a/b`, for `a/b/c`."""
+    return [name[:position] for position, character in enumerate(name) if character == "/"]

@@ -1,0 +1,16 @@
+"""Every operation, each a dataclass with its rule. Routes and batches are derived from them."""
+
+from tensorwell_core.operations import copies, entries, factories, groups, in_place, queries, views
+from tensorwell_core.operations.base import OPERATIONS, Operation
+
+__all__ = [
+    "OPERATIONS",
+    "Operation",
+    "copies",
+    "entries",
+    "factories",
+    "groups",
+    "in_place",
+    "queries",
+    "views",
+]

@@ -1,0 +1,148 @@
+"""What every operation shares."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    ClassVar,
+    Generic,
+    Self,
+    TypeVar,
+    dataclass_transform,
+    get_args,
+    get_origin,
+)
+
+from tensorwell_core import documents
+from tensorwell_core.errors import InvalidArgument, quote
+from tensorwell_core.handle import Handle
+from tensorwell_core.limits import MAX_BATCH_OPERATIONS
+from tensorwell_core.names import Binding
+from tensorwell_core.operations import fields as f
+
+if TYPE_CHECKING:
+    from tensorwell_core.store.engine import Engine
+
+T = TypeVar("T")
+
+OPERATIONS: dict[str, type["Operation[Any]"]] = {}
+
+
+@dataclass_transform(kw_only_default=True, eq_default=False)
+class Operation(Generic[T]):
+    """Subclasses are dataclasses. One that states `op=` is reachable under that name."""
+
+    op: ClassVar[str]
+    kinds: ClassVar[dict[str, f.Kind]]
+    required: ClassVar[list[str]]
+    operands: ClassVar[dict[str, f.Operand]]
+    example: ClassVar[dict[str, Any]] = {}
+    """Arguments for the API reference, where those of its kinds would not do."""
+    has_route: ClassVar[bool] = True
+    """Whether REST derives a `:verb` route for it. The others have routes of their own."""
+    keeps_result: ClassVar[bool] = False
+    """Whether its result is a new handle, which must keep its storage alive."""
+
+    def __init_subclass__(cls, op: str | None = None) -> None:
+        super().__init_subclass__()
+        dataclasses.dataclass(kw_only=True, eq=False, repr=False, match_args=False)(cls)
+        if op:
+            cls.op, OPERATIONS[op] = op, cls
+            fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+            cls.kinds = {field.name: _kind(field.type) for field in fields}
+            cls.required = [
+                field.name for field in fields if field.default is field.default_factory
+            ]
+            cls.operands = {name: kind.operand for name, kind in cls.kinds.items() if kind.operand}
+
+    @classmethod
+    def of(cls, /, **arguments: Any) -> Self:
+        """Build one from a caller's arguments. None means that an argument was not given."""
+        kinds = cls.kinds
+        parsed = {}
+        for name, value in arguments.items():
+            if name not in kinds:
+                raise InvalidArgument(f"{cls.op} takes no {quote(name)}, only {', '.join(kinds)}")
+            if value is not None:
+                try:
+                    parsed[name] = kinds[name].parse(value)
+                except InvalidArgument as error:
+                    raise type(error)(f"{name}: {error}") from None
+        if missing := [name for name in cls.required if name not in parsed]:
+            raise InvalidArgument(f"{cls.op} needs {' and '.join(missing)}")
+        return cls(**parsed)
+
+    @property
+    def target(self) -> f.Ref | None:
+        """The tensor that this changes in place, and returns."""
+        return None
+
+    def locally(self) -> Handle | None:
+        """The result, if it follows from the arguments alone."""
+        return None
+
+    def run(self, engine: "Engine") -> T:
+        raise NotImplementedError
+
+    def replay(self, engine: "Engine", receipt: Handle) -> T:
+        """The result of a retry, from what the first attempt recorded."""
+        return self.run(engine)
+
+    def decode(self, document: Any) -> T:
+        """The result, from its JSON."""
+        return document  # type: ignore[no-any-return]
+
+    def replace_operands(self, replace: Callable[[Any], Any]) -> None:
+        for name in self.operands:
+            setattr(self, name, map_operand(replace, getattr(self, name)))
+
+
+class TensorOperation(Operation[Handle]):
+    keeps_result: ClassVar[bool] = True
+
+    def replay(self, engine: "Engine", receipt: Handle) -> Handle:
+        if self.target is None:
+            return engine.attach_if_present(receipt)
+        if not isinstance(self.target, Handle):
+            return receipt
+        if self.target.storage.id != receipt.storage.id:  # a temporary that was made anew
+            return self.run(engine)
+        self.target.catch_up(receipt)
+        return self.target
+
+    def decode(self, document: Any) -> Handle:
+        return documents.to_handle(document)
+
+
+class Nameable(TensorOperation):
+    """Gives a new handle, which is a temporary unless it has a name."""
+
+    name: f.Name | None = None
+    ttl: f.Ttl | None = None
+
+    def binding(self) -> Binding | None:
+        if self.name is not None:
+            return Binding(self.name, self.ttl)
+        if self.ttl is not None:
+            raise InvalidArgument("ttl needs a name: a temporary lives as long as its handle")
+        return None
+
+
+def check_batch_length(length: int) -> None:
+    if length > MAX_BATCH_OPERATIONS:
+        raise InvalidArgument(f"a batch has at most {MAX_BATCH_OPERATIONS} operations")
+
+
+def map_operand(replace: Callable[[Any], Any], value: Any) -> Any:
+    """An operand is one tensor, or a group's mapping of them."""
+    if isinstance(value, dict):
+        return {key: replace(member) for key, member in value.items()}
+    return replace(value)
+
+
+def _kind(annotation: Any) -> f.Kind:
+    annotated = annotation if get_origin(annotation) is Annotated else get_args(annotation)[0]
+    kind: f.Kind = annotated.__metadata__[0]
+    return kind

@@ -1,0 +1,220 @@
+"""Operations that change a tensor, and return it."""
+
+from typing import TYPE_CHECKING, ClassVar
+
+from tensorwell_core.dtypes import DType
+from tensorwell_core.errors import InvalidArgument
+from tensorwell_core.handle import Handle
+from tensorwell_core.kernels import copying, random
+from tensorwell_core.layout import Layout, Shape
+from tensorwell_core.operations import fields as f
+from tensorwell_core.operations.base import TensorOperation
+from tensorwell_core.operations.creation import (
+    Seeded,
+    Values,
+    check_distinct,
+    seed_of,
+    write_values,
+)
+from tensorwell_core.rules import indexing, memory_formats, overlap, resizing, scalars
+from tensorwell_core.rules.memory_formats import MemoryFormat
+
+if TYPE_CHECKING:
+    from tensorwell_core.store.editing import Edit
+    from tensorwell_core.store.engine import Engine
+
+
+class InPlace(TensorOperation):
+    keeps_result: ClassVar[bool] = False
+
+    tensor: f.Ref
+    if_version: f.Version | None = None
+
+    @property
+    def target(self) -> f.Ref:
+        return self.tensor
+
+
+class _Growing(InPlace):
+    deterministic: f.Flag | None = None
+
+    def edit(self, engine: "Engine") -> "Edit":
+        handle = engine.resolve(self.tensor)
+        return engine.edit(handle, deterministic=self.deterministic, if_version=self.if_version)
+
+
+class _Resizing(_Growing):
+    memory_format: f.MemoryFormat | None = None
+
+    def resize(self, engine: "Engine", shape: Shape, memory_format: MemoryFormat | None) -> Handle:
+        with self.edit(engine) as edit:
+            edit.check_shape_unchanged()
+            layout, dynamism = edit.current.layout, edit.current.storage.dynamism
+            edit.relay(resizing.resized(layout, shape, memory_format, dynamism, edit.bound_bytes()))
+            return edit.commit()
+
+
+class Resize(_Resizing, op="resize"):
+    """Read the storage in a new shape, growing it if need be. New memory is filled as by `empty`."""
+
+    shape: f.Sizes
+
+    def run(self, engine: "Engine") -> Handle:
+        return self.resize(engine, self.shape, self.memory_format)
+
+
+class ResizeAs(_Resizing, op="resize_as"):
+    """`resize`, to another tensor's shape."""
+
+    template: f.Template
+
+    def run(self, engine: "Engine") -> Handle:
+        template, _ = engine.template(self.template)
+        if self.memory_format == "preserve_format":
+            return self.resize(engine, template.shape, memory_formats.suggested(template))
+        return self.resize(engine, template.shape, self.memory_format)
+
+
+class Reserve(_Growing, op="reserve"):
+    """Allocate at least this many bytes now, so that growing up to them allocates nothing."""
+
+    nbytes: f.Version
+
+    def run(self, engine: "Engine") -> Handle:
+        with self.edit(engine) as edit:
+            edit.grow(self.nbytes)
+            edit.allocate()
+            return edit.commit()
+
+
+class Touch(InPlace, op="touch"):
+    """Announce writes that were made through a mapping, by raising the version."""
+
+    def run(self, engine: "Engine") -> Handle:
+        with engine.edit(engine.resolve(self.tensor), if_version=self.if_version) as edit:
+            return edit.commit()
+
+
+class _Writing(InPlace):
+    index: f.Index | None = None
+
+    def region(self, target: Handle) -> Layout:
+        return target.layout if self.index is None else indexing.basic(target.layout, self.index)
+
+
+class _Filling(_Writing):
+    def values(self, dtype: DType) -> Values:
+        raise NotImplementedError
+
+    def run(self, engine: "Engine") -> Handle:
+        target = engine.resolve(self.tensor)
+        region, values = self.region(target), self.values(target.layout.dtype)
+        with engine.edit(target, if_version=self.if_version) as edit:
+            write_values(edit, region, values)
+            return edit.commit(seed_of(self))
+
+
+class Fill(_Filling, op="fill"):
+    """Set every element, or those of an index, to a value that the dtype can hold."""
+
+    value: f.Scalar
+
+    def values(self, dtype: DType) -> Values:
+        return scalars.encode(self.value, dtype)
+
+
+class Zero(_Filling, op="zero"):
+    """Set every element to zero."""
+
+    def values(self, dtype: DType) -> Values:
+        return bytes(dtype.itemsize)
+
+
+class Uniform(Seeded, _Filling, op="uniform"):
+    """Fill with uniform values in [low, high)."""
+
+    low: f.Real = 0.0
+    high: f.Real = 1.0
+
+    def values(self, dtype: DType) -> Values:
+        return random.uniform(dtype, self.seed, self.low, self.high)
+
+
+class Normal(Seeded, _Filling, op="normal"):
+    """Fill with normal values."""
+
+    mean: f.Real = 0.0
+    std: f.Real = 1.0
+
+    def values(self, dtype: DType) -> Values:
+        return random.normal(dtype, self.seed, self.mean, self.std)
+
+
+class Random(Seeded, _Filling, op="random"):
+    """Fill with uniform integers in [low, high), by default all that the dtype holds exactly."""
+
+    low: f.Integer | None = None
+    high: f.Integer | None = None
+
+    def values(self, dtype: DType) -> Values:
+        return random.integers(dtype, self.seed, self.low, self.high)
+
+
+class Bernoulli(Seeded, _Filling, op="bernoulli"):
+    """Fill with ones at probability p, and otherwise zeros."""
+
+    p: f.Real = 0.5
+
+    def values(self, dtype: DType) -> Values:
+        return random.bernoulli(dtype, self.seed, self.p)
+
+
+class Copy(_Writing, op="copy"):
+    """Write data into the tensor or an index of it, broadcasting and casting as needed."""
+
+    source: f.Data
+
+    def run(self, engine: "Engine") -> Handle:
+        target = engine.resolve(self.tensor)
+        region = self.region(target)
+        source, given = engine.source(self.source)
+        shape = given.shape
+        if self.index is None:
+            overlap.check_broadcast(shape, region.shape)
+        else:
+            shape = overlap.assigned_shape(shape, region.shape)
+        if self.index is not None and not shape:  # x[index] = one value is a fill
+            region = overlap.without_repeats(region)
+        else:
+            check_distinct(region)
+        edit = engine.edit(target, if_version=self.if_version)
+        with engine.feeding(edit, source, region) as data:
+            if (array := edit.array(region)) is not None and data is not None:
+                copying.copy(array, data.reshape(shape))
+            return edit.commit()
+
+
+class Append(_Growing, op="append"):
+    """Add one row, or several, at the current end of the first dimension."""
+
+    source: f.Data
+
+    def run(self, engine: "Engine") -> Handle:
+        target = engine.resolve(self.tensor)
+        source, given = engine.source(self.source)
+        edit = engine.edit(target, self.deterministic, self.if_version, appending=True)
+        with engine.feeding(edit, source) as data:
+            current = edit.current
+            if current.role == "view" or edit.name_count() > (current.name is not None):
+                raise InvalidArgument(
+                    "append_ needs a storage to itself, not a view or one with a second name"
+                )
+            grown, rows = resizing.appended(current.layout, given.shape)
+            if (dynamism := current.storage.dynamism) == "unbounded":
+                edit.grow_ahead(grown.end)
+            else:
+                resizing.resized(current.layout, grown.shape, None, dynamism, edit.bound_bytes())
+            edit.relay(grown)
+            if (array := edit.array(rows)) is not None and data is not None:
+                copying.copy(array, data)
+            return edit.commit()

@@ -1,0 +1,121 @@
+"""Operations that answer a question and change nothing."""
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from tensorwell_core import arrays
+from tensorwell_core.dtypes import Array
+from tensorwell_core.errors import InvalidArgument
+from tensorwell_core.handle import Handle, Usage
+from tensorwell_core.kernels import summary
+from tensorwell_core.kernels.summary import Stats
+from tensorwell_core.limits import MAX_BATCH_READ_BYTES
+from tensorwell_core.operations import fields as f
+from tensorwell_core.operations.base import Operation, TensorOperation
+from tensorwell_core.rules import scalars
+
+if TYPE_CHECKING:
+    from tensorwell_core.store.engine import Engine
+
+
+class Attach(TensorOperation, op="attach"):
+    """Take up a handle that another process made."""
+
+    has_route: ClassVar[bool] = False
+
+    tensor: f.Ref
+
+    def run(self, engine: "Engine") -> Handle:
+        return engine.resolve(self.tensor)
+
+
+class _OnHandle(TensorOperation):
+    keeps_result: ClassVar[bool] = False
+
+    tensor: f.Ref
+
+    @property
+    def target(self) -> f.Ref:
+        return self.tensor
+
+
+class Refresh(_OnHandle, op="refresh"):
+    """Catch up with what other processes did to the tensor."""
+
+    has_route: ClassVar[bool] = False
+
+    def run(self, engine: "Engine") -> Handle:
+        return engine.refresh(engine.resolve(self.tensor))
+
+
+class Flush(_OnHandle, op="flush"):
+    """Make in-place writes to a disk tensor durable. Other devices have nothing to flush."""
+
+    def run(self, engine: "Engine") -> Handle:
+        handle = engine.resolve(self.tensor)
+        if handle.storage.file is not None:
+            engine.site.disk.flush(handle)
+        return handle
+
+
+class Read(Operation[Array], op="read"):
+    """A copy of the elements, as a step of a batch."""
+
+    has_route: ClassVar[bool] = False
+
+    tensor: f.Ref
+    index: f.Index | None = None
+
+    def run(self, engine: "Engine") -> Array:
+        with engine.snapshot(self.tensor, self.index) as snapshot:
+            check_batch_read(snapshot.layout.nbytes)
+            return snapshot.copy_to(arrays.private(snapshot.layout))
+
+
+def check_batch_read(nbytes: int) -> None:
+    if nbytes > MAX_BATCH_READ_BYTES:
+        raise InvalidArgument(
+            f"a batch reads at most {MAX_BATCH_READ_BYTES} bytes, not {nbytes}; read large "
+            "tensors one by one"
+        )
+
+
+class Digest(Operation[str], op="digest"):
+    """A hash of the dtype, the shape and the elements in row-major order."""
+
+    tensor: f.Ref
+
+    def run(self, engine: "Engine") -> str:
+        with engine.snapshot(self.tensor) as snapshot:
+            return summary.digest(snapshot.array, snapshot.layout.dtype)
+
+    def decode(self, document: Any) -> str:
+        return str(document["digest"])
+
+
+class Summarize(Operation[Stats], op="stats"):
+    """Minimum, maximum, mean, and how many elements still hold the fill of `empty`."""
+
+    tensor: f.Ref
+
+    def run(self, engine: "Engine") -> Stats:
+        with engine.snapshot(self.tensor) as snapshot:
+            return summary.stats(snapshot.array, snapshot.layout.dtype)
+
+    def decode(self, document: Any) -> Stats:
+        numbers: dict[str, Any] = {
+            name: None if value is None else scalars.parse(value)
+            for name, value in document.items()
+        }
+        return Stats(**numbers)
+
+
+class Measure(Operation[Usage], op="usage"):
+    """How much memory the store uses."""
+
+    has_route: ClassVar[bool] = False
+
+    def run(self, engine: "Engine") -> Usage:
+        return engine.site.usage()
+
+    def decode(self, document: Any) -> Usage:
+        return Usage(**document)

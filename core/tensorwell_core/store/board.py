@@ -1,0 +1,54 @@
+"""A few counters that every process of a store maps. Only the catalog's writer changes them."""
+
+import ctypes
+import os
+from mmap import PAGESIZE
+from typing import Self
+
+from tensorwell_core.memory import libc
+from tensorwell_core.memory.region import Region
+from tensorwell_core.store.directory import Directory
+
+
+class Board(ctypes.Structure):
+    sequence: int
+    """Odd during a transaction, so also after one was killed. Waiters sleep on this word."""
+    ballast_spent: int
+    counter: int
+    """The source of versions and storage ids. Neither ever repeats."""
+    charged: int
+    """Bytes of shared memory in all storages, pooled ones included."""
+    capacity: int
+    disk_adopted: int
+
+    _fields_ = (
+        ("sequence", ctypes.c_uint32),
+        ("ballast_spent", ctypes.c_uint32),
+        ("counter", ctypes.c_int64),
+        ("charged", ctypes.c_int64),
+        ("capacity", ctypes.c_int64),
+        ("disk_adopted", ctypes.c_int64),
+    )
+
+    @classmethod
+    def of(cls, directory: Directory) -> Self:
+        fd = os.open(directory.make_file("board", bytes(PAGESIZE)), os.O_RDWR)
+        try:
+            return cls.from_buffer(Region(fd, PAGESIZE, shared=True).bytes(0, 64, writable=True))  # type: ignore[arg-type]
+        finally:
+            os.close(fd)
+
+    def next_number(self) -> int:
+        self.counter += 1
+        return self.counter
+
+    def unchanged_since(self, sequence: int) -> bool:
+        """Whether all that was looked up after reading `sequence` still holds."""
+        return self.sequence == sequence and not sequence & 1
+
+    def wake(self) -> None:
+        libc.futex_wake(ctypes.addressof(self))
+
+    def sleep(self, sequence: int, seconds: float) -> None:
+        """Until a transaction ends. A writer may die before it wakes us, hence the second."""
+        libc.futex_wait(ctypes.addressof(self), sequence, min(seconds, 1.0))

@@ -1,0 +1,73 @@
+"""Waiting for a name's version to pass a given one, asleep until some process commits."""
+
+import json
+import os
+import threading
+import time
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+
+from tensorwell_core.store.catalog import Catalog
+
+# Every commit wakes every waiter, so on a busy store they look only this often.
+_LEAST_PAUSE_SECONDS = 0.001
+
+_VERSIONS = """
+SELECT name, max(bound, written) FROM names JOIN storages ON id = storage
+WHERE name IN (SELECT value FROM json_each(?)) AND (expires IS NULL OR expires > ?)
+"""
+
+
+class Waiters:
+    """One thread serves all who wait in this process, and ends when nobody does."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._waiting: dict[Future[int], tuple[str, int]] = {}
+        self._pid: int | None = None  # where the thread runs: a forked child has none
+
+    def subscribe(self, name: str, newer_than: int) -> Future[int]:
+        """The first version seen that is newer. Cancel the future to stop waiting."""
+        future: Future[int] = Future()
+        # No commit is missed: the thread reads the sequence before it takes this mutex.
+        with self._catalog.mutex:
+            version = self._versions([name]).get(name, 0)
+            if version > newer_than:
+                future.set_result(version)
+                return future
+            if self._pid != os.getpid():
+                self._pid, self._waiting = os.getpid(), {}
+                threading.Thread(target=self._watch, name="tensorwell-wait", daemon=True).start()
+            self._waiting[future] = (name, newer_than)
+        return future
+
+    def _watch(self) -> None:
+        board = self._catalog.board
+        while True:
+            sequence = board.sequence
+            with self._catalog.mutex:
+                self._waiting = {f: wish for f, wish in self._waiting.items() if not f.done()}
+                if not self._waiting:
+                    self._pid = None
+                    return
+                waiting = self._waiting.copy()
+            self._answer(waiting)
+            resume = time.monotonic() + _LEAST_PAUSE_SECONDS * (1 + len(waiting) / 250)
+            board.sleep(sequence, 1.0)
+            time.sleep(max(resume - time.monotonic(), 0))
+
+    def _answer(self, waiting: dict[Future[int], tuple[str, int]]) -> None:
+        try:
+            versions = self._versions(list({name for name, _ in waiting.values()}))
+        except Exception as error:  # it belongs to the waiters, who would otherwise hang
+            for future in waiting:
+                with suppress(InvalidStateError):
+                    future.set_exception(error)
+            return
+        for future, (name, newer_than) in waiting.items():
+            if versions.get(name, 0) > newer_than:
+                with suppress(InvalidStateError):
+                    future.set_result(versions[name])
+
+    def _versions(self, names: list[str]) -> dict[str, int]:
+        return dict(self._catalog.rows(_VERSIONS, (json.dumps(names), time.time())))
