@@ -1,0 +1,53 @@
+"""A dict of PyTorch-like tensors in shared memory.
+
+Start with `open` for a store on this host, or with `connect` or `aconnect` for a service.
+"""
+
+from tensorwell._async import AsyncBatch, AsyncGroup, AsyncStore, AsyncTensor, aconnect
+from tensorwell._batch import Batch, Pending
+from tensorwell._group import Group
+from tensorwell._metadata import TensorInfo
+from tensorwell._store import Store, connect, open
+from tensorwell._tensor import Tensor
+from tensorwell_core.dtypes import DType
+from tensorwell_core.errors import (
+    AlreadyExists,
+    Conflict,
+    InvalidArgument,
+    NotFound,
+    OutOfMemory,
+    TensorwellError,
+    Timeout,
+    Unauthorized,
+    Unavailable,
+)
+from tensorwell_core.handle import Usage
+from tensorwell_core.kernels.summary import Stats
+
+__all__ = [
+    "AlreadyExists",
+    "AsyncBatch",
+    "AsyncGroup",
+    "AsyncStore",
+    "AsyncTensor",
+    "Batch",
+    "Conflict",
+    "DType",
+    "Group",
+    "InvalidArgument",
+    "NotFound",
+    "OutOfMemory",
+    "Pending",
+    "Stats",
+    "Store",
+    "Tensor",
+    "TensorInfo",
+    "TensorwellError",
+    "Timeout",
+    "Unauthorized",
+    "Unavailable",
+    "Usage",
+    "aconnect",
+    "connect",
+    "open",
+]

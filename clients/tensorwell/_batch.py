@@ -1,0 +1,139 @@
+"""Many operations in one round trip."""
+
+from contextvars import ContextVar
+from types import TracebackType
+from typing import Any, Generic, Self, TypeVar
+
+from tensorwell import _operands
+from tensorwell._operands import Reference
+from tensorwell._session import Session
+from tensorwell._store_methods import StoreMethods
+from tensorwell._tensor import Tensor
+from tensorwell._tensor_methods import TensorMethods, as_index
+from tensorwell._types import DataLike, Number
+from tensorwell_core.backend import Backend
+from tensorwell_core.dtypes import Array
+from tensorwell_core.errors import InvalidArgument
+from tensorwell_core.handle import Handle
+from tensorwell_core.operations import Operation, entries, queries
+from tensorwell_core.operations.base import TensorOperation, check_batch_length
+from tensorwell_core.operations.fields import Earlier
+from tensorwell_core.operations.views import ViewOperation
+
+T = TypeVar("T")
+
+
+class Step(Generic[T]):
+    """One operation of a batch."""
+
+    def __init__(self, batch: "Steps[Any]", position: int) -> None:
+        self._batch = batch
+        self._position = position
+
+    def result(self) -> T:
+        """What the operation gave, once the batch has run that far."""
+        if self._position >= len(self._batch.results):
+            raise InvalidArgument(
+                "this step has not run: the batch is still open, or stopped earlier"
+            )
+        result: T = self._batch.results[self._position]
+        return result
+
+
+class Pending(Step[T], Reference, TensorMethods["Pending[T]", "Pending[T]"]):
+    """A tensor that a step will give. Later steps of the same batch can use it."""
+
+    __iter__ = None  # its length is not known yet
+
+    def __setitem__(self, index: Any, value: Number | DataLike) -> None:
+        self.assign_(index, value)
+
+    def _locate(self) -> tuple[Backend, Earlier]:
+        if self._batch is not _building.get():
+            raise InvalidArgument("outside its own batch, use a step's result()")
+        return self._batch._session.backend, Earlier(self._position)
+
+    def _view(self, operation: type[ViewOperation], /, **arguments: Any) -> "Pending[T]":
+        return self._apply(operation, **arguments)
+
+    def _apply(self, operation: type[TensorOperation], /, **arguments: Any) -> "Pending[T]":
+        return self._batch._apply(operation, tensor=self, **arguments)
+
+
+class Steps(StoreMethods[Pending[T]]):
+    """Operations that run in order, and stop at the first failure. Earlier ones stay applied.
+
+    Arrays are read when the batch runs, not when they are passed.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self.results: list[Any] = []
+        self._session = session
+        self._operations: list[Operation[Any]] = []
+        self._has_run = False
+
+    def use(self, tensor: Any) -> Pending[T]:
+        """Bring an existing tensor into the batch, so that calls on it become steps."""
+        return self._apply(queries.Refresh, tensor=tensor)
+
+    def read(self, source: str | Pending[T], index: Any = None) -> Step[Array]:
+        selection = None if index is None else as_index(index)
+        return Step(self, self._add(queries.Read, {"tensor": source, "index": selection}))
+
+    def delete(self, name: str) -> Step[None]:
+        return Step(self, self._add(entries.Delete, {"name": name}))
+
+    def _apply(self, operation: type[TensorOperation], /, **arguments: Any) -> Pending[T]:
+        return Pending(self, self._add(operation, arguments))
+
+    def _add(self, operation: type[Operation[Any]], arguments: dict[str, Any]) -> int:
+        if self._has_run:
+            raise InvalidArgument("this batch has run; start another")
+        check_batch_length(len(self._operations) + 1)
+        token = _building.set(self)
+        try:
+            self._operations.append(_operands.build(self._session.backend, operation, arguments))
+        finally:
+            _building.reset(token)
+        return len(self._operations) - 1
+
+    def _wrap(self, tensor: Tensor) -> T:
+        raise NotImplementedError
+
+    def _run(self) -> None:
+        operations, self._operations, self._has_run = self._operations, [], True
+        targets = [operation.target for operation in operations]
+        outcome = self._session.backend.run_batch(operations)
+        results = outcome.results
+        for step, result in enumerate(results):
+            target = targets[step]
+            handle = results[target.step] if isinstance(target, Earlier) else target
+            if isinstance(handle, Handle):
+                handle.catch_up(result)
+                results[step] = handle
+        self.results = [
+            self._wrap(Tensor(self._session, result)) if isinstance(result, Handle) else result
+            for result in results
+        ]
+        if outcome.error:
+            outcome.error.add_note(
+                f"in step {len(results)} of the batch; the steps before it were applied"
+            )
+        outcome.raise_error()
+
+
+class Batch(Steps[Tensor]):
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        if kind is None:
+            self._run()
+
+    def _wrap(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+
+_building: ContextVar[Steps[Any] | None] = ContextVar("building", default=None)

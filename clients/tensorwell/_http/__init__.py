@@ -1,0 +1,1 @@
+"""The backend for a store that this process reaches only through its service."""

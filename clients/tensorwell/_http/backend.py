@@ -1,0 +1,254 @@
+"""Operations as requests."""
+
+import itertools
+import json
+import math
+import os
+import socket
+import time
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import httpx
+import numpy as np
+
+from tensorwell import protocol
+from tensorwell._http.connection import Connection, checked
+from tensorwell._http.lease import Hold, Lease
+from tensorwell_core import arrays, dtypes
+from tensorwell_core.backend import Access, Outcome, waited_in_vain
+from tensorwell_core.documents import Document
+from tensorwell_core.dtypes import Array
+from tensorwell_core.errors import Conflict, InvalidArgument, Timeout, Unavailable
+from tensorwell_core.handle import GroupHandle, Handle
+from tensorwell_core.kernels import copying
+from tensorwell_core.layout import Layout, contiguous
+from tensorwell_core.limits import KiB, MiB
+from tensorwell_core.operations import Operation, queries
+from tensorwell_core.rules.indexing import Index
+from tensorwell_core.store import directory
+from tensorwell_core.stream import Stream
+from tensorwell_core.wire import Encoder
+
+T = TypeVar("T")
+
+# A body up to this size goes out with its headers, in one write.
+_JOINED_BODY_BYTES = 64 * KiB
+# A group up to this size is downloaded whole, rather than in a round trip per member.
+_PREFETCHED_GROUP_BYTES = 16 * MiB
+_POLL_SECONDS = 30.0
+
+
+class HttpBackend:
+    maps_memory = False
+
+    def __init__(self, url: str, token: str | None, deterministic: bool, timeout: float) -> None:
+        self._connection = connection = Connection(url, timeout)
+        self._deterministic = deterministic
+        try:
+            if token := token or os.environ.get("TENSORWELL_TOKEN") or _owners_token(connection):
+                connection.token = protocol.check_token(token)
+            self.hello: Document = connection.json("GET", "/v1/store", seconds=0)
+        except BaseException:
+            connection.close()
+            raise
+        self.token = connection.token
+        self.store_id: str = self.hello["id"]
+        self._lease = Lease(connection, self.hello["lease_seconds"])
+        self.close = weakref.finalize(self, self._lease.close)
+
+    def run(self, operation: Operation[T]) -> T:
+        result: T = self.run_batch([operation]).only()
+        return result
+
+    def run_batch(self, operations: Iterable[Operation[Any]]) -> Outcome:
+        self._check_open()
+        steps, encoder, key = list(operations), Encoder(), os.urandom(12).hex()
+        news = self._lease.news()
+        document = {
+            "operations": [encoder.operation(step) for step in steps],
+            "deterministic": self._deterministic,
+            "lease": news,
+        }
+        retries = self._connection.retries()
+        try:
+            answer, attached = self._connection.exchange(
+                lambda: self._batch_request(document, encoder, key), _read_batch, retries
+            )
+        except BaseException:
+            for position, step in enumerate(steps):  # the service may have held them all the same
+                if step.keeps_result:
+                    self._lease.release(f"{key}/{position}")
+            raise
+        self._lease.delivered(news)
+        if not retries.count:
+            self._lease.note_answer(key)
+        results = [
+            self._decode(steps[position], result, attached, f"{key}/{position}")
+            for position, result in enumerate(answer["results"])
+        ]
+        return Outcome(results, protocol.from_problem(answer) if "type" in answer else None)
+
+    def read(self, source: Handle | str, index: Index | None, out: Array | None) -> Array:
+        if index is None and (prefetched := self._prefetched(source)) is not None:
+            return np.array(prefetched, order="C")
+
+        def receive(response: httpx.Response) -> Array:
+            layout = _layout_of(checked(response))
+            destination = arrays.destination(layout, out)
+            packed = destination if destination.flags.c_contiguous else arrays.private(layout)
+            copying.pour(packed, response.iter_raw())
+            if packed is not destination:
+                copying.copy(destination, packed)
+            return destination
+
+        return self._connection.exchange(lambda: self._read_request(source, index), receive)
+
+    @contextmanager
+    def reading(self, source: Handle | str) -> Iterator[Stream]:
+        if (array := self._prefetched(source)) is not None:
+            yield Stream(arrays.layout_of(array), lambda: copying.chunks(array))
+            return
+        with self._connection.stream(lambda: self._read_request(source, None)) as response:
+            yield Stream(_layout_of(response), response.iter_raw)
+
+    def array(self, handle: Handle, access: Access) -> Array:
+        if access == "write":
+            handle.check_mutable()
+            raise InvalidArgument(
+                "writable=True needs shared memory, and this store is reached over HTTP; write "
+                "with copy_ or x[index] = value"
+            )
+        if access == "copy_on_write":
+            return self.read(handle, None, None)
+        prefetched = self._prefetched(handle)
+        return arrays.read_only(self.read(handle, None, None)) if prefetched is None else prefetched
+
+    def wait(self, name: str, newer_than: int, timeout: float | None) -> int:
+        for path in self._polls(name, newer_than, timeout):
+            with suppress(Timeout):
+                return int(self._connection.json("GET", path, timeout=2 * _POLL_SECONDS)["version"])
+        raise waited_in_vain(name, newer_than, timeout)
+
+    async def wait_async(self, name: str, newer_than: int, timeout: float | None) -> int:
+        for path in self._polls(name, newer_than, timeout):
+            with suppress(Timeout):
+                return int((await self._connection.json_async(path, 2 * _POLL_SECONDS))["version"])
+        raise waited_in_vain(name, newer_than, timeout)
+
+    @contextmanager
+    def claim(self, name: str) -> Iterator[bool]:
+        """The service keeps a claim for as long as the connection that asked for it is open."""
+        self._check_open()
+        request = self._connection.request("POST", f"/v1/claims/{quote(name)}")
+        try:
+            response = self._connection.exchange(lambda: request, checked)
+        except Conflict:
+            response = None
+        if response is None:
+            yield False
+            return
+        _claim_sockets.add(response.extensions["network_stream"].get_extra_info("socket"))
+        try:
+            yield True
+        finally:
+            response.close()
+
+    def _check_open(self) -> None:
+        if not self.close.alive:
+            raise Unavailable("this store is closed")
+        self._lease.adopt_after_fork()
+
+    def _batch_request(self, document: Document, encoder: Encoder, key: str) -> httpx.Request:
+        text = json.dumps(document).encode()
+        headers = {
+            protocol.IDEMPOTENCY_KEY: key,
+            protocol.JSON_LENGTH: str(len(text)),
+            "content-length": str(len(text) + encoder.nbytes),
+        }
+        chunks = itertools.chain([text], encoder.chunks())
+        body = b"".join(map(bytes, chunks)) if encoder.nbytes <= _JOINED_BODY_BYTES else chunks
+        return self._connection.request("POST", "/v1/batch", body, headers)
+
+    def _read_request(self, source: Handle | str, index: Index | None) -> httpx.Request:
+        self._check_open()
+        document = Encoder().operation(queries.Read(tensor=source, index=index))
+        del document["op"]
+        return self._connection.request("POST", "/v1/read", json.dumps(document).encode())
+
+    def _decode(
+        self, step: Operation[Any], document: Any, attached: memoryview, ticket: str
+    ) -> Any:
+        if isinstance(step, queries.Read):
+            place = document["attached"]
+            layout = contiguous(dtypes.resolve(place["dtype"]), tuple(place["shape"]))
+            memory = np.frombuffer(attached, np.uint8, layout.nbytes, place["start"])
+            return arrays.view(memory.copy(), layout)
+        result = step.decode(document)
+        if step.keeps_result and step.target is None:
+            handle = result.whole if isinstance(result, GroupHandle) else result
+            hold = handle.storage.keeper = self._lease.hold(ticket, handle.storage.id)
+            if handle.role == "group" and handle.storage.capacity <= _PREFETCHED_GROUP_BYTES:
+                hold.whole = handle.detached()
+        return result
+
+    def _prefetched(self, source: Handle | str) -> Array | None:
+        hold = None if isinstance(source, str) else source.storage.keeper
+        if isinstance(source, str) or not isinstance(hold, Hold) or hold.whole is None:
+            return None
+        if source.layout.nbytes > hold.whole.storage.capacity:
+            return None  # an expanded view, which only the service can say is not too large
+        if hold.contents is None:
+            hold.contents = arrays.read_only(self.read(hold.whole, None, None))
+        return arrays.view(
+            hold.contents, source.layout, source.storage.start - hold.whole.storage.start
+        )
+
+    def _polls(self, name: str, newer_than: int, timeout: float | None) -> Iterator[str]:
+        self._check_open()
+        left = math.inf if timeout is None else timeout
+        deadline = time.monotonic() + left
+        while True:
+            yield f"/v1/wait/{quote(name)}?newer_than={newer_than}&timeout={min(left, _POLL_SECONDS):f}"
+            if (left := deadline - time.monotonic()) <= 0:
+                return
+
+
+def _read_batch(response: httpx.Response) -> tuple[Document, memoryview]:
+    """A batch that stopped is a problem document that also has the earlier results."""
+    if protocol.JSON_LENGTH not in response.headers:
+        checked(response)
+    body = response.read()
+    length = int(response.headers[protocol.JSON_LENGTH])
+    return json.loads(body[:length]), memoryview(body)[length:]
+
+
+def _layout_of(response: httpx.Response) -> Layout:
+    shape = tuple(int(size) for size in response.headers[protocol.SHAPE].split(",") if size)
+    return contiguous(dtypes.resolve(response.headers[protocol.DTYPE]), shape)
+
+
+def _owners_token(connection: Connection) -> str | None:
+    """The token in our own store's directory, which goes only to the service of that store."""
+    path = directory.locate()
+    token = directory.read_note(path, "token")
+    if token and connection.json("GET", "/healthz", seconds=0).get("store") == directory.read_note(
+        path, "id"
+    ):
+        return token
+    return None
+
+
+_claim_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _drop_inherited_claims() -> None:
+    for inherited in _claim_sockets:
+        inherited.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_drop_inherited_claims)

@@ -1,0 +1,196 @@
+"""Sending requests to one service: addresses, the token, retries and errors."""
+
+import json
+import os
+import ssl
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+import httpx
+
+from tensorwell import protocol
+from tensorwell_core.errors import InvalidArgument, Timeout, Unavailable, quote
+from tensorwell_core.stream import Chunk
+
+T = TypeVar("T")
+
+# Long enough for a service to restart.
+RETRY_SECONDS = 10.0
+_CONNECT_SECONDS = 5.0
+_GATEWAY_ERRORS = (502, 503, 504)
+# The service keeps idle connections for longer than this, so it is rarely the one to close them.
+_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=60)
+
+
+class Retries:
+    """Decides whether a failed attempt is followed by another, and after what pause."""
+
+    def __init__(self, url: str, seconds: float) -> None:
+        self.count = 0
+        self._url = url
+        self._seconds = seconds
+        self._deadline: float | None = None
+
+    def pause_after(self, error: httpx.TransportError) -> float:
+        if isinstance(error, httpx.ReadTimeout | httpx.WriteTimeout):
+            raise Timeout(f"the service at {self._url} did not answer in time") from error
+        self._deadline = self._deadline or time.monotonic() + self._seconds
+        if time.monotonic() >= self._deadline:
+            raise Unavailable(f"cannot reach the service at {self._url}: {error}") from error
+        self.count += 1
+        return 0.0 if self.count == 1 else min(0.01 * 2 ** min(self.count, 8), 0.25)
+
+
+class Connection:
+    """Talks to httpx's transport directly: its client adds a third to a small request's time."""
+
+    def __init__(self, url: str, timeout: float) -> None:
+        self._base, self._socket_path = _parse(url)
+        self.url = url if self._socket_path else str(self._base)
+        self.token: str | None = None
+        self._timeout = timeout
+        self._transports: dict[int, httpx.HTTPTransport] = {}
+
+    def request(
+        self,
+        method: str,
+        path: str,
+        body: bytes | Iterable[Chunk] = b"",
+        headers: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+    ) -> httpx.Request:
+        """`path` is quoted already. A body in chunks needs its Content-Length in `headers`."""
+        url = self._base.copy_with(raw_path=self._base.raw_path.rstrip(b"/") + path.encode())
+        seconds = min(timeout or self._timeout, 1e8)
+        limits = {"connect": min(seconds, _CONNECT_SECONDS), "read": seconds, "write": seconds}
+        all_headers = {"authorization": f"Bearer {self.token}"} if self.token else {}
+        all_headers.update(headers or {})
+        content: Any = body  # httpx says bytes, and passes memoryviews through just as well
+        return httpx.Request(
+            method, url, headers=all_headers, content=content, extensions={"timeout": limits}
+        )
+
+    def exchange(
+        self,
+        make_request: Callable[[], httpx.Request],
+        receive: Callable[[httpx.Response], T],
+        retries: Retries | None = None,
+    ) -> T:
+        """Send, and read the answer, until both succeed. `receive` must close the response."""
+        retries = retries or self.retries()
+        while True:
+            try:
+                response = self._transport().handle_request(make_request())
+                try:
+                    return receive(response)
+                except BaseException:
+                    response.close()
+                    raise
+            except httpx.TransportError as error:
+                time.sleep(retries.pause_after(error))
+
+    def json(
+        self,
+        method: str,
+        path: str,
+        document: object = None,
+        seconds: float = RETRY_SECONDS,
+        timeout: float | None = None,
+    ) -> Any:
+        body = b"" if document is None else json.dumps(document).encode()
+        return self.exchange(
+            lambda: self.request(method, path, body, timeout=timeout),
+            read_json,
+            self.retries(seconds),
+        )
+
+    @contextmanager
+    def stream(self, make_request: Callable[[], httpx.Request]) -> Iterator[httpx.Response]:
+        """A response whose body the caller consumes as it comes, and so cannot have again."""
+        with closing(self.exchange(make_request, checked)) as response:
+            try:
+                yield response
+            except httpx.TransportError as error:
+                self.retries(0).pause_after(error)
+
+    async def json_async(self, path: str, timeout: float) -> Any:
+        """A GET on a connection of its own, for requests that mostly wait."""
+        import asyncio
+
+        retries = self.retries()
+        while True:
+            try:
+                async with httpx.AsyncHTTPTransport(**self._options()) as transport:
+                    request = self.request("GET", path, timeout=timeout)
+                    response = await transport.handle_async_request(request)
+                    await response.aread()
+                return read_json(response)
+            except httpx.TransportError as error:
+                await asyncio.sleep(retries.pause_after(error))
+
+    def retries(self, seconds: float = RETRY_SECONDS) -> Retries:
+        return Retries(self.url, min(seconds, self._timeout))
+
+    def close(self) -> None:
+        if transport := self._transports.pop(os.getpid(), None):
+            transport.close()
+
+    def _transport(self) -> httpx.HTTPTransport:
+        """A forked child must not speak on its parent's sockets."""
+        pid = os.getpid()
+        if pid not in self._transports:
+            self._transports.setdefault(pid, httpx.HTTPTransport(limits=_LIMITS, **self._options()))
+        return self._transports[pid]
+
+    def _options(self) -> dict[str, Any]:
+        return {"uds": self._socket_path, "verify": _tls_context(self._base.scheme)}
+
+
+def checked(response: httpx.Response) -> httpx.Response:
+    if response.status_code < 300:
+        return response
+    body = response.read()
+    if (
+        response.headers.get("content-type") == protocol.PROBLEM_JSON
+        and "retry-after" not in response.headers
+    ):
+        raise protocol.from_problem(json.loads(body))
+    if response.status_code in _GATEWAY_ERRORS:  # a proxy before a restart, or the service draining
+        raise httpx.ConnectError(f"status {response.status_code}")
+    raise Unavailable(
+        f"the answer, with status {response.status_code}, is not Tensorwell's: {quote(body)}"
+    )
+
+
+def read_json(response: httpx.Response) -> Any:
+    body = checked(response).read()
+    try:
+        return json.loads(body) if body else None
+    except ValueError as error:
+        raise Unavailable(f"the answer is not Tensorwell's: {quote(body)}") from error
+
+
+@cache
+def _tls_context(scheme: str) -> ssl.SSLContext:
+    """Loading the certificates is slow, and plain HTTP never uses the context."""
+    return (
+        httpx.create_ssl_context() if scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    )
+
+
+def _parse(url: str) -> tuple[httpx.URL, str | None]:
+    text = str(url).strip()
+    if text.startswith("unix:"):
+        return httpx.URL("http://localhost"), text.removeprefix("unix:").removeprefix("//")
+    try:
+        parsed = httpx.URL(text if "://" in text else f"http://{text}")
+    except httpx.InvalidURL as error:
+        raise InvalidArgument(f"{quote(url)} is not a URL: {error}") from error
+    if parsed.scheme not in ("http", "https") or not parsed.host or parsed.query or parsed.userinfo:
+        raise InvalidArgument(
+            "a service's URL is http://host:port, https://host:port or unix:///path"
+        )
+    return parsed, None

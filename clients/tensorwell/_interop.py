@@ -1,0 +1,100 @@
+"""Between our operands and other libraries' arrays. torch is never imported on a caller's behalf."""
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tensorwell._types import DataLike
+from tensorwell_core import arrays, dtypes
+from tensorwell_core.dtypes import Array, DType
+from tensorwell_core.errors import InvalidArgument
+from tensorwell_core.layout import Layout, strided
+
+if TYPE_CHECKING:
+    import torch
+
+# NumPy and torch exchange only NumPy's own dtypes, so the others cross as integers.
+_CARRIERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
+
+
+def is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def to_array(value: DataLike) -> Array:
+    """The values of a foreign array, without a copy where it has them in this process's memory."""
+    if is_torch(value):
+        return _from_torch(value)
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise InvalidArgument("a tensor has no mask; pass the masked array's filled() values")
+    if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+        try:
+            return np.from_dlpack(value)
+        except (BufferError, RuntimeError) as error:
+            if "torch" not in sys.modules:
+                raise InvalidArgument(f"NumPy cannot read this DLPack tensor: {error}") from error
+            return _from_torch(sys.modules["torch"].from_dlpack(value))
+    array = np.asarray(value)
+    if array.dtype.kind in "OSU" and not isinstance(value, np.ndarray):
+        raise InvalidArgument(f"expected a tensor, an array or numbers, not {type(value).__name__}")
+    return array
+
+
+def destination(out: DataLike) -> Array | None:
+    """The caller's own memory, for `read` to fill."""
+    if out is None or isinstance(out, np.ndarray):
+        return out
+    if is_torch(out) and out.is_cpu and not (out.is_conj() or out.is_neg()):
+        return _from_torch(out)
+    raise InvalidArgument(
+        f"out must be a NumPy array or a CPU torch tensor, not {type(out).__name__}"
+    )
+
+
+def layout_of(value: DataLike) -> Layout:
+    """A foreign array's shape, dtype and order of strides."""
+    if is_torch(value):
+        return strided(dtypes.resolve(value.dtype), tuple(value.shape), value.stride())
+    array = to_array(value)
+    strides = tuple(abs(stride) // array.itemsize for stride in array.strides)
+    packed = arrays.layout_of(array)
+    return strided(packed.dtype, array.shape, strides) if array.size else packed
+
+
+def identity(value: DataLike) -> object:
+    """Equal for tied tensors, also where converting them makes copies, as from a GPU."""
+    if is_torch(value) and value.layout == sys.modules["torch"].strided:
+        where = (value.device, value.data_ptr(), value.shape, value.stride())
+        return (*where, value.dtype, value.is_conj(), value.is_neg())
+    return id(value)
+
+
+def to_torch(array: Array, layout: Layout) -> "torch.Tensor":
+    """A tensor on the same memory, which must be writable."""
+    import torch
+
+    dtype = getattr(torch, layout.dtype.name, None)
+    if not isinstance(dtype, torch.dtype):
+        raise InvalidArgument(f"torch has no dtype {layout.dtype}")
+    if is_numpys_own(layout.dtype):
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(_CARRIERS[array.itemsize])).view(dtype)
+
+
+def is_numpys_own(dtype: DType) -> bool:
+    return dtype.numpy.isbuiltin != 2  # 2 marks one that a package registered
+
+
+def _from_torch(tensor: Any) -> Array:
+    torch = sys.modules["torch"]
+    if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided:
+        raise InvalidArgument("only a dense torch tensor with data can be stored")
+    dtype = dtypes.resolve(tensor.dtype)
+    if is_numpys_own(dtype):
+        array: Array = tensor.numpy(force=True)
+        return array
+    plain = tensor.detach().cpu().resolve_conj().resolve_neg()
+    array = plain.view(getattr(torch, _CARRIERS[dtype.itemsize])).numpy()
+    return array.view(dtype.numpy)

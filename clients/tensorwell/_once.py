@@ -1,0 +1,53 @@
+"""Loading a group in one process of many."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from tensorwell._group import Group
+from tensorwell._types import DataLike
+from tensorwell_core.errors import NotFound, Timeout
+from tensorwell_core.operations import fields
+
+if TYPE_CHECKING:
+    from tensorwell._store import Store
+
+# How soon a waiter notices that the loader has died.
+_TAKEOVER_SECONDS = 0.2
+
+
+def once(
+    store: "Store",
+    prefix: str,
+    loader: Callable[[], Mapping[str, DataLike]],
+    key: str | None,
+    timeout: float | None,
+) -> Group:
+    key = None if key is None else fields.key(key)
+    deadline = time.monotonic() + (math.inf if timeout is None else fields.seconds(timeout))
+    while True:
+        group = _current(store, prefix)
+        if group is not None and group.key == key:
+            return group
+        seen, group = 0 if group is None else group.version, None  # let an old version go
+        with store._backend.claim(prefix) as ours:
+            if ours:
+                group = _current(store, prefix)
+                if group is not None and group.key == key:
+                    return group
+                group = None
+                return store.put_group(prefix, loader(), key=key)
+        left = deadline - time.monotonic()
+        if left <= 0:
+            raise Timeout(f"another process was still loading {prefix!r} after {timeout:g} s")
+        with suppress(Timeout):
+            store.wait(prefix, seen, min(left, _TAKEOVER_SECONDS))
+
+
+def _current(store: "Store", prefix: str) -> Group | None:
+    try:
+        return store.get_group(prefix)
+    except NotFound:
+        return None

@@ -1,0 +1,222 @@
+"""The blocking store, and the two ways to get one."""
+
+import builtins
+from collections.abc import Callable, Iterator, Mapping
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from tensorwell import _interop, _once, _operands
+from tensorwell._batch import Batch
+from tensorwell._group import Group
+from tensorwell._metadata import TensorInfo
+from tensorwell._session import Address, Session
+from tensorwell._store_methods import StoreMethods
+from tensorwell._tensor import Tensor, apply
+from tensorwell._types import DataLike, DeviceLike
+from tensorwell_core.dtypes import Array
+from tensorwell_core.errors import InvalidArgument
+from tensorwell_core.handle import Usage
+from tensorwell_core.limits import MAX_PAGE_LENGTH
+from tensorwell_core.names import check_name
+from tensorwell_core.operations import entries, fields, groups, queries
+from tensorwell_core.operations.base import TensorOperation
+from tensorwell_core.rules import indexing
+from tensorwell_core.store.directory import StrPath
+
+if TYPE_CHECKING:
+    import torch
+
+Module = TypeVar("Module", bound="torch.nn.Module")
+
+
+class Store(StoreMethods[Tensor]):
+    """A dict of tensors that other processes see too. Threads and forks may share one."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._backend = session.backend
+
+    @property
+    def shared_memory(self) -> bool:
+        """Whether this process maps the tensors, rather than copying them over HTTP."""
+        return self._backend.maps_memory
+
+    def read(self, name: str, index: Any = None, out: Any = None) -> Array:
+        """A private, writable copy of one version. `index` may also hold integer arrays."""
+        selection = None if index is None else indexing.normalize(index)
+        return self._backend.read(check_name(name), selection, _interop.destination(out))
+
+    def delete(self, name: str, *, if_version: int | None = None) -> None:
+        """Remove the name. Handles and arrays that exist stay valid."""
+        self._backend.run(entries.Delete.of(name=name, if_version=if_version))
+
+    def exists(self, name: str) -> bool:
+        found = self._backend.run(entries.Find.of(name=name))
+        return found is not None and found.role != "group"
+
+    def list(self, prefix: str = "") -> builtins.list[TensorInfo]:
+        """The tensors, members of groups included, in the order of their names."""
+        return self._list(prefix, groups=False)
+
+    def list_groups(self, prefix: str = "") -> builtins.list[TensorInfo]:
+        """The groups, each described as the bytes of its storage."""
+        return self._list(prefix, groups=True)
+
+    def usage(self) -> Usage:
+        return self._backend.run(queries.Measure())
+
+    def put_group(
+        self,
+        prefix: str,
+        mapping: Mapping[str, DataLike],
+        *,
+        ttl: float | None = None,
+        if_version: int | None = None,
+        key: str | None = None,
+        device: DeviceLike = None,
+    ) -> Group:
+        """Publish tensors as `prefix/key`, replacing the group atomically. Ties stay tied."""
+        arguments = {"ttl": ttl, "if_version": if_version, "key": key, "device": device}
+        arguments |= {"prefix": prefix, "members": mapping}
+        operation = _operands.build(self._backend, groups.PutGroup, arguments)
+        return Group(self._session, self._backend.run(operation))
+
+    def get_group(self, prefix: str) -> Group:
+        return Group(self._session, self._backend.run(groups.GetGroup.of(prefix=prefix)))
+
+    def delete_group(self, prefix: str, *, if_version: int | None = None) -> None:
+        self._backend.run(groups.DeleteGroup.of(prefix=prefix, if_version=if_version))
+
+    def once(
+        self,
+        prefix: str,
+        loader: Callable[[], Mapping[str, DataLike]],
+        key: str | None = None,
+        timeout: float | None = None,
+    ) -> Group:
+        """The group, which one process loads while the others wait, unless it has this `key`.
+
+        If the loading process raises or dies, one of the waiting takes over.
+        """
+        return _once.once(self, prefix, loader, key, timeout)
+
+    def share_module(
+        self, prefix: str, build: Callable[[], Module], key: str | None = None
+    ) -> Module:
+        """The module that `build` makes, with the one shared copy of its parameters and buffers."""
+        from tensorwell._modules import share_module
+
+        return share_module(self, prefix, build, key)
+
+    def wait(self, name: str, newer_than: int | None = 0, timeout: float | None = None) -> int:
+        """Sleep until the tensor or group exists with a newer version, and return that."""
+        return self._backend.wait(*wait_arguments(name, newer_than, timeout))
+
+    def load(
+        self, path: StrPath, name: str, *, ttl: float | None = None, device: DeviceLike = None
+    ) -> Tensor | Group:
+        """Stream an `.npy` into a tensor, or safetensors or an `.npz` into a group."""
+        from tensorwell import _files  # the formats are slow to import
+
+        return _files.load(self, path, name, ttl, device)
+
+    def save(self, name: str, path: StrPath) -> None:
+        """Write one version of a tensor or group, atomically, in the format of the suffix."""
+        from tensorwell import _files
+
+        _files.save(self._backend, name, path)
+
+    def batch(self) -> Batch:
+        """Collect operations in a `with` block, and send them in one round trip at its end."""
+        return Batch(self._session)
+
+    def close(self) -> None:
+        """Named tensors stay in the store, and arrays already handed out stay valid."""
+        self._backend.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def __contains__(self, name: object) -> bool:
+        try:
+            return self.exists(check_name(name))
+        except InvalidArgument:
+            return False
+
+    def __setitem__(self, name: str, data: DataLike) -> None:
+        self.put(name, data)
+
+    def __delitem__(self, name: str) -> None:
+        self.delete(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return (str(entry.name) for entry in self.list())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _revive, (self._session.address,)
+
+    def __repr__(self) -> str:
+        address = self._session.address
+        return f"Store({address.url or address.directory!r}, shared_memory={self.shared_memory})"
+
+    def _apply(self, operation: type[TensorOperation], /, **arguments: Any) -> Tensor:
+        return apply(self._session, operation, arguments)
+
+    def _list(self, prefix: str, *, groups: bool) -> builtins.list[TensorInfo]:
+        found: builtins.list[TensorInfo] = []
+        cursor: str | None = ""
+        while cursor is not None:
+            page = entries.List.of(
+                prefix=prefix, cursor=cursor, limit=MAX_PAGE_LENGTH, groups=groups
+            )
+            handles, cursor = self._backend.run(page)
+            found += map(TensorInfo, handles)
+        return found
+
+
+def open(
+    dir: StrPath | None = None,
+    *,
+    capacity: int | str | None = None,
+    deterministic: bool = True,
+    disk_dir: StrPath | None = None,
+) -> Store:
+    """Open the store in a directory on a tmpfs, creating it if need be. It needs no server.
+
+    The default is `TENSORWELL_DIR`, or else a private folder in `/dev/shm`. The store remembers
+    its `capacity` and `disk_dir`.
+    """
+    return Store(Session.open(dir, capacity, disk_dir, fields.flag(deterministic)))
+
+
+def connect(
+    url: str | None = None,
+    token: str | None = None,
+    *,
+    shared_memory: bool | None = None,
+    deterministic: bool = True,
+    timeout: float = 120.0,
+) -> Store:
+    """Connect to a service, at `http://host:port` or `unix:///path`.
+
+    The store's memory is mapped if this process can see its directory; `shared_memory=False`
+    forbids that and `True` demands it. `timeout` bounds each silence of the service.
+    """
+    seconds = fields.seconds(timeout)
+    return Store(Session.connect(url, token, shared_memory, fields.flag(deterministic), seconds))
+
+
+def wait_arguments(
+    name: str, newer_than: int | None, timeout: float | None
+) -> tuple[str, int, float | None]:
+    seconds = None if timeout is None else fields.seconds(timeout)
+    return check_name(name), fields.version(newer_than or 0), seconds
+
+
+def _revive(address: Address) -> Store:
+    return Store(Session.reopen(address))

@@ -1,0 +1,57 @@
+"""The types of what callers pass."""
+
+from collections.abc import Sequence
+from typing import Any, SupportsIndex, TypeAlias, TypedDict
+
+import numpy as np
+
+from tensorwell_core.rules.resizing import Dynamism
+
+# torch is optional, so what may be one of its objects cannot be named more exactly.
+DTypeLike: TypeAlias = Any
+"""A name, a NumPy dtype or a torch dtype."""
+DeviceLike: TypeAlias = Any
+"""`"shm"`, `"meta"` or `"disk"`."""
+FormatLike: TypeAlias = Any
+"""One of PyTorch's memory formats, or its name."""
+DataLike: TypeAlias = Any
+"""One of our tensors, nested lists, or anything with `__array__` or `__dlpack__`."""
+
+Number: TypeAlias = complex | np.generic
+Sizes: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+
+
+class Placement(TypedDict, total=False):
+    name: str | None
+    ttl: float | None
+    device: DeviceLike
+    dynamism: Dynamism | None
+    deterministic: bool | None
+
+
+class Options(Placement, total=False):
+    dtype: DTypeLike
+    out: Any
+
+
+class ShapedOptions(Options, total=False):
+    memory_format: FormatLike
+
+
+class StridedOptions(Options, total=False):
+    deferred: bool
+
+
+class EmptyOptions(ShapedOptions, StridedOptions, total=False):
+    pass
+
+
+class RandomOptions(ShapedOptions, total=False):
+    seed: int | None
+
+
+def spread(sizes: tuple[Any, ...], keyword: Sizes | None = None) -> Any:
+    """Sizes go one by one, as one sequence, or by keyword."""
+    if keyword is not None and not sizes:
+        return keyword
+    return sizes[0] if len(sizes) == 1 and sizes[0] is not None else sizes
