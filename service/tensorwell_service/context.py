@@ -1,0 +1,77 @@
+"""What a route works with: the engine that its caller may use, and threads for the long work."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, ParamSpec, TypeVar
+
+from starlette.requests import Request
+
+from tensorwell import protocol
+from tensorwell_core.errors import InvalidArgument
+from tensorwell_core.operations import Operation
+from tensorwell_core.store.engine import Engine
+from tensorwell_service.settings import Settings
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_THREADS = 64
+_MAX_KEY_LENGTH = 200
+
+
+class Service:
+    """One worker process's state. All that matters is in the store's directory."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.engine = Engine.open(settings.dir, deterministic=settings.deterministic)
+        self.site = self.engine.site
+        self.calls = ThreadPoolExecutor(_THREADS, "tensorwell-call")
+        # Apart, so that slow uploads cannot take the threads that every other request needs.
+        self.uploads = ThreadPoolExecutor(_THREADS, "tensorwell-upload")
+
+    def engine_for(self, *, read_only: bool, deterministic: bool | None = None) -> Engine:
+        deterministic = self.engine.is_deterministic(deterministic)
+        return Engine(self.site, deterministic=deterministic, read_only=read_only)
+
+    def close(self) -> None:
+        self.calls.shutdown(wait=False, cancel_futures=True)
+        self.uploads.shutdown(wait=False, cancel_futures=True)
+        self.engine.close()
+
+
+def service_of(request: Request) -> Service:
+    service: Service = request.scope["state"]["service"]
+    return service
+
+
+def engine_of(request: Request, deterministic: bool | None = None) -> Engine:
+    read_only = request.scope["state"]["read_only"]
+    return service_of(request).engine_for(read_only=read_only, deterministic=deterministic)
+
+
+async def in_thread(request: Request, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """For anything that may take long or wait for a lock."""
+    work = partial(call, *args, **kwargs)
+    return await asyncio.get_running_loop().run_in_executor(service_of(request).calls, work)
+
+
+def apply_once(request: Request, operation: Operation[T]) -> T:
+    """Run an operation, unless an earlier request with this Idempotency-Key did. It blocks."""
+    key = idempotency_key(request)
+    scoped = key and f"{key} {request.method} {request.scope['path']}?{request.url.query}"
+    result: T = engine_of(request).run_batch([operation], scoped).only()
+    return result
+
+
+async def run(request: Request, operation: type[Operation[T]], /, **arguments: Any) -> T:
+    return await in_thread(request, apply_once, request, operation.of(**arguments))
+
+
+def idempotency_key(request: Request) -> str | None:
+    key = request.headers.get(protocol.IDEMPOTENCY_KEY)
+    if key is not None and not 0 < len(key) <= _MAX_KEY_LENGTH:
+        raise InvalidArgument(f"an Idempotency-Key has 1 to {_MAX_KEY_LENGTH} characters")
+    return key

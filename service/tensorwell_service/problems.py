@@ -1,0 +1,84 @@
+"""Every failure as an RFC 9457 problem document."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Match
+
+from tensorwell import protocol
+from tensorwell_core.errors import (
+    Conflict,
+    InvalidArgument,
+    NotFound,
+    TensorwellError,
+    Unauthorized,
+    quote,
+)
+from tensorwell_service.connection import Draining
+
+
+def install(app: FastAPI) -> None:
+    for kind in (
+        TensorwellError,
+        RequestValidationError,
+        ValidationError,
+        HTTPException,
+        Exception,
+    ):
+        app.add_exception_handler(kind, _handle)
+
+
+def document(request: Request, error: TensorwellError) -> dict[str, Any]:
+    problem = protocol.to_problem(error)
+    if isinstance(error, Unauthorized) and request.scope["state"].get("read_only"):
+        problem["status"] = 403
+    elif isinstance(error, Conflict) and not {"if-match", "if-none-match"}.isdisjoint(
+        request.headers
+    ):
+        problem["status"] = 412
+    return problem
+
+
+def respond(problem: dict[str, Any], headers: dict[str, str] | None = None) -> Response:
+    if problem["status"] == 401:
+        headers = {"www-authenticate": "Bearer"}
+    return JSONResponse(problem, problem["status"], headers, protocol.PROBLEM_JSON)
+
+
+async def _handle(request: Request, error: Exception) -> Response:
+    if isinstance(error, TensorwellError):
+        response = respond(
+            document(request, error), {"retry-after": "1"} if isinstance(error, Draining) else None
+        )
+        error.__traceback__ = None  # its frames hold tensors, and a cycle would keep them
+        return response
+    if isinstance(error, RequestValidationError | ValidationError):
+        causes = [
+            f"{quote('.'.join(map(str, item['loc'])))}: {item['msg']}" for item in error.errors()
+        ]
+        return respond(protocol.to_problem(InvalidArgument("; ".join(causes[:5]))))
+    if isinstance(error, HTTPException):
+        return _from_router(request, error)
+    return respond(protocol.to_problem(TensorwellError("the service failed; its log says why")))
+
+
+def _from_router(request: Request, error: HTTPException) -> Response:
+    asked = f"{request.method} {quote(request.scope['path'])}"
+    if error.status_code == 404:
+        return respond(protocol.to_problem(NotFound(f"no route for {asked}; see /docs")))
+    headers = dict(error.headers or {})
+    if error.status_code == 405:  # Starlette names only the methods of the first route that fits
+        methods = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE")
+        headers["Allow"] = ", ".join(method for method in methods if _is_routed(request, method))
+    problem = protocol.to_problem(InvalidArgument(f"{error.detail}: {asked}"))
+    return respond(problem | {"status": error.status_code}, headers)
+
+
+def _is_routed(request: Request, method: str) -> bool:
+    scope = {**request.scope, "method": method}
+    return any(route.matches(scope)[0] is Match.FULL for route in request.app.routes)

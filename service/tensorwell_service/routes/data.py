@@ -1,0 +1,194 @@
+"""A tensor's elements, in and out."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query
+from pydantic import Field
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tensorwell import protocol
+from tensorwell_core import arrays, dtypes
+from tensorwell_core.errors import InvalidArgument, Timeout, quote
+from tensorwell_core.formats import npy, safetensors
+from tensorwell_core.handle import Handle
+from tensorwell_core.layout import contiguous
+from tensorwell_core.limits import MAX_JSON_ELEMENTS
+from tensorwell_core.operations import Operation, copies, in_place, queries
+from tensorwell_core.operations.fields import integers
+from tensorwell_core.rules import literals
+from tensorwell_core.store.reading import Snapshot
+from tensorwell_core.stream import Chunk, Stream
+from tensorwell_core.wire import Decoder
+from tensorwell_service import schemas
+from tensorwell_service.context import apply_once, engine_of, in_thread
+from tensorwell_service.downloads import Download, etag
+from tensorwell_service.routes.operations import metadata
+from tensorwell_service.routes.paths import Name, if_version
+from tensorwell_service.uploads import Body
+
+router = APIRouter(tags=["data"])
+
+Format = Literal["raw", "npy", "safetensors", "json"]
+
+_INDEX = Field(None, description="As in Python, without the brackets.", examples=["0:10,::2"])
+_UPLOAD = schemas.binary_body(
+    "An .npy file, or row-major little-endian bytes with shape and dtype."
+)
+_DOWNLOAD: dict[int | str, dict[str, Any]] = {
+    200: {"description": "One version.", "content": {**schemas.BINARY, "application/json": {}}},
+    206: {"description": "The Range that was asked for.", "content": schemas.BINARY},
+    304: {"description": "It still has the version in If-None-Match."},
+}
+# An index that is any longer takes a while to parse.
+_SHORT_REQUEST_BYTES = 4096
+
+
+class ReadQuery(schemas.Parameters):
+    index: str | None = _INDEX
+    format: Format = "raw"
+
+
+class RawQuery(schemas.Parameters):
+    shape: str | None = Field(None, description="Of a raw body.", examples=["2,3"])
+    dtype: str | None = Field(None, description="Of a raw body.", examples=["float32"])
+
+
+class PutQuery(RawQuery):
+    ttl: float | None = Field(None, description="Seconds until the name expires.")
+    device: str | None = Field(None, examples=["shm"])
+
+
+class PatchQuery(RawQuery):
+    index: str = Field("...", description="The region to write.", examples=["0:1"])
+
+
+@router.post(
+    "/v1/read",
+    response_class=Response,
+    responses=_DOWNLOAD,
+    openapi_extra=schemas.json_body(schemas.of_operation(queries.Read)),
+)
+async def read(request: Request) -> Response:
+    """Raw bytes, for an index too long for a URL or a tensor that has no name."""
+    body = Body(request)
+
+    def parse() -> Any:
+        return Decoder(engine_of(request).resolve).operation(queries.Read, body.json())
+
+    return await _download(
+        request, await body.feed(parse, inline_below=_SHORT_REQUEST_BYTES), "raw"
+    )
+
+
+@router.get("/v1/data/{name:name}", response_class=Response, responses=_DOWNLOAD)
+@router.head("/v1/data/{name:name}", include_in_schema=False)
+async def get_data(request: Request, name: Name, query: Annotated[ReadQuery, Query()]) -> Response:
+    """Row-major little-endian bytes, or a file. The index may also hold lists of positions."""
+    return await _download(request, queries.Read.of(tensor=name, index=query.index), query.format)
+
+
+@router.put("/v1/data/{name:name}", response_model=schemas.Metadata, openapi_extra=_UPLOAD)
+async def put_data(request: Request, name: Name, query: Annotated[PutQuery, Query()]) -> Response:
+    """Create or replace a tensor, atomically."""
+    return await _upload(
+        request, query, copies.Put, "data", name=name, ttl=query.ttl, device=query.device
+    )
+
+
+@router.patch("/v1/data/{name:name}", response_model=schemas.Metadata, openapi_extra=_UPLOAD)
+async def write_region(
+    request: Request, name: Name, query: Annotated[PatchQuery, Query()]
+) -> Response:
+    """Write a region, once the whole body has arrived."""
+    return await _upload(request, query, in_place.Copy, "source", tensor=name, index=query.index)
+
+
+@router.post("/v1/data/{name:name}", response_model=schemas.Metadata, openapi_extra=_UPLOAD)
+async def append_rows(
+    request: Request, name: Name, query: Annotated[RawQuery, Query()]
+) -> Response:
+    """Append rows, once the whole body has arrived."""
+    return await _upload(request, query, in_place.Append, "source", tensor=name)
+
+
+async def _upload(
+    request: Request,
+    query: RawQuery,
+    operation: type[Operation[Handle]],
+    operand: str,
+    **arguments: Any,
+) -> Response:
+    body = Body(request)
+
+    def apply() -> Response:
+        arguments[operand] = _contents(body, query)
+        built = operation.of(if_version=if_version(request), **arguments)
+        return metadata(apply_once(request, built), created=False)
+
+    return await body.feed(apply)
+
+
+def _contents(body: Body, query: RawQuery) -> Stream:
+    if query.shape is not None and query.dtype is not None:
+        stream = Stream(contiguous(dtypes.resolve(query.dtype), _shape(query.shape)), body.rest)
+    elif query.shape is None and query.dtype is None:
+        try:
+            stream = npy.stream(npy.read_header(body.read), body.rest)
+        except InvalidArgument as error:
+            raise InvalidArgument(f"{error} (raw bytes need both ?shape= and ?dtype=)") from None
+    else:
+        raise InvalidArgument("raw bytes need both ?shape= and ?dtype=, and an .npy file neither")
+    body.expect(stream.layout.nbytes, f"shape {stream.layout.shape} of {stream.layout.dtype}")
+    return stream
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    """`2,3`, also as Python prints it. No sizes at all mean no dimensions."""
+    inner = text.strip().removeprefix("(").removeprefix("[").removesuffix(")").removesuffix("]")
+    sizes = inner.strip().removesuffix(",").split(",") if inner.strip() else []
+    if not all(re.fullmatch(r"\s*-?\d{1,30}\s*", size, re.ASCII) for size in sizes):
+        raise InvalidArgument(f"shape must be integers between commas, not {quote(text)}")
+    return integers([int(size) for size in sizes])
+
+
+async def _download(request: Request, read: queries.Read, format: Format) -> Response:
+    engine = engine_of(request)
+    try:
+        snapshot = engine.snapshot(read.tensor, read.index, wait=0)
+    except Timeout:  # a writer is at work, and the event loop must not wait for it
+        snapshot = await in_thread(request, engine.snapshot, read.tensor, read.index)
+    try:
+        layout = snapshot.layout
+        headers = {
+            "content-type": "application/json" if format == "json" else "application/octet-stream",
+            "etag": etag(snapshot.handle.version),
+            protocol.SHAPE: ",".join(map(str, layout.shape)),
+            protocol.DTYPE: layout.dtype.name,
+        }
+        if format == "json":
+            text = await in_thread(request, _as_json, snapshot)
+            snapshot.close()
+            return Download(request, len(text), iter([text]), headers)
+        return Download(request, *_encoded(snapshot, format), headers, snapshot)
+    except BaseException:
+        snapshot.close()
+        raise
+
+
+def _encoded(snapshot: Snapshot, format: Format) -> tuple[int, Iterator[Chunk]]:
+    stream = snapshot.stream()
+    if format == "safetensors":
+        return safetensors.write({str(snapshot.handle.name): stream}, extended=False)
+    head = [npy.header(stream.layout.dtype, stream.layout.shape)] if format == "npy" else []
+    return sum(map(len, head)) + stream.layout.nbytes, itertools.chain(head, stream.chunks())
+
+
+def _as_json(snapshot: Snapshot) -> bytes:
+    literals.check_list_size(snapshot.layout, MAX_JSON_ELEMENTS)
+    values = literals.to_json(snapshot.copy_to(arrays.private(snapshot.layout)))
+    return json.dumps(values, separators=(",", ":")).encode() + b"\n"

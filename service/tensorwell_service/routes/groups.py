@@ -1,0 +1,96 @@
+"""Groups, each as one safetensors stream."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query
+from pydantic import Field
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from tensorwell_core import documents
+from tensorwell_core.backend import member_streams
+from tensorwell_core.errors import InvalidArgument
+from tensorwell_core.formats import safetensors
+from tensorwell_core.operations import groups
+from tensorwell_core.stream import Chunk, Stream
+from tensorwell_service import schemas
+from tensorwell_service.context import apply_once, engine_of, in_thread, run
+from tensorwell_service.downloads import Download, etag
+from tensorwell_service.routes import tensors
+from tensorwell_service.routes.paths import Name, if_version
+from tensorwell_service.uploads import Body
+
+router = APIRouter(tags=["groups"])
+
+
+class GetQuery(schemas.Parameters):
+    format: Literal["safetensors", "json"] = Field("safetensors", description="json has no data.")
+
+
+class PutQuery(schemas.Parameters):
+    ttl: float | None = Field(None, description="Seconds until the group expires.")
+    key: str | None = Field(None, description="What `once` compares.")
+    device: str | None = Field(None, examples=["shm"])
+
+
+@router.get("/v1/groups", response_model=schemas.Listing)
+async def list_groups(request: Request, query: Annotated[tensors.PageQuery, Query()]) -> Response:
+    """One page. A group is described as the bytes of its storage."""
+    return await tensors.page(request, query, groups=True)
+
+
+@router.get(
+    "/v1/groups/{name:name}",
+    response_class=Response,
+    responses={200: {"content": {**schemas.BINARY, "application/json": {}}}},
+)
+async def get_group(request: Request, name: Name, query: Annotated[GetQuery, Query()]) -> Response:
+    """One version. Ties, and dtypes that safetensors lacks, are recorded in its `__metadata__`."""
+    group = await run(request, groups.GetGroup, prefix=name)
+    headers = {"etag": etag(group.whole.version)}
+    if query.format == "json":
+        return JSONResponse(documents.of_group(group), headers=headers)
+    members = member_streams(engine_of(request), group)
+    length, chunks = await in_thread(request, safetensors.write, members, extended=True)
+    return Download(request, length, chunks, headers | {"content-type": "application/octet-stream"})
+
+
+@router.put(
+    "/v1/groups/{name:name}",
+    response_model=schemas.Metadata,
+    openapi_extra=schemas.binary_body("A safetensors file."),
+)
+async def put_group(request: Request, name: Name, query: Annotated[PutQuery, Query()]) -> Response:
+    """Create or replace a group, atomically."""
+    body = Body(request)
+
+    def apply() -> Response:
+        arguments = query.model_dump() | {"prefix": name, "if_version": if_version(request)}
+        group = apply_once(request, groups.PutGroup.of(members=_members(body), **arguments))
+        return JSONResponse(documents.of_group(group), headers={"etag": etag(group.whole.version)})
+
+    return await body.feed(apply)
+
+
+@router.delete("/v1/groups/{name:name}", status_code=204)
+async def delete_group(request: Request, name: Name) -> None:
+    await run(request, groups.DeleteGroup, prefix=name, if_version=if_version(request))
+
+
+def _members(body: Body) -> dict[str, Stream]:
+    contents = safetensors.read_header(body.read)
+    body.expect(contents.nbytes, "the data of this safetensors header")
+    first = body.position
+
+    def chunks(entry: safetensors.Entry) -> Iterator[Chunk]:
+        yield from body.span(first + entry.begin, entry.layout.nbytes)
+        if body.position == first + contents.nbytes and body.read(1):
+            raise InvalidArgument("the body goes on after the data of its safetensors header")
+
+    entries = contents.entries.values()
+    streams = {
+        id(entry): Stream(entry.layout, partial(chunks, entry), entry.begin) for entry in entries
+    }
+    return {key: streams[id(entry)] for key, entry in contents.entries.items()}

@@ -1,0 +1,94 @@
+"""One route for each operation, derived from its dataclass."""
+
+import inspect
+import os
+from typing import Any
+from urllib.parse import quote as quote_url
+
+from fastapi import APIRouter
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from tensorwell_core.errors import InvalidArgument, NotFound, quote
+from tensorwell_core.handle import Handle
+from tensorwell_core.operations import OPERATIONS, Operation
+from tensorwell_core.operations.base import Nameable, TensorOperation
+from tensorwell_core.operations.factories import Empty
+from tensorwell_core.wire import Decoder, Encoder
+from tensorwell_service import schemas
+from tensorwell_service.context import apply_once, engine_of
+from tensorwell_service.downloads import etag
+from tensorwell_service.routes.paths import Name, if_version
+from tensorwell_service.uploads import Body
+
+router = APIRouter()
+
+_ROUTED = {name: operation for name, operation in OPERATIONS.items() if operation.has_route}
+
+
+async def _serve(request: Request, operation: type[Operation[Any]], tensor: str | None) -> Response:
+    body = Body(request)
+    if request.scope["query_string"]:
+        raise InvalidArgument(f"{operation.op} takes its arguments as JSON, not in the query")
+
+    def apply() -> Response:
+        arguments = body.json()
+        if tensor is not None and arguments.setdefault("tensor", tensor) != tensor:
+            raise InvalidArgument("the path names the tensor, so the body takes no 'tensor'")
+        if (expected := if_version(request)) is not None:
+            arguments["if_version"] = expected
+        if (
+            issubclass(operation, Nameable)
+            and arguments.get("name") is arguments.get("out") is None
+        ):
+            arguments["name"] = f"tensor-{os.urandom(8).hex()}"  # REST has no handles to keep it
+        built = Decoder(engine_of(request).resolve).operation(operation, arguments)
+        result = apply_once(request, built)
+        if isinstance(result, Handle):
+            return metadata(result, created=built.target is None)
+        return JSONResponse(Encoder().result(result))
+
+    return await body.feed(apply)
+
+
+def metadata(handle: Handle, *, created: bool) -> Response:
+    headers = {"etag": etag(handle.version)}
+    if created:
+        headers["location"] = f"/v1/tensors/{quote_url(str(handle.name))}"
+    return JSONResponse(Encoder().result(handle), 201 if created else 200, headers)
+
+
+def _add_route(path: str, operation: type[Operation[Any]]) -> None:
+    async def on_store(request: Request) -> Response:
+        return await _serve(request, operation, None)
+
+    async def on_tensor(request: Request, name: Name) -> Response:
+        return await _serve(request, operation, name)
+
+    gives_tensor = issubclass(operation, TensorOperation)
+    router.add_api_route(
+        path,
+        on_tensor if "tensor" in operation.kinds else on_store,
+        methods=["POST"],
+        name=operation.op,
+        operation_id=operation.op if ":" in path else "create_tensor",
+        description=inspect.getdoc(operation),
+        tags=[operation.__module__.rpartition(".")[2].replace("_", " ")],
+        status_code=201 if operation.keeps_result else 200,
+        response_model=schemas.Metadata if gives_tensor else None,
+        openapi_extra=schemas.json_body(schemas.of_operation(operation, without="tensor")),
+    )
+
+
+_add_route("/v1/tensors", Empty)
+for _verb, _operation in _ROUTED.items():
+    _subject = "/{name:name}" if "tensor" in _operation.kinds else ""
+    _add_route(f"/v1/tensors{_subject}:{_verb}", _operation)
+
+
+@router.post("/v1/tensors:{verb}", include_in_schema=False)
+@router.post("/v1/tensors/{name:name}:{verb}", include_in_schema=False)
+async def unknown_operation(request: Request, verb: str) -> None:
+    on_tensor = "name" in request.path_params
+    known = [name for name, known in _ROUTED.items() if ("tensor" in known.kinds) == on_tensor]
+    raise NotFound(f"there is no operation {quote(verb)} here; known: {', '.join(known)}")

@@ -1,0 +1,65 @@
+"""Metadata, listing, deleting and waiting."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from pydantic import BaseModel, Field
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from tensorwell_core import documents
+from tensorwell_core.limits import MAX_INT64, MAX_PAGE_LENGTH
+from tensorwell_core.names import check_name
+from tensorwell_core.operations import entries
+from tensorwell_core.wire import Encoder
+from tensorwell_service import schemas
+from tensorwell_service.connection import connection_of
+from tensorwell_service.context import engine_of, run
+from tensorwell_service.downloads import etag
+from tensorwell_service.routes.paths import Name, if_version
+
+router = APIRouter(tags=["tensors"])
+
+
+class PageQuery(schemas.Parameters):
+    prefix: str = ""
+    cursor: str = ""
+    limit: int = Field(1000, ge=1, le=MAX_PAGE_LENGTH)
+
+
+class WaitQuery(schemas.Parameters):
+    newer_than: int = Field(0, ge=0, le=MAX_INT64)
+    timeout: float = Field(30, ge=0, le=3600, description="Seconds until the answer is 408.")
+
+
+class Version(BaseModel):
+    version: int
+
+
+@router.get("/v1/tensors/{name:name}", response_model=schemas.Metadata)
+async def describe_tensor(request: Request, name: Name) -> Response:
+    handle = engine_of(request).describe(check_name(name))
+    return JSONResponse(documents.of_handle(handle), headers={"etag": etag(handle.version)})
+
+
+@router.get("/v1/tensors", response_model=schemas.Listing)
+async def list_tensors(request: Request, query: Annotated[PageQuery, Query()]) -> Response:
+    """One page, in the order of names. Members of groups are included."""
+    return await page(request, query, groups=False)
+
+
+@router.delete("/v1/tensors/{name:name}", status_code=204)
+async def delete_tensor(request: Request, name: Name) -> None:
+    await run(request, entries.Delete, name=name, if_version=if_version(request))
+
+
+@router.get("/v1/wait/{name:name}")
+async def wait(request: Request, name: Name, query: Annotated[WaitQuery, Query()]) -> Version:
+    """A long poll until the tensor or group exists with a newer version."""
+    waiting = engine_of(request).wait_async(check_name(name), query.newer_than, query.timeout)
+    return Version(version=await connection_of(request.scope).while_open(waiting))
+
+
+async def page(request: Request, query: PageQuery, *, groups: bool) -> Response:
+    found = await run(request, entries.List, groups=groups, **query.model_dump())
+    return JSONResponse(Encoder().result(found))
