@@ -11,20 +11,26 @@ COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 \
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help serve test test-slow lint format bench dev lock clean
+.PHONY: help serve test test-slow test-cluster soak lint format bench dev lock clean
 .NOTPARALLEL:
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
 
 serve: $(VENV)/runtime.installed ## Run the service
 	$(BIN)/tensorwell serve $(ARGS)
 
 test: dev ## Run the tests; those that need torch are skipped without it
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) -m "not (slow or cluster or image)" $(ARGS)
 
 test-slow: dev ## Run the tests that `make test` leaves out
 	$(PYTEST) -m slow $(ARGS)
+
+test-cluster: dev ## Run three nodes on a real etcd, which must be on the PATH
+	$(PYTEST) -m cluster $(ARGS)
+
+soak: dev ## Kill writers, readers and server workers 1,000 times, and check the store
+	PYTHONPATH=tests $(BIN)/python tests/reliability/soak.py $(ARGS)
 
 lint: dev ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

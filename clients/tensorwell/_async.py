@@ -55,11 +55,11 @@ async def _in_thread(call: Callable[[], Any], executor: "Executor | None" = None
 @overload
 def _awaited(
     method: Callable[Concatenate[Any, P], Group],
-) -> Callable[Concatenate[Any, P], Later["AsyncGroup"]]: ...  # type: ignore[overload-overlap]
+) -> Callable[Concatenate[Any, P], Later["AsyncGroup"]]: ...
 @overload
 def _awaited(
     method: Callable[Concatenate[Any, P], Tensor | Group],
-) -> Callable[Concatenate[Any, P], Later["AsyncTensor | AsyncGroup"]]: ...  # type: ignore[overload-overlap]
+) -> Callable[Concatenate[Any, P], Later["AsyncTensor | AsyncGroup"]]: ...
 @overload
 def _awaited(
     method: Callable[Concatenate[Any, P], T],

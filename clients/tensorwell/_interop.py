@@ -1,4 +1,4 @@
-"""Between our operands and other libraries' arrays. torch is never imported on a caller's behalf."""
+"""Between our operands and other libraries' arrays. Only `to_torch` ever imports torch."""
 
 import sys
 from typing import TYPE_CHECKING, Any
@@ -96,5 +96,5 @@ def _from_torch(tensor: Any) -> Array:
         array: Array = tensor.numpy(force=True)
         return array
     plain = tensor.detach().cpu().resolve_conj().resolve_neg()
-    array = plain.view(getattr(torch, _CARRIERS[dtype.itemsize])).numpy()
-    return array.view(dtype.numpy)
+    carried: Array = plain.view(getattr(torch, _CARRIERS[dtype.itemsize])).numpy()
+    return carried.view(dtype.numpy)

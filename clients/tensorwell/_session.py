@@ -117,7 +117,7 @@ class Session(NamedTuple):
 
     @staticmethod
     def _map(address: Address, named: str) -> "Session":
-        """Containers mount one directory at different paths, so the id says which is the store's."""
+        """Containers mount one directory at different paths, so the id says which it is."""
         candidates = (named, directory.locate())
         found = [path for path in candidates if directory.read_note(path, "id") == address.store_id]
         if not found:

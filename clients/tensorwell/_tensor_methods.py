@@ -154,7 +154,7 @@ class TensorMethods(Generic[V, R]):
         memory_format: FormatLike = None,
         deterministic: bool | None = None,
     ) -> R:
-        """Read the storage in a new shape. If it has to grow, the new part is as `empty` leaves it."""
+        """Read the storage in a new shape. If it grows, the new part is as `empty` leaves it."""
         shape = spread(sizes, size)
         return self._apply(
             in_place.Resize, shape=shape, memory_format=memory_format, deterministic=deterministic
@@ -212,7 +212,7 @@ class TensorMethods(Generic[V, R]):
         return self._apply(in_place.Normal, mean=mean, std=std, seed=seed)
 
     def random_(self, *bounds: int | None, to: int | None = None, seed: int | None = None) -> R:
-        """Integers below `to`, or in [from, to); with no bounds, all that the dtype holds exactly."""
+        """Integers below `to`, or in [from, to); by default, all that the dtype holds exactly."""
         given = bounds if to is None else (*bounds, to)
         if len(given) > 2:
             raise InvalidArgument("random_ takes at most two bounds")
@@ -223,7 +223,7 @@ class TensorMethods(Generic[V, R]):
         return self._apply(in_place.Bernoulli, p=p, seed=seed)
 
     def refresh(self) -> R:
-        """Catch up with other processes. A handle stays with its storage if the name has moved on."""
+        """Catch up with other processes. If the name has moved on, the storage stays the same."""
         return self._apply(queries.Refresh)
 
     def flush(self) -> R:

@@ -1,4 +1,4 @@
-"""What the client and the service agree on beyond the core's JSON: headers and problem documents."""
+"""What client and service agree on beyond the core's JSON: headers and problem documents."""
 
 import re
 from typing import Any

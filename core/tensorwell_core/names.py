@@ -5,6 +5,9 @@ from typing import NamedTuple
 from tensorwell_core.errors import InvalidArgument, quote
 from tensorwell_core.limits import MAX_NAME_BYTES
 
+CLUSTER_PREFIX = "cluster/"
+"""On a node of a cluster, names under this are the same on every node."""
+
 _FORBIDDEN_PARTS = frozenset(("", ".", ".."))
 
 

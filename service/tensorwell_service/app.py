@@ -11,12 +11,21 @@ from tensorwell_service import problems, schemas
 from tensorwell_service.auth import Authentication
 from tensorwell_service.context import Service
 from tensorwell_service.housekeeping import keep_house
-from tensorwell_service.routes import batch, clients, data, groups, health, operations, tensors
+from tensorwell_service.routes import (
+    batch,
+    clients,
+    data,
+    groups,
+    health,
+    nodes,
+    operations,
+    tensors,
+)
 from tensorwell_service.settings import Settings
 
 _DESCRIPTION = """
 Tensors in shared memory, with PyTorch's semantics. Send `Authorization: Bearer TOKEN`. Errors are
-problem documents. A write with an `Idempotency-Key` header is applied once, however often it is sent.
+problem documents. A write with an `Idempotency-Key` header is applied only once.
 """
 
 
@@ -52,7 +61,7 @@ def create_app(settings: Settings) -> FastAPI:
         redirect_slashes=False,
     )
     # Routes are tried in order, so the busiest come first.
-    for routes in (tensors, batch, data, health, groups, clients, operations):
+    for routes in (tensors, batch, data, health, groups, clients, nodes, operations):
         app.include_router(routes.router)
     app.add_middleware(Authentication, settings=settings)
     problems.install(app)

@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tensorwell import protocol
 from tensorwell_core.errors import Unauthorized
 from tensorwell_service import problems
+from tensorwell_service.cluster import PEER_PATH
 from tensorwell_service.settings import Settings
 
 # None of these shows a tensor's name or data.
@@ -22,7 +23,8 @@ class Authentication:
         self._read_token = _bytes(settings.read_token)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and scope["path"] not in OPEN_PATHS:
+        is_guarded = scope["type"] == "http" and scope["path"] not in OPEN_PATHS
+        if is_guarded and not scope["path"].startswith(PEER_PATH):  # nodes have their own token
             try:
                 scope["state"]["read_only"] = self._is_read_only(dict(scope["headers"]))
             except Unauthorized as error:

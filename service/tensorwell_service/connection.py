@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -39,11 +39,12 @@ class Connection(HttpToolsProtocol):
         self._end()
 
     async def while_open(self, waiting: Awaitable[T]) -> T:
-        task = asyncio.ensure_future(waiting)
+        task: asyncio.Future[Any] = asyncio.ensure_future(waiting)
         try:
             await asyncio.wait([task, self.ending], return_when=asyncio.FIRST_COMPLETED)
             if task.done():
-                return task.result()
+                result: T = task.result()
+                return result
             raise Draining("the service is stopping; ask again")
         finally:
             task.cancel()

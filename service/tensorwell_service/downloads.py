@@ -26,7 +26,7 @@ _RANGE = re.compile(r"bytes=\s*(\d{0,19})-(\d{0,19})")
 
 
 class Download(Response):
-    """Keeps `snapshot` open while it sends, and breaks off rather than hold up a writer for long."""
+    """Keeps `snapshot` open while it sends, but breaks off before it holds up a writer long."""
 
     def __init__(
         self,

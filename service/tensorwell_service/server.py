@@ -20,11 +20,13 @@ from tensorwell_core.errors import Unavailable
 from tensorwell_core.sizes import format_size
 from tensorwell_core.store.engine import Engine
 from tensorwell_service.app import create_app
+from tensorwell_service.cluster.copies import set_clustered
 from tensorwell_service.connection import Connection
 from tensorwell_service.settings import Settings
 
 _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 75
+_EXAMPLE = '{"shape": [2, 3], "ttl": 600}'
 
 
 def serve(settings: Settings) -> None:
@@ -60,6 +62,7 @@ def _prepare_store(settings: Settings) -> tuple[Settings, int]:
     """Done once, so that workers only open it. The directory keeps the token that is in force."""
     opened = Engine.open(settings.dir, capacity=settings.capacity, disk_dir=settings.disk_dir)
     with closing(opened) as engine:
+        set_clustered(engine.site, bool(settings.etcd))
         directory, token = engine.site.directory, settings.token
         if (
             token
@@ -122,7 +125,7 @@ def _banner(settings: Settings, listener: socket.socket, capacity: int) -> str:
         f"  directory  {settings.dir}\n"
         f"  capacity   {format_size(capacity)}\n"
         f"Try it:\n"
-        f'  curl {token if settings.auth else ""}{target}/v1/tensors -d \'{{"shape": [2, 3], "ttl": 600}}\''
+        f"  curl {token if settings.auth else ''}{target}/v1/tensors -d '{_EXAMPLE}'"
     )
 
 

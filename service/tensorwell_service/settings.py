@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field, SecretStr
+from pydantic import BeforeValidator, Field, FilePath, SecretStr
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from tensorwell.protocol import check_token
@@ -30,3 +30,15 @@ class Settings(BaseSettings):
     lease_seconds: Seconds = Field(60, description="How long a silent client keeps its handles.")
     stall_seconds: Seconds = Field(30, description="How long a transfer may make no progress.")
     drain_seconds: Seconds = Field(25, description="How long requests may go on after SIGTERM.")
+
+    etcd: str | None = Field(None, description="Join a cluster: etcd's URLs, between commas.")
+    advertise: str | None = Field(None, description="The URL at which other nodes reach this one.")
+    replicas: int = Field(2, ge=1, le=16, description="Nodes that hold each cluster tensor.")
+    cluster_name: str = Field("tensorwell", description="Keeps clusters on one etcd apart.")
+    cluster_token: Token | None = Field(None, description="Between nodes; by default, from etcd.")
+    node_seconds: int = Field(10, ge=2, le=600, description="Until a silent node is lost.")
+    etcd_user: str | None = Field(None, description="For an etcd with authentication.")
+    etcd_password: SecretStr | None = Field(None, description="That user's password.")
+    etcd_ca: FilePath | None = Field(None, description="The authority of etcd's certificate.")
+    etcd_cert: FilePath | None = Field(None, description="A client certificate for etcd.")
+    etcd_key: FilePath | None = Field(None, description="That certificate's key.")

@@ -212,7 +212,8 @@ class HttpBackend:
         left = math.inf if timeout is None else timeout
         deadline = time.monotonic() + left
         while True:
-            yield f"/v1/wait/{quote(name)}?newer_than={newer_than}&timeout={min(left, _POLL_SECONDS):f}"
+            seconds = min(left, _POLL_SECONDS)
+            yield f"/v1/wait/{quote(name)}?newer_than={newer_than}&timeout={seconds:f}"
             if (left := deadline - time.monotonic()) <= 0:
                 return
 

@@ -55,7 +55,7 @@ class _Resizing(_Growing):
 
 
 class Resize(_Resizing, op="resize"):
-    """Read the storage in a new shape, growing it if need be. New memory is filled as by `empty`."""
+    """Read the storage in a new shape, growing it if need be. New memory is as `empty` fills."""
 
     shape: f.Sizes
 

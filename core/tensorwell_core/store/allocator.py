@@ -39,16 +39,18 @@ class Allocator:
         reclaimer: Reclaimer,
         disk: Disk,
         make_room: Callable[[], None],
+        shed_cache: Callable[[], bool],
     ) -> None:
         self._catalog = catalog
         self._pins = pins
         self._reclaimer = reclaimer
         self._disk = disk
         self._make_room = make_room
+        self._shed_cache = shed_cache
         self._memory = pages.Memory(catalog.directory.path)
 
     def create(self, plan: Blueprint, contents: Contents, publish: Publisher | None) -> Handle:
-        """A new storage with its contents. `publish` names it in a transaction, once it is whole."""
+        """A new storage with its contents. `publish` names it once it is whole."""
         nbytes = plan.layout.end
         if plan.deferred or not plan.device.holds_data:
             nbytes, contents = 0, memoryview(b"")
@@ -76,7 +78,12 @@ class Allocator:
             return attempt(*args, **kwargs)
         except OutOfMemory:
             self._make_room()
-        return attempt(*args, **kwargs)
+        while True:
+            try:
+                return attempt(*args, **kwargs)
+            except OutOfMemory:
+                if not self._shed_cache():
+                    raise
 
     def _create_small(self, plan: Blueprint, data: memoryview, publish: Publisher | None) -> Handle:
         size = pages.round_up(len(data))

@@ -20,6 +20,8 @@ class Board(ctypes.Structure):
     """Bytes of shared memory in all storages, pooled ones included."""
     capacity: int
     disk_adopted: int
+    clustered: int
+    """Whether its service last started as a node of a cluster."""
 
     _fields_ = (
         ("sequence", ctypes.c_uint32),
@@ -28,6 +30,7 @@ class Board(ctypes.Structure):
         ("charged", ctypes.c_int64),
         ("capacity", ctypes.c_int64),
         ("disk_adopted", ctypes.c_int64),
+        ("clustered", ctypes.c_int64),
     )
 
     @classmethod

@@ -60,7 +60,7 @@ class Disk:
     def new_file(self, label: str) -> str:
         if not self.is_used:
             raise InvalidArgument(
-                "the disk device needs a directory: set disk_dir=, --disk-dir or TENSORWELL_DISK_DIR"
+                "the disk device needs a directory: disk_dir=, --disk-dir or TENSORWELL_DISK_DIR"
             )
         if not self.is_reachable:
             raise TensorwellError("the disk directory is missing: is it mounted at the same path?")

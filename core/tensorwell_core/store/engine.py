@@ -152,8 +152,15 @@ class Engine:
     # What operations are made of.
 
     def describe(self, name: str) -> Handle:
-        """A tensor's metadata. It waits for no other process."""
+        """A tensor's metadata. For a local name, it waits for no other process."""
         return self.site.names.describe(name)
+
+    def is_local(self, name: str) -> bool:
+        return True
+
+    def attach(self, handle: Handle) -> Handle:
+        """Check and pin a handle that came from elsewhere."""
+        return self.site.pins.attach(handle)
 
     def is_deterministic(self, choice: bool | None) -> bool:
         return self.deterministic if choice is None else choice
@@ -161,14 +168,14 @@ class Engine:
     def resolve(self, ref: Ref) -> Handle:
         """A pinned handle."""
         if isinstance(ref, Handle):
-            return ref if isinstance(ref.storage.keeper, Pin) else self.site.pins.attach(ref)
+            return ref if isinstance(ref.storage.keeper, Pin) else self.attach(ref)
         if isinstance(ref, Earlier):
             raise InvalidArgument("only a later step of the same batch can use a step's result")
         return self.site.names.get(ref, shared=True)
 
     def attach_if_present(self, handle: Handle) -> Handle:
         with suppress(NotFound):
-            return self.site.pins.attach(handle)
+            return self.attach(handle)
         return handle
 
     def template(self, ref: Template) -> tuple[Layout, Device]:

@@ -6,6 +6,9 @@ from collections.abc import Iterable, Mapping
 from tensorwell_core.store.catalog import Catalog
 from tensorwell_core.store.reclaimer import Reclaimer
 
+CACHE = "\tcache"
+"""The lease whose holds give way when memory runs out. No client can spell it."""
+
 
 class Leases:
     """Each hold has a ticket of its own, so a late release cannot undo a newer hold."""
@@ -22,6 +25,22 @@ class Leases:
 
     def end(self, lease: str) -> None:
         self._catalog.write(self._end, lease)
+
+    def held(self, lease: str, ticket: str | None = None) -> dict[str, int]:
+        """Storage ids by ticket: all of a lease's, or one."""
+        sql = "SELECT ticket, storage FROM holds WHERE lease = ?"
+        if ticket is None:
+            return dict(self._catalog.rows(sql, (lease,)))
+        return dict(self._catalog.rows(sql + " AND ticket = ?", (lease, ticket)))
+
+    def shed_cache(self) -> bool:
+        """Release the oldest storage of the cache. False if it is empty."""
+        sql = "SELECT ticket FROM holds WHERE lease = ? ORDER BY storage LIMIT 1"
+        oldest = self._catalog.rows(sql, (CACHE,))
+        for (ticket,) in oldest:
+            self._catalog.write(self._release, CACHE, ticket)
+            self._catalog.write(self._reclaimer.drain_pool)
+        return bool(oldest)
 
     def reap(self) -> None:
         sql = "SELECT id FROM leases WHERE expires <= ?"

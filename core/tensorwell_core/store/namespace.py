@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
-from tensorwell_core.errors import AlreadyExists, Conflict, NotFound
+from tensorwell_core.errors import AlreadyExists, Conflict, InvalidArgument, NotFound
 from tensorwell_core.handle import GroupHandle, Handle
-from tensorwell_core.names import Binding, ancestors
+from tensorwell_core.names import CLUSTER_PREFIX, Binding, ancestors
 from tensorwell_core.store import tables
 from tensorwell_core.store.catalog import Catalog
 from tensorwell_core.store.pins import Pins
@@ -47,6 +47,7 @@ class Namespace:
     def describe(self, name: str, kind: Kind = "tensor") -> Handle:
         handle = self.find(name)
         if handle is None:
+            self._check_local(name)
             raise NotFound(f"no {kind} is named {name!r}")
         if handle.role == "group" and kind == "tensor":
             raise NotFound(f"{name!r} is a group, not a tensor: use the calls for groups")
@@ -72,7 +73,8 @@ class Namespace:
         beyond = prefix + chr(sys.maxunicode)  # not printable, so it follows every name
         rows = self._catalog.rows(
             SELECT_HANDLE + "WHERE name >= max(?1, ?2 || char(1)) AND name < ?3 "
-            "AND (role = 'group') = ?4 AND (expires IS NULL OR expires > ?5) ORDER BY name LIMIT ?6",
+            "AND (role = 'group') = ?4 AND (expires IS NULL OR expires > ?5) "
+            "ORDER BY name LIMIT ?6",
             (prefix, after, beyond, kind == "group", time.time(), length),
         )
         return [to_handle(row) for row in rows]
@@ -133,6 +135,7 @@ class Namespace:
     def _displaced(self, binding: Binding, kind: Kind) -> list[Handle]:
         """The rows that must go for this binding: its predecessor, and expired ones in the way."""
         name = binding.name
+        self._check_local(f"{name}/" if kind == "group" else name)
         displaced = self._expired_group_above(name) if "/" in name else []
         old = None if displaced else self._row(name)
         version = 0
@@ -149,6 +152,13 @@ class Namespace:
         if kind == "group" and not any(handle.role == "group" for handle in displaced):
             displaced += self._expired_under(name)
         return displaced
+
+    def _check_local(self, name: str) -> None:
+        if name.startswith(CLUSTER_PREFIX) and self._catalog.board.clustered:
+            raise InvalidArgument(
+                f"on this node, names under {CLUSTER_PREFIX!r} belong to the cluster: reach them "
+                "with connect(), and put groups below that prefix"
+            )
 
     def _expired_group_above(self, name: str) -> list[Handle]:
         above = ancestors(name)

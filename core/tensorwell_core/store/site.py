@@ -43,8 +43,10 @@ class Site:
             catalog, self.pins, self.reclaimer, self.receipts, self.janitor.remind
         )
         self.disk = Disk(catalog, self.names)
-        self.allocator = Allocator(catalog, self.pins, self.reclaimer, self.disk, self.make_room)
         self.leases = Leases(catalog, self.reclaimer)
+        self.allocator = Allocator(
+            catalog, self.pins, self.reclaimer, self.disk, self.make_room, self.leases.shed_cache
+        )
         self.waiters = Waiters(catalog)
         self.users = 0
         if not catalog.board.counter:

@@ -78,7 +78,7 @@ async def read(request: Request) -> Response:
     body = Body(request)
 
     def parse() -> Any:
-        return Decoder(engine_of(request).resolve).operation(queries.Read, body.json())
+        return Decoder(engine_of(request).attach).operation(queries.Read, body.json())
 
     return await _download(
         request, await body.feed(parse, inline_below=_SHORT_REQUEST_BYTES), "raw"

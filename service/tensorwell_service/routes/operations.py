@@ -42,7 +42,7 @@ async def _serve(request: Request, operation: type[Operation[Any]], tensor: str 
             and arguments.get("name") is arguments.get("out") is None
         ):
             arguments["name"] = f"tensor-{os.urandom(8).hex()}"  # REST has no handles to keep it
-        built = Decoder(engine_of(request).resolve).operation(operation, arguments)
+        built = Decoder(engine_of(request).attach).operation(operation, arguments)
         result = apply_once(request, built)
         if isinstance(result, Handle):
             return metadata(result, created=built.target is None)

@@ -14,7 +14,7 @@ from tensorwell_core.operations import entries
 from tensorwell_core.wire import Encoder
 from tensorwell_service import schemas
 from tensorwell_service.connection import connection_of
-from tensorwell_service.context import engine_of, run
+from tensorwell_service.context import engine_of, in_thread, run
 from tensorwell_service.downloads import etag
 from tensorwell_service.routes.paths import Name, if_version
 
@@ -38,7 +38,11 @@ class Version(BaseModel):
 
 @router.get("/v1/tensors/{name:name}", response_model=schemas.Metadata)
 async def describe_tensor(request: Request, name: Name) -> Response:
-    handle = engine_of(request).describe(check_name(name))
+    engine = engine_of(request)
+    if engine.is_local(check_name(name)):
+        handle = engine.describe(name)
+    else:
+        handle = await in_thread(request, engine.describe, name)
     return JSONResponse(documents.of_handle(handle), headers={"etag": etag(handle.version)})
 
 

@@ -1,0 +1,5 @@
+"""The cluster's members."""
+
+from fastapi import APIRouter
+
+router = APIRouter(tags=["cluster"])
