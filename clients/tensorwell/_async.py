@@ -23,6 +23,7 @@ from tensorwell_core.backend import Backend
 from tensorwell_core.handle import Handle
 from tensorwell_core.operations.base import TensorOperation
 from tensorwell_core.operations.views import ViewOperation
+from tensorwell_core.store.directory import StrPath
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -235,6 +236,7 @@ async def aconnect(
     shared_memory: bool | None = None,
     deterministic: bool = True,
     timeout: float = 120.0,
+    ca: StrPath | None = None,
 ) -> AsyncStore:
     """`connect`, for asyncio."""
     store: AsyncStore = await _in_thread(
@@ -245,6 +247,7 @@ async def aconnect(
             shared_memory=shared_memory,
             deterministic=deterministic,
             timeout=timeout,
+            ca=ca,
         )
     )
     return store

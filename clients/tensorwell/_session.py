@@ -22,6 +22,7 @@ class Address:
     deterministic: bool = True
     read_only: bool = False
     timeout: float = 120.0
+    ca: str | None = None
     token: str | None = field(default=None, repr=False, compare=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -65,16 +66,24 @@ class Session(NamedTuple):
         shared_memory: bool | None,
         deterministic: bool,
         timeout: float,
+        ca: StrPath | None,
     ) -> "Session":
         from multiprocessing.reduction import ForkingPickler
 
         from tensorwell._http.backend import HttpBackend
 
         url = url or os.environ.get("TENSORWELL_URL") or DEFAULT_URL
-        remote = HttpBackend(url, token, deterministic, timeout)
+        remote = HttpBackend(url, token, deterministic, timeout, ca)
         hello = remote.hello
         address = Address(
-            remote.store_id, None, url, deterministic, hello["read_only"], timeout, remote.token
+            remote.store_id,
+            None,
+            url,
+            deterministic,
+            hello["read_only"],
+            timeout,
+            remote.ca,
+            remote.token,
         )
         session = Session(remote, address)
         if shared_memory is not False:
@@ -101,7 +110,7 @@ class Session(NamedTuple):
                 if address.url is None:
                     raise
         session = Session.connect(
-            address.url, address.token, False, address.deterministic, address.timeout
+            address.url, address.token, False, address.deterministic, address.timeout, address.ca
         )
         if session.address.store_id != address.store_id:
             session.backend.close()

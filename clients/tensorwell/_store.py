@@ -201,14 +201,17 @@ def connect(
     shared_memory: bool | None = None,
     deterministic: bool = True,
     timeout: float = 120.0,
+    ca: StrPath | None = None,
 ) -> Store:
-    """Connect to a service, at `http://host:port` or `unix:///path`.
+    """Connect to a service, at `http://host:port`, `https://host:port` or `unix:///path`.
 
     The store's memory is mapped if this process can see its directory; `shared_memory=False`
     forbids that and `True` demands it. `timeout` bounds each silence of the service.
+    `ca`, or else `TENSORWELL_CA`, is a PEM file of the authorities to trust for `https`.
     """
     seconds = fields.seconds(timeout)
-    return Store(Session.connect(url, token, shared_memory, fields.flag(deterministic), seconds))
+    session = Session.connect(url, token, shared_memory, fields.flag(deterministic), seconds, ca)
+    return Store(session)
 
 
 def wait_arguments(

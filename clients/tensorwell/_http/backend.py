@@ -45,8 +45,15 @@ _POLL_SECONDS = 30.0
 class HttpBackend:
     maps_memory = False
 
-    def __init__(self, url: str, token: str | None, deterministic: bool, timeout: float) -> None:
-        self._connection = connection = Connection(url, timeout)
+    def __init__(
+        self,
+        url: str,
+        token: str | None,
+        deterministic: bool,
+        timeout: float,
+        ca: directory.StrPath | None = None,
+    ) -> None:
+        self._connection = connection = Connection(url, timeout, ca)
         self._deterministic = deterministic
         try:
             if token := token or os.environ.get("TENSORWELL_TOKEN") or _owners_token(connection):
@@ -55,7 +62,7 @@ class HttpBackend:
         except BaseException:
             connection.close()
             raise
-        self.token = connection.token
+        self.token, self.ca = connection.token, connection.ca
         self.store_id: str = self.hello["id"]
         self._lease = Lease(connection, self.hello["lease_seconds"])
         self.close = weakref.finalize(self, self._lease.close)

@@ -6,13 +6,14 @@ import ssl
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
 import httpx
 
 from tensorwell import protocol
 from tensorwell_core.errors import InvalidArgument, Timeout, Unavailable, quote
+from tensorwell_core.store.directory import StrPath
 from tensorwell_core.stream import Chunk
 
 T = TypeVar("T")
@@ -37,6 +38,8 @@ class Retries:
     def pause_after(self, error: httpx.TransportError) -> float:
         if isinstance(error, httpx.ReadTimeout | httpx.WriteTimeout):
             raise Timeout(f"the service at {self._url} did not answer in time") from error
+        if refusal := _tls_refusal(error):
+            raise Unavailable(f"cannot speak TLS with {self._url}: {refusal}") from error
         self._deadline = self._deadline or time.monotonic() + self._seconds
         if time.monotonic() >= self._deadline:
             raise Unavailable(f"cannot reach the service at {self._url}: {error}") from error
@@ -47,8 +50,10 @@ class Retries:
 class Connection:
     """Talks to httpx's transport directly: its client adds a third to a small request's time."""
 
-    def __init__(self, url: str, timeout: float) -> None:
+    def __init__(self, url: str, timeout: float, ca: StrPath | None = None) -> None:
         self._base, self._socket_path = _parse(url)
+        ca = ca or os.environ.get("TENSORWELL_CA")
+        self.ca = os.path.abspath(os.path.expanduser(ca)) if ca else None
         self.url = url if self._socket_path else str(self._base)
         self.token: str | None = None
         self._timeout = timeout
@@ -123,7 +128,7 @@ class Connection:
         retries = self.retries()
         while True:
             try:
-                async with httpx.AsyncHTTPTransport(**self._options()) as transport:
+                async with httpx.AsyncHTTPTransport(**self._options) as transport:
                     request = self.request("GET", path, timeout=timeout)
                     response = await transport.handle_async_request(request)
                     await response.aread()
@@ -142,11 +147,14 @@ class Connection:
         """A forked child must not speak on its parent's sockets."""
         pid = os.getpid()
         if pid not in self._transports:
-            self._transports.setdefault(pid, httpx.HTTPTransport(limits=_LIMITS, **self._options()))
+            self._transports.setdefault(pid, httpx.HTTPTransport(limits=_LIMITS, **self._options))
         return self._transports[pid]
 
+    @cached_property
     def _options(self) -> dict[str, Any]:
-        return {"uds": self._socket_path, "verify": _tls_context(self._base.scheme)}
+        # Loading certificates is slow, and plain HTTP never uses its context.
+        tls = _trusting(self.ca) if self._base.scheme == "https" else _trusting_nobody()
+        return {"uds": self._socket_path, "verify": tls}
 
 
 def checked(response: httpx.Response) -> httpx.Response:
@@ -173,12 +181,30 @@ def read_json(response: httpx.Response) -> Any:
         raise Unavailable(f"the answer is not Tensorwell's: {quote(body)}") from error
 
 
+def _trusting(ca: str | None) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=ca) if ca else httpx.create_ssl_context()
+    except OSError as error:
+        raise InvalidArgument(f"cannot read PEM certificates from {ca}: {error}") from error
+
+
 @cache
-def _tls_context(scheme: str) -> ssl.SSLContext:
-    """Loading the certificates is slow, and plain HTTP never uses the context."""
-    return (
-        httpx.create_ssl_context() if scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    )
+def _trusting_nobody() -> ssl.SSLContext:
+    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+def _tls_refusal(error: BaseException | None) -> str | None:
+    """Why a handshake failed, if another would fail in the same way."""
+    while error is not None:
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return (
+                f"its certificate is not trusted ({error.verify_message}); ca= or TENSORWELL_CA "
+                "names the authority to trust"
+            )
+        if isinstance(error, ssl.SSLError) and error.reason == "WRONG_VERSION_NUMBER":
+            return "it speaks plain HTTP, so its URL starts with http://"
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def _parse(url: str) -> tuple[httpx.URL, str | None]:
