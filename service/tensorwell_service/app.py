@@ -6,14 +6,18 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from tensorwell_service import problems, schemas
-from tensorwell_service.auth import Authentication
 from tensorwell_service.context import Service
 from tensorwell_service.housekeeping import keep_house
+from tensorwell_service.metrics.meter import Meter
+from tensorwell_service.metrics.tally import Tally
+from tensorwell_service.middleware import Reception
 from tensorwell_service.routes import (
     batch,
     clients,
+    dashboard,
     data,
     groups,
     health,
@@ -29,7 +33,32 @@ problem documents. A write with an `Idempotency-Key` header is applied only once
 """
 
 
-class _Api(FastAPI):
+class Api(FastAPI):
+    """Made once, before the workers are forked. It needs `Connection` as uvicorn's protocol."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(
+            title="Tensorwell",
+            version="1",
+            description=_DESCRIPTION,
+            lifespan=_lifespan,
+            responses=schemas.PROBLEMS,
+            docs_url=None,  # FastAPI's page would hand the token to a script from a CDN
+            redoc_url=None,
+            redirect_slashes=False,
+            telemetry={"tracing": False, "metrics": False, "logs": False},
+        )
+        self.settings = settings
+        self.tally = Tally()
+        # Routes are tried in order, so the busiest come first.
+        for routes in (tensors, batch, data, health, groups, clients, nodes, operations, dashboard):
+            self.include_router(routes.router)
+        problems.install(self)
+
+    def build_middleware_stack(self) -> ASGIApp:
+        """Called as each worker starts. Ours goes outermost, where it also sees a 500."""
+        return Reception(super().build_middleware_stack(), self.settings, self.tally.take_sheet())
+
     def openapi(self) -> dict[str, Any]:
         """Tokens are checked before routing, so FastAPI does not know of them."""
         document = super().openapi()
@@ -38,31 +67,12 @@ class _Api(FastAPI):
         return document
 
 
-def create_app(settings: Settings) -> FastAPI:
-    """It needs `Connection` as uvicorn's protocol; `server.serve` puts the two together."""
-
-    @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Service]]:
-        service = Service(settings)
-        housekeeping = asyncio.create_task(keep_house(service))
-        try:
-            yield {"service": service}
-        finally:
-            housekeeping.cancel()
-            service.close()
-
-    app = _Api(
-        title="Tensorwell",
-        version="1",
-        description=_DESCRIPTION,
-        lifespan=lifespan,
-        responses=schemas.PROBLEMS,
-        redoc_url=None,
-        redirect_slashes=False,
-    )
-    # Routes are tried in order, so the busiest come first.
-    for routes in (tensors, batch, data, health, groups, clients, nodes, operations):
-        app.include_router(routes.router)
-    app.add_middleware(Authentication, settings=settings)
-    problems.install(app)
-    return app
+@asynccontextmanager
+async def _lifespan(app: Api) -> AsyncIterator[dict[str, Any]]:
+    service = Service(app.settings)
+    housekeeping = asyncio.create_task(keep_house(service))
+    try:
+        yield {"service": service, "meter": Meter(service.site)}
+    finally:
+        housekeeping.cancel()
+        service.close()

@@ -1,55 +1,75 @@
-"""Who may ask what. It runs before routing, so no route can forget it."""
+"""Who may ask what. It is decided before routing, so no route can forget it."""
 
+from collections.abc import Mapping
 from hmac import compare_digest
 
 from pydantic import SecretStr
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.responses import Response
+from starlette.types import Scope
 
 from tensorwell import protocol
 from tensorwell_core.errors import Unauthorized
-from tensorwell_service import problems
+from tensorwell_service import dashboard, problems
 from tensorwell_service.cluster import PEER_PATH
-from tensorwell_service.settings import Settings
+from tensorwell_service.settings import Settings, is_loopback
 
 # None of these shows a tensor's name or data.
-OPEN_PATHS = frozenset(("/", "/healthz", "/readyz", "/metrics", "/docs", "/openapi.json"))
+OPEN_PATHS = frozenset(("/healthz", "/readyz", "/metrics", "/openapi.json", *dashboard.FILES))
+
+Headers = Mapping[bytes, bytes]
 
 
-class Authentication:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app = app
-        self._required = settings.auth
+class Guard:
+    def __init__(self, settings: Settings) -> None:
+        self._needs_token = settings.auth
         self._token = _bytes(settings.token)
         self._read_token = _bytes(settings.read_token)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_guarded = scope["type"] == "http" and scope["path"] not in OPEN_PATHS
-        if is_guarded and not scope["path"].startswith(PEER_PATH):  # nodes have their own token
-            try:
-                scope["state"]["read_only"] = self._is_read_only(dict(scope["headers"]))
-            except Unauthorized as error:
-                await problems.respond(protocol.to_problem(error))(scope, receive, send)
-                return
-        await self._app(scope, receive, send)
-
-    def _is_read_only(self, headers: dict[bytes, bytes]) -> bool:
-        if not self._required:
-            # Otherwise any web page that a user on this host opens could write to the store.
-            if headers.get(b"sec-fetch-site", b"none") not in (b"none", b"same-origin"):
-                raise Unauthorized("without tokens, requests from other sites are refused")
-            return False
+    def refusal(self, scope: Scope, headers: Headers) -> Response | None:
+        """The answer to a request that may not go on. One that may gets its rights noted."""
+        path = scope["path"]
+        if path.startswith(PEER_PATH):  # nodes have their own token
+            return None
+        if not self._needs_token:
+            scope["state"]["read_only"] = False
+            return _refusal_of_other_sites(scope, headers)
+        if path in OPEN_PATHS:
+            return None
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         token = token.strip()
         if scheme.lower() != b"bearer" or not token:
-            raise Unauthorized(
+            return _refuse(
+                401,
                 "a token is needed: send 'Authorization: Bearer TOKEN', which `tensorwell token` "
-                "prints on the service's host"
+                "prints on the service's host",
             )
-        if compare_digest(token, self._token):
-            return False
-        if compare_digest(token, self._read_token):
-            return True
-        raise Unauthorized("the token is wrong")
+        may_write = compare_digest(token, self._token)
+        if not (may_write or compare_digest(token, self._read_token)):
+            return _refuse(401, "the token is wrong")
+        scope["state"]["read_only"] = not may_write
+        return None
+
+
+def _refusal_of_other_sites(scope: Scope, headers: Headers) -> Response | None:
+    """Otherwise any web page that a user of this host opens could use the store.
+
+    A page may post to us from its own origin, or have its own name resolve to our address.
+    """
+    host = headers.get(b"host", b"localhost").decode("latin-1").lower()
+    name, _, port = host.rpartition(":")
+    if not is_loopback(name if port.isdecimal() else host):
+        return _refuse(403, "without tokens, the Host must be localhost or a loopback address")
+    origin = headers.get(b"origin")
+    is_foreign = origin and origin.decode("latin-1").lower() != f"{scope['scheme']}://{host}"
+    # Links and images come with no Origin. A link may lead to the dashboard, though.
+    is_linked = headers.get(b"sec-fetch-site", b"none") not in (b"none", b"same-origin")
+    if is_foreign or (is_linked and scope["path"] not in OPEN_PATHS):
+        return _refuse(403, "without tokens, requests from other sites are refused")
+    return None
+
+
+def _refuse(status: int, detail: str) -> Response:
+    return problems.respond(protocol.to_problem(Unauthorized(detail)) | {"status": status})
 
 
 def _bytes(token: SecretStr | None) -> bytes:

@@ -2,36 +2,39 @@
 
 import asyncio
 import itertools
-import logging
-import multiprocessing
-import signal
 import time
 
-from tensorwell_core.errors import TensorwellError
+from tensorwell_core.store.site import Site
 from tensorwell_service.context import Service
-
-_log = logging.getLogger("tensorwell")
+from tensorwell_service.logs import log
 
 _PERIOD_SECONDS = 1.0
 _PRUNE_EVERY = 30
 
 
 async def keep_house(service: Service) -> None:
-    started, supervisor = time.monotonic(), multiprocessing.parent_process()
-    for tick in itertools.count():
-        if supervisor and not supervisor.is_alive():
-            signal.raise_signal(signal.SIGTERM)  # or this worker would keep the port for ever
-        # While no service ran, clients could not renew: they get a whole lease's time to do so.
-        may_reap = time.monotonic() - started > service.settings.lease_seconds
+    lease_seconds = service.settings.lease_seconds
+    serving_since = last_round = time.time()  # the clock of leases
+    is_failing = False
+    for round_number in itertools.count():
+        # While no service ran, or this one was frozen, clients could not renew. They get a whole
+        # lease's time to do so.
+        now = time.time()
+        if abs(now - last_round) > _PERIOD_SECONDS + max(lease_seconds / 2, _PERIOD_SECONDS):
+            serving_since = now
+        last_round = now
+        reap, prune = now - serving_since > lease_seconds, round_number % _PRUNE_EVERY == 0
         try:
-            await asyncio.to_thread(_tidy, service, reap=may_reap, prune=tick % _PRUNE_EVERY == 0)
-        except (TensorwellError, OSError) as error:
-            _log.warning("housekeeping failed, and will try again: %s", type(error).__name__)
+            await asyncio.to_thread(_tidy, service.site, reap=reap, prune=prune)
+            is_failing = False
+        except Exception:
+            if not is_failing:
+                log.warning("housekeeping failed, and will keep trying", exc_info=True)
+            is_failing = True
         await asyncio.sleep(_PERIOD_SECONDS)
 
 
-def _tidy(service: Service, *, reap: bool, prune: bool) -> None:
-    site = service.site
+def _tidy(site: Site, *, reap: bool, prune: bool) -> None:
     if reap:
         site.leases.reap()
     if prune:

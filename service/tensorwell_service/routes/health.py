@@ -1,12 +1,23 @@
-"""For probes. They need no token."""
+"""For probes and for Prometheus. They need no token."""
+
+import asyncio
+import sqlite3
 
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
 
+from tensorwell_core.errors import TensorwellError, Unavailable
+from tensorwell_core.handle import Usage
+from tensorwell_core.store.directory import read_note
+from tensorwell_core.store.site import Site
 from tensorwell_service.context import service_of
+from tensorwell_service.metrics.meter import meter_of
 
 router = APIRouter(tags=["operations"])
+
+_OPEN: dict[str, list[str]] = {"security": []}
 
 
 class Health(BaseModel):
@@ -14,7 +25,39 @@ class Health(BaseModel):
     store: str = Field(description="The store's id, by which its owner's client finds the token.")
 
 
-@router.get("/healthz", openapi_extra={"security": []})
+@router.get("/healthz", openapi_extra=_OPEN)
 async def healthz(request: Request) -> Health:
     """The process is serving."""
     return Health(store=service_of(request).site.id)
+
+
+@router.get("/readyz", openapi_extra=_OPEN)
+async def readyz(request: Request) -> Health:
+    """The store can be read; 503 if not. Neither a full store nor a lost etcd changes that."""
+    site = service_of(request).site
+    await asyncio.to_thread(_check_readable, site)
+    return Health(store=site.id)
+
+
+@router.get("/metrics", response_class=PlainTextResponse, openapi_extra=_OPEN)
+async def metrics(request: Request) -> Response:
+    """For Prometheus: the store, and the requests of all workers."""
+    return await asyncio.to_thread(_scrape, request, await meter_of(request).usage())
+
+
+def _check_readable(site: Site) -> None:
+    if read_note(site.directory.path, "id") != site.id:
+        raise Unavailable("the store's directory was removed or replaced; restart the service")
+    try:
+        site.names.next_expiry()
+    except (TensorwellError, sqlite3.Error) as error:
+        raise Unavailable("the store's catalog cannot be read; run `tensorwell check`") from error
+
+
+def _scrape(request: Request, usage: Usage) -> Response:
+    from tensorwell_service.metrics.exposition import Scrape  # it would slow every start
+
+    cluster = getattr(service_of(request), "cluster", None)
+    scrape = Scrape(usage, request.app.tally.totals(), cluster and cluster.status())
+    body, content_type = scrape.encode(request.headers.get("accept", ""))
+    return Response(body, media_type=content_type)

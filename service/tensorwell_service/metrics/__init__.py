@@ -1,0 +1,1 @@
+"""What /metrics reports: counts that all workers share, and the state of the store."""
