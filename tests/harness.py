@@ -79,10 +79,10 @@ def empty_out(store, check=True):
 class Server:
     """`tensorwell serve` in a process of its own, on a free loopback port that a restart keeps."""
 
-    def __init__(self, directory, *flags, env=None, command=None, stderr=None):
+    def __init__(self, directory, *flags, port=0, env=None, command=None, stderr=None):
         self.directory = Path(directory)
         self.flags = [str(flag) for flag in flags]
-        self.port = 0
+        self.port = port
         self._command = command or [sys.executable, "-m", "tensorwell_service"]
         self._options = {"env": os.environ | (env or {}), "stderr": stderr}
         self.process = None

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from tensorwell_core.backend import Backend
@@ -142,4 +143,16 @@ class Session(NamedTuple):
         if address.url and not engine.site.disk.is_reachable:
             engine.close()
             raise NotFound("this process does not see the store's disk directory at the same path")
-        return Session(engine, replace(address, directory=found[0]))
+        address = replace(address, directory=found[0])
+        if address.url and engine.site.catalog.board.clustered:
+            from tensorwell._cluster import NodeBackend
+
+            return Session(NodeBackend(engine, partial(_service_at, address)), address)
+        return Session(engine, address)
+
+
+def _service_at(address: Address) -> Backend:
+    from tensorwell._http.backend import HttpBackend
+
+    url = str(address.url)
+    return HttpBackend(url, address.token, address.deterministic, address.timeout, address.ca)

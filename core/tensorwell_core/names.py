@@ -7,6 +7,8 @@ from tensorwell_core.limits import MAX_NAME_BYTES
 
 CLUSTER_PREFIX = "cluster/"
 """On a node of a cluster, names under this are the same on every node."""
+FIRST_BLOB_ID = 1 << 62
+"""Storage ids from here on stand for a version in the cluster that this node does not hold."""
 
 _FORBIDDEN_PARTS = frozenset(("", ".", ".."))
 
@@ -36,6 +38,11 @@ def check_prefix(prefix: object) -> str:
     if len(prefix.encode()) > MAX_NAME_BYTES:
         raise InvalidArgument(f"name {quote(prefix)} is longer than {MAX_NAME_BYTES} bytes")
     return prefix
+
+
+def reaches_cluster(prefix: str) -> bool:
+    """Whether some names with this prefix would be the cluster's."""
+    return prefix.startswith(CLUSTER_PREFIX) or CLUSTER_PREFIX.startswith(prefix)
 
 
 def ancestors(name: str) -> list[str]:

@@ -12,6 +12,9 @@ from tensorwell import protocol
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.operations import Operation
 from tensorwell_core.store.engine import Engine
+from tensorwell_service.cluster.engine import ClusterEngine
+from tensorwell_service.cluster.member import Member
+from tensorwell_service.cluster.names import ClusterNames
 from tensorwell_service.settings import Settings
 
 P = ParamSpec("P")
@@ -28,17 +31,25 @@ class Service:
         self.settings = settings
         self.engine = Engine.open(settings.dir, deterministic=settings.deterministic)
         self.site = self.engine.site
+        self.cluster = Member(self.site, settings) if settings.etcd else None
+        self._cluster_names = self.cluster and ClusterNames(self.cluster)
         self.calls = ThreadPoolExecutor(_THREADS, "tensorwell-call")
         # Apart, so that slow uploads cannot take the threads that every other request needs.
         self.uploads = ThreadPoolExecutor(_THREADS, "tensorwell-upload")
 
     def engine_for(self, *, read_only: bool, deterministic: bool | None = None) -> Engine:
         deterministic = self.engine.is_deterministic(deterministic)
+        if self._cluster_names:
+            return ClusterEngine(
+                self._cluster_names, deterministic=deterministic, read_only=read_only
+            )
         return Engine(self.site, deterministic=deterministic, read_only=read_only)
 
     def close(self) -> None:
         self.calls.shutdown(wait=False, cancel_futures=True)
         self.uploads.shutdown(wait=False, cancel_futures=True)
+        if self.cluster:
+            self.cluster.close()
         self.engine.close()
 
 

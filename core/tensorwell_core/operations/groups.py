@@ -1,6 +1,6 @@
 """Operations on groups: many tensors in one storage, published and replaced as one."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from tensorwell_core import arrays, documents, dtypes
 from tensorwell_core.blueprint import Blueprint
@@ -22,6 +22,14 @@ if TYPE_CHECKING:
 
 # A cache line, which is also what vector instructions like.
 _ALIGNMENT = 64
+
+
+class Arrangement(NamedTuple):
+    header: bytes
+    sources: dict[str, Array | Stream | Handle]
+    """One for each set of tied members, in the order in which they must be read."""
+    members: dict[str, Member]
+    nbytes: int
 
 
 class _GroupOperation(Operation[GroupHandle]):
@@ -51,6 +59,22 @@ class PutGroup(_GroupOperation, op="put_group"):
     device: f.Device = SHM
 
     def run(self, engine: "Engine") -> GroupHandle:
+        header, sources, members, nbytes = self.arrange(engine)
+        alignment = 1 if self.device is DISK else _ALIGNMENT
+
+        def paint(memory: Array, zeroed: bool) -> None:
+            _write_members(engine, memory, sources, members, 1 if zeroed else alignment)
+
+        whole = contiguous(dtypes.UINT8, (nbytes,))
+        plan = Blueprint(
+            whole, self.device, "static", frozen=True, label=self.prefix, header=header
+        )
+        return engine.create_group(plan, paint, self.binding(), members, self.key)
+
+    def binding(self) -> Binding:
+        return Binding(self.prefix, self.ttl, True, self.if_version)
+
+    def arrange(self, engine: "Engine") -> Arrangement:
         if not self.device.holds_data:
             raise InvalidArgument(f"a group holds data, and the {self.device.name} device does not")
         sources: dict[str, Array | Stream | Handle] = {}
@@ -66,6 +90,7 @@ class PutGroup(_GroupOperation, op="put_group"):
                 layouts[key] = contiguous(layout.dtype, layout.shape)
             else:
                 ties[key], layouts[key] = holder, layouts[holder]
+        sources = dict(sorted(sources.items(), key=lambda item: getattr(item[1], "position", 0)))
 
         header, order, alignment = b"", list(sources), _ALIGNMENT
         if self.device is DISK:
@@ -75,17 +100,9 @@ class PutGroup(_GroupOperation, op="put_group"):
         for key in order:
             placed[key] = Member(layouts[key], end)
             end += layouts[key].nbytes + -layouts[key].nbytes % alignment
-
-        def paint(memory: Array, zeroed: bool) -> None:
-            _write_members(engine, memory, sources, placed, 1 if zeroed else alignment)
-
-        whole = contiguous(dtypes.UINT8, (end,))
-        plan = Blueprint(
-            whole, self.device, "static", frozen=True, label=self.prefix, header=header
+        return Arrangement(
+            header, sources, {key: placed[ties.get(key, key)] for key in layouts}, end
         )
-        members = {key: placed[ties.get(key, key)] for key in layouts}
-        binding = Binding(self.prefix, self.ttl, True, self.if_version)
-        return engine.create_group(plan, paint, binding, members, self.key)
 
     def replay(self, engine: "Engine", receipt: Handle) -> GroupHandle:
         return engine.site.names.get_group(self.prefix)
@@ -99,7 +116,7 @@ def _write_members(
     pad_to: int,
 ) -> None:
     pairs = []
-    for key, source in sorted(sources.items(), key=lambda item: getattr(item[1], "position", 0)):
+    for key, source in sources.items():
         layout, start = placed[key]
         end = start + layout.nbytes
         if end % pad_to:

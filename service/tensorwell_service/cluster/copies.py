@@ -1,11 +1,136 @@
-"""The versions that this node holds."""
+"""The blobs that this node holds.
 
-from tensorwell_core.errors import Conflict
+A blob is the bytes of one version of a tensor or group. Here it is a storage without a name, kept
+by a lease that never ends: the replicas', or the cache's, which gives way when memory runs out.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Literal, NamedTuple, TypeAlias
+
+from xxhash import xxh3_128
+
+from tensorwell_core import blueprint, dtypes
+from tensorwell_core.blueprint import Blueprint
+from tensorwell_core.devices import SHM
+from tensorwell_core.errors import Conflict, InvalidArgument, NotFound, Unavailable
+from tensorwell_core.handle import Handle, Storage
+from tensorwell_core.layout import Layout, contiguous
 from tensorwell_core.names import CLUSTER_PREFIX
+from tensorwell_core.store.directory import read_note
+from tensorwell_core.store.engine import Engine
+from tensorwell_core.store.leases import CACHE
 from tensorwell_core.store.site import Site
+from tensorwell_core.stream import Chunk, Stream
+
+Role: TypeAlias = Literal["replica", "cache"]
+
+_LEASES: dict[Role, str] = {"cache": CACHE, "replica": "\treplicas"}
+
+
+class Blob(NamedTuple):
+    id: int
+    size: int
+    digest: str | None = None
+    """Unknown until its bytes have first gone by."""
+
+
+class Corrupt(Unavailable):
+    """A blob's bytes are not those that were put."""
+
+
+class Verifier:
+    """Passes a blob's bytes through, and raises at their end unless they are right."""
+
+    def __init__(self, blob: Blob) -> None:
+        self.blob = blob
+
+    def __call__(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        hasher, size = xxh3_128(), 0
+        for chunk in chunks:
+            size += len(chunk)
+            if size > self.blob.size:
+                break
+            hasher.update(chunk)
+            yield chunk
+        if size != self.blob.size:
+            got = "more" if size > self.blob.size else f"only {size}"
+            raise InvalidArgument(f"expected {self.blob.size} bytes of data, but got {got}")
+        if self.blob.digest not in (None, hasher.hexdigest()):
+            raise Corrupt("a node's copy does not match its digest")
+        self.blob = self.blob._replace(digest=hasher.hexdigest())
+
+
+class Copies:
+    def __init__(self, site: Site) -> None:
+        self.engine = Engine(site)
+        self._site = site
+
+    def open(self, blob_id: int) -> Handle | None:
+        """The blob as pinned bytes, if it is here."""
+        for lease in _LEASES.values():  # in the order of a promotion, which so is never missed
+            for storage_id in self._site.leases.held(lease, str(blob_id)).values():
+                with suppress(NotFound):  # it was dropped meanwhile, or its file was removed
+                    return self._whole(storage_id)
+        return None
+
+    def receive(self, verifier: Verifier, chunks: Iterable[Chunk], role: Role) -> Handle:
+        """Store a blob. If there is no room for a large one, none of its chunks is taken."""
+        layout = as_bytes(verifier.blob.size)
+        contents = blueprint.pouring(Stream(layout, lambda: verifier(chunks)))
+        whole = self.engine.create(Blueprint(layout, SHM, "static", frozen=True), contents, None)
+        self.keep(verifier.blob.id, whole, role)
+        return whole
+
+    def keep(self, blob_id: int, whole: Handle, role: Role) -> None:
+        ticket, leases = str(blob_id), self._site.leases
+        leases.update(_LEASES[role], math.inf, {ticket: whole.storage.id})
+        other = _LEASES["cache" if role == "replica" else "replica"]
+        if leases.held(other, ticket):
+            leases.update(other, math.inf, {}, [ticket])
+
+    def drop(self, blob_ids: Iterable[int]) -> None:
+        tickets = list(map(str, blob_ids))
+        for lease in _LEASES.values():
+            self._site.leases.update(lease, math.inf, {}, tickets)
+
+    def roles(self) -> dict[int, Role]:
+        held = self._site.leases.held
+        return {int(ticket): role for role, lease in _LEASES.items() for ticket in held(lease)}
+
+    def free(self) -> int:
+        """The bytes that replicas could still take."""
+        cached = self._site.leases.held(CACHE).values()
+        sql = "SELECT size FROM storages WHERE id = ?"
+        sizes = (size for number in cached for (size,) in self._site.catalog.rows(sql, (number,)))
+        return self._site.usage().free + sum(sizes)
+
+    def belong_to(self, cluster_id: str) -> None:
+        """A mistyped address must not make a node throw its replicas away."""
+        directory = self._site.directory
+        if read_note(directory.path, "cluster") != cluster_id:
+            if "replica" in self.roles().values():
+                raise Unavailable(
+                    "this node holds replicas of another cluster: correct --etcd and "
+                    "--cluster-name, or start it on an empty directory"
+                )
+            directory.make_file("cluster", cluster_id.encode(), replace=True)
+
+    def _whole(self, storage_id: int) -> Handle:
+        sql = "SELECT capacity FROM storages WHERE id = ?"
+        for (size,) in self._site.catalog.rows(sql, (storage_id,)):
+            storage = Storage(storage_id, SHM, "static", size)
+            return self.engine.attach(Handle(storage, as_bytes(size)))
+        raise NotFound("the copy is gone")
+
+
+def as_bytes(size: int) -> Layout:
+    return contiguous(dtypes.UINT8, (size,))
 
 
 def set_clustered(site: Site, clustered: bool) -> None:
-    if clustered and site.names.page(CLUSTER_PREFIX, "", 1, "tensor"):
+    pages = (site.names.page(CLUSTER_PREFIX, "", 1, kind) for kind in ("tensor", "group"))
+    if clustered and any(pages):
         raise Conflict(f"this store has local names under {CLUSTER_PREFIX!r}; delete them first")
     site.catalog.board.clustered = clustered

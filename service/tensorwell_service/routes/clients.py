@@ -1,6 +1,7 @@
 """What a client needs besides operations: to know the store, to keep handles, and to take turns."""
 
 import asyncio
+from contextlib import ExitStack
 from typing import Annotated
 
 from fastapi import APIRouter, Path
@@ -99,11 +100,12 @@ def apply_news(service: Service, lease: str, news: LeaseNews, *, renew: bool = F
 class _Claim(Response):
     def __init__(self, request: Request, name: str) -> None:
         super().__init__()
-        self._engine, self._name = engine_of(request), name
+        self._request, self._name = request, name
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._engine.claim(self._name) as ours:
-            if not ours:
+        with ExitStack() as held:
+            claim = engine_of(self._request).claim(self._name)
+            if not await in_thread(self._request, held.enter_context, claim):
                 raise Conflict(f"another client has claimed {self._name!r}")
             await send({"type": "http.response.start", "status": 200, "headers": []})
             await asyncio.shield(connection_of(scope).ending)

@@ -1,5 +1,93 @@
-"""The cluster's members."""
+"""The cluster's members, and what they ask of each other. cluster/peers.py does the asking."""
 
-from fastapi import APIRouter
+from hmac import compare_digest
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from pydantic import BaseModel
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tensorwell_core.errors import InvalidArgument, NotFound, Unauthorized
+from tensorwell_core.handle import Handle
+from tensorwell_core.rules import indexing
+from tensorwell_service.cluster import PEER_PATH
+from tensorwell_service.cluster.copies import Blob, Verifier
+from tensorwell_service.cluster.keys import Node
+from tensorwell_service.cluster.member import Member
+from tensorwell_service.context import in_thread, service_of
+from tensorwell_service.downloads import Download, etag
+from tensorwell_service.routes import data
+from tensorwell_service.uploads import Body
 
 router = APIRouter(tags=["cluster"])
+
+_BLOB = PEER_PATH + "{node}/blobs/{blob:int}"
+
+Count = Annotated[int, Query(ge=0, lt=1 << 63)]
+
+
+class Nodes(BaseModel):
+    items: list[Node]
+
+
+@router.get("/v1/nodes")
+async def list_nodes(request: Request) -> Nodes:
+    """The members of the cluster; 404 if this service is not in one."""
+    nodes = await in_thread(request, _member(request).nodes)
+    return Nodes(items=sorted(nodes.values(), key=lambda node: node.url))
+
+
+@router.post(_BLOB + "/offer", include_in_schema=False)
+async def offer(request: Request, blob: int, size: Count) -> dict[str, bool]:
+    member = await _admit(request)
+    return {"held": await in_thread(request, member.accept, Blob(blob, size))}
+
+
+@router.put(_BLOB, include_in_schema=False)
+async def receive(request: Request, blob: int, digest: str | None = None) -> dict[str, str | None]:
+    member, body = await _admit(request), Body(request)
+    if body.length is None:
+        raise InvalidArgument("a blob needs a Content-Length")
+    verifier = Verifier(Blob(blob, body.length, digest))
+    await body.feed(lambda: member.copies.receive(verifier, body.rest(), "replica"))
+    return {"digest": verifier.blob.digest}
+
+
+@router.get(_BLOB, include_in_schema=False)
+async def send(request: Request, blob: int, start: Count = 0) -> Response:
+    member = await _admit(request)
+    whole, rest = await _open(request, member, blob), indexing.normalize(slice(start, None))
+    snapshot = member.copies.engine.snapshot(whole, rest)
+    headers = {"etag": etag(blob)}
+    return Download(request, snapshot.layout.nbytes, snapshot.stream().chunks(), headers, snapshot)
+
+
+@router.post(_BLOB + "/read", include_in_schema=False)
+async def read(request: Request, blob: int) -> Response:
+    await _open(request, await _admit(request), blob)  # or two full nodes could ask each other
+    return await data.read(request)
+
+
+def _member(request: Request) -> Member:
+    if (member := service_of(request).cluster) is None:
+        raise NotFound("this service is not in a cluster: it was started without --etcd")
+    return member
+
+
+async def _admit(request: Request) -> Member:
+    member = _member(request)
+    membership = member.session.current or await in_thread(request, member.session.membership)
+    given = request.headers.get("authorization", "").encode("latin-1")
+    if not compare_digest(given, f"Bearer {membership.token}".encode()):
+        raise Unauthorized("this needs the cluster's token; do all nodes have one --cluster-token?")
+    if request.path_params["node"] != member.id:
+        raise NotFound("another node has this address now")
+    request.scope["state"]["read_only"] = True
+    return member
+
+
+async def _open(request: Request, member: Member, blob: int) -> Handle:
+    if (whole := await in_thread(request, member.copies.open, blob)) is None:
+        raise NotFound("this node has no copy")
+    return whole

@@ -1,0 +1,51 @@
+"""What may happen to a name, given what it means now: the same in a catalog and in a cluster."""
+
+import time
+from typing import Literal
+
+from tensorwell_core.errors import AlreadyExists, Conflict, NotFound
+from tensorwell_core.handle import Handle
+from tensorwell_core.names import Binding
+
+Kind = Literal["tensor", "group"]
+
+
+def kind_of(handle: Handle) -> Kind:
+    return "group" if handle.role == "group" else "tensor"
+
+
+def has_expired(handle: Handle) -> bool:
+    return handle.expires is not None and handle.expires <= time.time()
+
+
+def expect(found: Handle | None, name: str, kind: Kind) -> Handle:
+    if found is None:
+        raise NotFound(f"no {kind} is named {name!r}")
+    if found.role == "group" and kind == "tensor":
+        raise NotFound(f"{name!r} is a group, not a tensor: use the calls for groups")
+    if found.role != "group" and kind == "group":
+        raise NotFound(f"{name!r} is a tensor, not a group")
+    return found
+
+
+def check_binding(binding: Binding, kind: Kind, old: Handle | None) -> None:
+    name = binding.name
+    if old is not None and kind_of(old) != kind:
+        raise Conflict(f"{name!r} is a {kind_of(old)}; delete it to use the name for a {kind}")
+    if old is not None and not binding.replace:
+        raise AlreadyExists(f"a tensor is already named {name!r}")
+    check_version(name, old.version if old else 0, binding.if_version)
+
+
+def check_version(name: str | None, version: int, expected: int | None) -> None:
+    if expected not in (None, version):
+        now = f"has version {version}" if version else "does not exist"
+        raise Conflict(f"{name!r} {now}, but version {expected} was expected")
+
+
+def in_a_group(name: str | None) -> Conflict:
+    return Conflict(f"{name!r} lies in a group, and a group is only replaced or deleted whole")
+
+
+def in_the_way(name: str | None, prefix: str) -> Conflict:
+    return Conflict(f"{name!r} is in the way of a group at {prefix!r}")

@@ -1,0 +1,128 @@
+"""One worker's part in a cluster: the pieces, wired together, and the threads that run them."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+
+from tensorwell_core.errors import TensorwellError
+from tensorwell_core.memory import pages
+from tensorwell_core.store.site import Site
+from tensorwell_service.cluster import keys
+from tensorwell_service.cluster.copies import Blob, Copies
+from tensorwell_service.cluster.directory import Directory
+from tensorwell_service.cluster.etcd import MAX_CLAUSES, Etcd
+from tensorwell_service.cluster.keys import Node
+from tensorwell_service.cluster.mirror import Mirror
+from tensorwell_service.cluster.peers import Peers
+from tensorwell_service.cluster.session import Session
+from tensorwell_service.cluster.steward import Steward
+from tensorwell_service.settings import Settings
+
+_log = logging.getLogger("tensorwell")
+
+_PERIOD_SECONDS = 0.25
+_START_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Status:
+    connected: bool
+    underreplicated: int
+    """Versions in the whole cluster with fewer replicas than wanted."""
+    members: list[Node]
+
+
+class Member:
+    def __init__(self, site: Site, settings: Settings) -> None:
+        self.id = site.id
+        self.itself = Node(site.id, str(settings.advertise), 0, 0, is_self=True)
+        self.site = site
+        self.settings = settings
+        self.etcd = Etcd(settings)
+        self.copies = Copies(site)
+        self.directory = Directory(self.etcd)
+        self.mirror = Mirror(self.etcd, site.id)
+        self.session = Session(self.etcd, self.copies, settings)
+        self.peers = Peers(self.session, timeout=max(settings.node_seconds / 2, 2))
+        self._steward = Steward(self)
+        self._stopping = threading.Event()
+        self._start("lease", self.session.maintain, self.session.wake)
+        self._start("watch", self.mirror.follow, None)
+        self._start("steward", self._steward.work, self.mirror.changed, duty=0.2)
+        # A node that answers should count as a member, but local names must not wait for etcd.
+        deadline = time.monotonic() + _START_SECONDS
+        while self.id not in self.mirror.state.nodes and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    def status(self) -> Status:
+        """As last heard. It does not block."""
+        state = self.mirror.snapshot()
+        wanted = min(self.settings.replicas, len(state.nodes))
+        blobs = (blob_id for blob_id, blob in state.blobs.items() if blob)
+        short = sum(len(state.alive(blob_id, "replica")) < wanted for blob_id in blobs)
+        members = sorted(state.nodes.values(), key=lambda node: node.url)
+        return Status(self.mirror.connected and self.id in state.nodes, short, members)
+
+    def nodes(self) -> dict[str, Node]:
+        """As etcd has them now."""
+        [entries] = self.etcd.read(self.etcd.under("nodes/"))
+        return {node.id: node for node in (keys.to_node(entry, self.id) for entry in entries)}
+
+    def accept(self, blob: Blob) -> bool:
+        """Become a replica if the bytes are here. If they are not, see that they would fit."""
+        if whole := self.copies.open(blob.id):
+            self.copies.keep(blob.id, whole, "replica")
+        else:
+            self.check_room(blob.size)
+        return whole is not None
+
+    def check_room(self, size: int) -> None:
+        board = self.site.catalog.board
+        if pages.round_up(size) > board.capacity - board.charged:
+            self.collect()
+            if pages.round_up(size) > (free := self.copies.free()):
+                raise pages.out_of_memory(size, free, "the capacity (--capacity)")
+
+    def collect(self) -> None:
+        """Drop the blobs that are neither a version nor being put. Only etcd can be sure."""
+        etcd = self.etcd
+        suspects = iter(self.copies.roles().keys() - self.mirror.snapshot().blobs.keys())
+        while some := list(islice(suspects, MAX_CLAUSES)):
+            same_cluster = etcd.equals("identity", self.session.membership().identity)
+            answer = etcd.transact([etcd.get(keys.blob_key(blob)) for blob in some], [same_cluster])
+            found = zip(some, answer.found, strict=False)
+            self.copies.drop(blob for blob, entries in found if not entries)
+
+    def close(self) -> None:
+        self._stopping.set()
+        self.session.leave()
+        self._steward.resign()
+        self.peers.close()
+
+    def _start(
+        self, name: str, task: Callable[[], None], wake: threading.Event | None, duty: float = 1
+    ) -> None:
+        """Repeat a task: when woken, or else after a while, and for at most `duty` of the time."""
+
+        def repeat() -> None:
+            problem = None
+            while not self._stopping.is_set():
+                started = time.thread_time()
+                try:
+                    task()
+                    problem = None
+                except Exception as error:  # this thread must outlive every outage
+                    if problem != (problem := str(error)) and not self._stopping.is_set():
+                        is_bug = not isinstance(error, TensorwellError)
+                        _log.warning("cluster %s: %s", name, error, exc_info=is_bug)
+                    self._stopping.wait(_PERIOD_SECONDS)
+                    continue
+                self._stopping.wait((time.thread_time() - started) * (1 / duty - 1))
+                if wake:
+                    wake.wait(_PERIOD_SECONDS)
+                    wake.clear()
+
+        threading.Thread(target=repeat, name=f"tensorwell-{name}", daemon=True).start()

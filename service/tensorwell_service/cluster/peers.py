@@ -1,0 +1,99 @@
+"""Requests to other nodes. routes/nodes.py answers them."""
+
+import json
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import httpx
+
+from tensorwell._http.connection import Connection, checked, read_json
+from tensorwell_core.errors import TensorwellError, Timeout, Unauthorized, Unavailable
+from tensorwell_core.limits import MiB
+from tensorwell_core.stream import Chunk
+from tensorwell_service.cluster import PEER_PATH
+from tensorwell_service.cluster.copies import Blob
+from tensorwell_service.cluster.keys import Node
+from tensorwell_service.cluster.session import Session
+
+# Just enough to replace a stale connection: another node is a better second try.
+_RETRY_SECONDS = 0.01
+_AVOIDED_SECONDS = 30.0
+# A receiver reserves all of a blob's pages before it reads, at no less than this rate.
+_RESERVED_PER_SECOND = 512 * MiB
+
+
+class Peers:
+    def __init__(self, session: Session, timeout: float) -> None:
+        self._session = session
+        self._timeout = timeout
+        self._connections: dict[str, Connection] = {}
+        self._failed: dict[str, float] = {}
+
+    def failed_lately(self, node: Node) -> bool:
+        """Only a reason to ask it last: etcd alone says who is a member."""
+        return self._failed.get(node.id, 0) > time.monotonic()
+
+    def offer(self, node: Node, blob: Blob) -> bool:
+        """Ask a node to be a replica. True if it now is, and False if it needs the bytes first."""
+        with self._talking_to(node) as connection:
+            path = f"{_path(node, blob.id)}/offer?size={blob.size}"
+            return bool(connection.json("POST", path, seconds=_RETRY_SECONDS)["held"])
+
+    def push(self, node: Node, blob: Blob, chunks: Iterable[Chunk]) -> str:
+        """Returns the digest of what the node has stored."""
+        with self._talking_to(node) as connection:
+            path = _path(node, blob.id) + (f"?digest={blob.digest}" if blob.digest else "")
+            timeout = self._timeout + blob.size / _RESERVED_PER_SECOND
+            headers = {"content-length": str(blob.size)}
+            request = connection.request("PUT", path, chunks, headers, timeout)
+            answer = connection.exchange(lambda: request, read_json, connection.retries(0))
+            return str(answer["digest"])
+
+    @contextmanager
+    def fetch(self, node: Node, blob_id: int, start: int = 0) -> Iterator[httpx.Response]:
+        with self._download(node, "GET", f"{_path(node, blob_id)}?start={start}") as response:
+            yield response
+
+    @contextmanager
+    def read(self, node: Node, blob_id: int, request: object) -> Iterator[httpx.Response]:
+        """What POST /v1/read gives, for a tensor in that blob."""
+        body = json.dumps(request).encode()
+        with self._download(node, "POST", f"{_path(node, blob_id)}/read", body) as response:
+            yield response
+
+    def close(self) -> None:
+        for connection in self._connections.copy().values():
+            connection.close()
+
+    @contextmanager
+    def _download(
+        self, node: Node, method: str, path: str, body: bytes = b""
+    ) -> Iterator[httpx.Response]:
+        with self._talking_to(node) as connection:
+            retries = connection.retries(_RETRY_SECONDS)
+            response = connection.exchange(
+                lambda: connection.request(method, path, body), checked, retries
+            )
+            try:
+                yield response
+            finally:
+                response.close()
+
+    @contextmanager
+    def _talking_to(self, node: Node) -> Iterator[Connection]:
+        if node.url not in self._connections:
+            self._connections.setdefault(node.url, Connection(node.url, self._timeout))
+        connection = self._connections[node.url]
+        connection.token = self._session.membership().token
+        try:
+            yield connection
+        except (Unavailable, Unauthorized, Timeout, httpx.TransportError) as error:
+            self._failed[node.id] = time.monotonic() + _AVOIDED_SECONDS
+            cause = error if isinstance(error, TensorwellError) else "the transfer broke off"
+            raise Unavailable(f"the node at {node.url} failed: {cause}") from None
+
+
+def _path(node: Node, blob_id: int) -> str:
+    """With the node's id, since another node may have taken over its address."""
+    return f"{PEER_PATH}{node.id}/blobs/{blob_id}"

@@ -1,0 +1,117 @@
+"""Getting a blob onto enough nodes."""
+
+import random
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from tensorwell_core.errors import NotFound, OutOfMemory, TensorwellError, Unavailable
+from tensorwell_core.limits import MiB
+from tensorwell_core.sizes import format_size
+from tensorwell_core.stream import Chunk
+from tensorwell_service.cluster.copies import Blob, Corrupt, Verifier
+from tensorwell_service.cluster.keys import Node
+
+if TYPE_CHECKING:
+    from tensorwell_service.cluster.member import Member
+
+_BUFFERED_BYTES = MiB
+_PAUSE_SECONDS = 0.1
+# Time for other nodes to hear of a delete that makes room.
+_ROOM_SECONDS = 0.3
+
+
+class Placement:
+    def __init__(self, member: "Member", blob: Blob, holders: Iterable[Node] = ()) -> None:
+        self.blob = blob
+        self.holders = {node.id: node for node in holders}
+        self._member = member
+        self._contents: Iterable[Chunk] | None = None
+        self._refusals: dict[str, TensorwellError] = {}
+
+    def put(self, contents: Iterable[Chunk]) -> None:
+        """Place new contents on as many nodes as are wanted or exist, this one first."""
+        member, started = self._member, time.monotonic()
+        is_small = self.blob.size <= _BUFFERED_BYTES
+        self._contents = [b"".join(map(bytes, contents))] if is_small else contents
+        nodes = member.mirror.state.nodes.copy()
+        while not self.spread([member.itself, *self.ranked(nodes.values())]):
+            nodes = member.nodes() | {member.id: member.itself}
+            self.holders = {key: node for key, node in self.holders.items() if key in nodes}
+            refusals = [self._refusals.get(key) for key in nodes if key not in self.holders]
+            waited = time.monotonic() - started
+            if not refusals:
+                return
+            if all(isinstance(refusal, OutOfMemory) for refusal in refusals):
+                if waited > _ROOM_SECONDS:
+                    raise self._out_of_memory(min(member.settings.replicas, len(nodes)))
+            elif waited > 2 * member.settings.node_seconds:  # a lost node would have left by now
+                cause = next(r for r in refusals if not isinstance(r, OutOfMemory))
+                raise Unavailable(f"too few nodes could take a replica: {cause}")
+            time.sleep(_PAUSE_SECONDS)
+
+    def spread(self, candidates: Iterable[Node]) -> bool:
+        """Ask each in turn, until there are enough replicas. Says whether there are."""
+        wanted = self._member.settings.replicas
+        for node in candidates:
+            if len(self.holders) < wanted and node.id not in self.holders:
+                try:
+                    self._give(node)
+                    self.holders[node.id] = node
+                except (OutOfMemory, Unavailable, NotFound) as error:
+                    if self._contents is None and not (self.holders or self.blob.digest):
+                        raise  # the upload is spent
+                    self._refusals[node.id] = error.with_traceback(None)
+        return len(self.holders) >= wanted
+
+    def ranked(self, nodes: Iterable[Node]) -> list[Node]:
+        """Other nodes, at random but favouring free memory, so that writers do not crowd one."""
+        failed_lately = self._member.peers.failed_lately
+        others = (node for node in nodes if not node.is_self)
+        return sorted(others, key=lambda node: (failed_lately(node), -node.free * random.random()))
+
+    def _give(self, node: Node) -> None:
+        member, blob = self._member, self.blob
+        if member.accept(blob) if node.is_self else member.peers.offer(node, blob):
+            return
+        verifier = Verifier(blob)
+        with self._source() as chunks:
+            if node.is_self:
+                member.copies.receive(verifier, chunks, "replica")
+            elif blob.digest:
+                member.peers.push(node, blob, chunks)
+            elif member.peers.push(node, blob, verifier(chunks)) != verifier.blob.digest:
+                raise Corrupt(f"the node at {node.url} did not get the bytes that were sent")
+        self.blob = verifier.blob
+
+    @contextmanager
+    def _source(self) -> Iterator[Iterable[Chunk]]:
+        member = self._member
+        if whole := member.copies.open(self.blob.id):
+            with member.copies.engine.reading(whole) as stream:
+                yield stream.chunks()
+        elif isinstance(self._contents, list):
+            yield self._contents
+        elif self.holders:
+            with member.peers.fetch(next(iter(self.holders.values())), self.blob.id) as response:
+                yield response.iter_raw()
+        else:
+            yield self._spend_contents()
+
+    def _spend_contents(self) -> Iterator[Chunk]:
+        contents, self._contents = self._contents, None
+        if contents is None:
+            raise Unavailable("the only node that held the new version was lost")
+        yield from contents
+
+    def _out_of_memory(self, wanted: int) -> OutOfMemory:
+        size = self.blob.size
+        free = max(getattr(refusal, "free", 0) or 0 for refusal in self._refusals.values())
+        return OutOfMemory(
+            f"out of memory: {len(self.holders)} of the {wanted} nodes needed have room for "
+            f"{size} bytes ({format_size(size)}), and the others at most {free} free; delete "
+            "tensors, add nodes, or raise their capacity (--capacity)",
+            size,
+            free,
+        )

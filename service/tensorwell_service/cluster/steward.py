@@ -1,0 +1,117 @@
+"""What one worker of each node does in the background: announce, tidy and repair."""
+
+import hashlib
+import json
+import time
+from typing import TYPE_CHECKING
+
+from tensorwell_core.binding import has_expired
+from tensorwell_core.memory.locks import KeyLock
+from tensorwell_service.cluster import keys
+from tensorwell_service.cluster.copies import Role
+from tensorwell_service.cluster.keys import Node
+from tensorwell_service.cluster.mirror import State
+from tensorwell_service.cluster.placing import Placement
+
+if TYPE_CHECKING:
+    from tensorwell_service.cluster.member import Member
+
+# Every node hears each announcement, so small changes of free memory are not worth one.
+_ANNOUNCED_FRACTION = 0.02
+_REPAIR_SECONDS = 1.0
+
+
+class Steward:
+    def __init__(self, member: "Member") -> None:
+        self._member = member
+        self._office: KeyLock | None = None
+        self._announced_under = 0
+        self._settled_at: tuple[int, int] | None = None
+
+    def work(self) -> None:
+        member = self._member
+        if not (self._holds_office() and member.mirror.connected):
+            return
+        seen = (member.mirror.revision, member.site.catalog.board.sequence)
+        for handle in filter(has_expired, member.mirror.state.expiring.copy().values()):
+            if member.id == _first(handle.storage.id, list(member.mirror.state.nodes.copy())):
+                member.directory.expire(handle)
+        lease = member.session.membership().lease
+        if seen == self._settled_at and lease == self._announced_under:
+            return
+        state = member.mirror.snapshot()
+        member.collect()
+        self._announce(state.nodes.get(member.id), lease)
+        roles = member.copies.roles()
+        self._publish(state, roles)
+        self._settled_at = seen if self._repair(state, roles) else None
+
+    def resign(self) -> None:
+        if self._office:
+            self._office.release()
+
+    def _holds_office(self) -> bool:
+        if self._office is None:
+            lock = self._member.site.key_lock()
+            if not lock.try_acquire("steward"):
+                lock.release()
+                return False
+            self._office = lock
+        return True
+
+    def _announce(self, known: Node | None, lease: int) -> None:
+        member = self._member
+        capacity, free = member.site.catalog.board.capacity, member.copies.free()
+        is_news = known is None or abs(known.free - free) > capacity * _ANNOUNCED_FRACTION
+        if is_news or lease != self._announced_under:
+            record = json.dumps({"url": member.itself.url, "capacity": capacity, "free": free})
+            member.etcd.transact([member.etcd.put(f"nodes/{member.id}", record, lease)])
+            self._announced_under = lease
+
+    def _publish(self, state: State, roles: dict[int, Role]) -> None:
+        """What a node holds is the truth, and etcd follows it."""
+        own, etcd = self._member.id, self._member.etcd
+        listed = {blob_id for blob_id, holders in state.holders.items() if own in holders}
+        for blob_id in listed | roles.keys():
+            blob, role = state.blobs.get(blob_id), roles.get(blob_id)
+            if blob and role != state.holders.get(blob_id, {}).get(own):
+                key = keys.holder_key(blob_id, own)
+                is_current = etcd.equals(keys.blob_key(blob_id), keys.of_blob(blob))
+                etcd.transact([etcd.put(key, role) if role else etcd.delete(key)], [is_current])
+
+    def _repair(self, state: State, roles: dict[int, Role]) -> bool:
+        """Bring the blobs for which this node is first to their count. Says whether all are."""
+        member, is_done = self._member, True
+        wanted = min(member.settings.replicas, len(state.nodes))
+        deadline = time.monotonic() + _REPAIR_SECONDS
+        for blob_id in roles:
+            if not (blob := state.blobs.get(blob_id)):
+                continue
+            replicas, caches = state.alive(blob_id, "replica"), state.alive(blob_id, "cache")
+            if len(replicas) > member.settings.replicas and member.id == _first(blob_id, replicas):
+                self._step_down(blob_id, [other for other in replicas if other != member.id])
+            elif len(replicas) < wanted and member.id == _first(blob_id, replicas or caches):
+                placement = Placement(member, blob, (state.nodes[other] for other in replicas))
+                candidates = [state.nodes[other] for other in caches]
+                placement.spread(candidates + placement.ranked(state.nodes.values()))
+                is_done = False
+            if time.monotonic() > deadline and not is_done:
+                break  # new garbage and new members come before more repairs
+        return is_done
+
+    def _step_down(self, blob_id: int, others: list[str]) -> None:
+        """Turn a surplus replica into a cached copy, unless another holder just did the same."""
+        member, etcd = self._member, self._member.etcd
+        stay = [etcd.equals(keys.holder_key(blob_id, other), "replica") for other in others]
+        demoted = etcd.transact([etcd.put(keys.holder_key(blob_id, member.id), "cache")], stay)
+        if demoted.succeeded and (whole := member.copies.open(blob_id)):
+            member.copies.keep(blob_id, whole, "cache")
+
+
+def _first(blob_id: int, node_ids: list[str]) -> str | None:
+    """Every node picks the same one, and another for each blob."""
+
+    def rank(node_id: str) -> bytes:
+        return hashlib.blake2b(f"{blob_id} {node_id}".encode(), digest_size=8).digest()
+
+    return min(node_ids, key=rank, default=None)
