@@ -209,7 +209,8 @@ def connect(
     forbids that and `True` demands it. `timeout` bounds each silence of the service.
     `ca`, or else `TENSORWELL_CA`, is a PEM file of the authorities to trust for `https`.
     """
-    seconds = fields.seconds(timeout)
+    if not (seconds := fields.seconds(timeout)):
+        raise InvalidArgument("timeout must be more than 0 seconds")
     session = Session.connect(url, token, shared_memory, fields.flag(deterministic), seconds, ca)
     return Store(session)
 

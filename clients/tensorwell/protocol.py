@@ -11,6 +11,8 @@ DTYPE = "tensorwell-dtype"
 JSON_LENGTH = "tensorwell-json-length"
 """The body is this many bytes of JSON, and then the arrays that it describes."""
 IDEMPOTENCY_KEY = "idempotency-key"
+STORE = "tensorwell-store"
+"""The id of the store that a request is meant for. Storage ids mean nothing in another."""
 
 PROBLEM_JSON = "application/problem+json"
 

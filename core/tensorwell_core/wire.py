@@ -8,8 +8,9 @@ An operand is a name, nested lists, or an object with one key:
     {"attached": {"dtype", "shape", "start"}}           row-major bytes after the JSON
 """
 
+import codecs
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,11 @@ from tensorwell_core.devices import SHM
 from tensorwell_core.documents import Document
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument, quote
+from tensorwell_core.formats.reading import json_object
 from tensorwell_core.handle import GroupHandle, Handle, Storage
 from tensorwell_core.kernels import copying
 from tensorwell_core.layout import Layout, contiguous, strided
+from tensorwell_core.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH, MAX_JSON_VALUES
 from tensorwell_core.names import check_name
 from tensorwell_core.operations import OPERATIONS, Operation
 from tensorwell_core.operations.base import map_operand
@@ -37,12 +40,18 @@ class Encoder:
     def __init__(self) -> None:
         self.nbytes = 0
         self._attached: list[Array | Stream] = []
-        self._seen: dict[int, Document] = {}
+        # One object stays one: a handle in the whole message, and an array in one operation.
+        self._handles: dict[int, Document] = {}
+        self._arrays: dict[int, Document] = {}
 
     def operation(self, operation: Operation[Any]) -> Document:
         document: Document = {"op": operation.op}
+        self._arrays = {}
         for name, kind in operation.kinds.items():
             if (value := getattr(operation, name)) is not None:
+                if kind.operand == "members":  # streams from one pipe can go only in its order
+                    for member in sorted(value.values(), key=lambda m: getattr(m, "position", 0)):
+                        self.operand(member)
                 document[name] = (
                     map_operand(self.operand, value) if kind.operand else kind.to_json(value)
                 )
@@ -61,10 +70,10 @@ class Encoder:
                     "strides": value.strides,
                 }
             }
-        # One object stays one: tied members, or a handle that two steps change.
-        if id(value) not in self._seen:
-            self._seen[id(value)] = self._first_sight(value)
-        return self._seen[id(value)]
+        seen = self._handles if isinstance(value, Handle) else self._arrays
+        if id(value) not in seen:
+            seen[id(value)] = self._first_sight(value)
+        return seen[id(value)]
 
     def result(self, result: object) -> Any:
         match result:
@@ -92,7 +101,7 @@ class Encoder:
 
     def _first_sight(self, value: Handle | Array | Stream) -> Document:
         if isinstance(value, Handle):
-            return {"handle": documents.of_handle(value) | {"number": len(self._seen)}}
+            return {"handle": documents.of_handle(value) | {"number": len(self._handles)}}
         layout = value.layout if isinstance(value, Stream) else arrays.layout_of(value)
         place = {"dtype": layout.dtype.name, "shape": layout.shape, "start": self.nbytes}
         self._attached.append(value)
@@ -137,10 +146,10 @@ class Decoder:
                 return Earlier(integer(step))
             case {"layout": {"dtype": dtype, "shape": shape, "strides": strides}}:
                 return strided(dtypes.resolve(dtype), integers(shape), integers(strides))
-            case {"attached": {"dtype": dtype, "shape": shape, "start": start}}:
-                return self._stream(
-                    contiguous(dtypes.resolve(dtype), integers(shape)), version(start)
-                )
+            case {"attached": place}:
+                return self._stream(*_place(place))
+            case {"real": _, "imag": _}:
+                return scalars.parse(value)
             case {"handle": dict(document)}:
                 return self._handle(document)
             case dict():
@@ -173,3 +182,54 @@ class Decoder:
         except (KeyError, TypeError) as error:
             raise InvalidArgument("a handle must be a tensor's whole metadata") from error
         return self._seen.setdefault(number, self._attach(handle))
+
+
+def check_json_length(nbytes: int) -> None:
+    if nbytes > MAX_JSON_BYTES:
+        raise InvalidArgument(f"JSON is limited to {MAX_JSON_BYTES} bytes; send arrays as data")
+
+
+def parse(text: bytes) -> Document:
+    """A request's JSON, of which there may be none."""
+    check_json_length(len(text))
+    # The parser holds the GIL, so this limit also bounds how long other requests must wait.
+    containers = text.count(b"[") + text.count(b"{")
+    if containers + text.count(b",") > MAX_JSON_VALUES:
+        raise InvalidArgument(f"JSON is limited to {MAX_JSON_VALUES} values; send arrays as data")
+    document = json_object(text.removeprefix(codecs.BOM_UTF8).strip() or b"{}", "the body")
+    if containers > MAX_JSON_DEPTH:
+        _check_depth(document)
+    return document
+
+
+def attached_bytes(steps: Iterable[Any]) -> int:
+    """How many bytes must follow the JSON of these operations."""
+    end = 0
+    for step in steps:
+        if isinstance(step, dict):
+            members = step.get("members")
+            for value in (*step.values(), *(members.values() if isinstance(members, dict) else ())):
+                if isinstance(value, dict) and "attached" in value and value is not members:
+                    layout, start = _place(value["attached"])
+                    end = max(end, start + layout.nbytes)
+    return end
+
+
+def _place(document: object) -> tuple[Layout, int]:
+    match document:
+        case {"dtype": dtype, "shape": shape, "start": start}:
+            return contiguous(dtypes.resolve(dtype), integers(shape)), version(start)
+    raise InvalidArgument(f"attached data has a dtype, a shape and a start, not {quote(document)}")
+
+
+def _check_depth(document: Document) -> None:
+    level: list[Any] = [document]
+    for _ in range(MAX_JSON_DEPTH):
+        level = [
+            value
+            for container in level
+            for value in (container.values() if isinstance(container, dict) else container)
+            if type(value) in (list, dict)
+        ]
+    if level:
+        raise InvalidArgument(f"the body is nested too deeply: past {MAX_JSON_DEPTH} levels")

@@ -1,15 +1,29 @@
-"""uvicorn's HTTP protocol, with what long requests need to know about their connection."""
+"""uvicorn's HTTP protocol, with bounds on what a peer can make a connection hold.
+
+Note [Silent peers]
+    One timer runs whenever no request is being served: keep-alive between requests, the stall
+    time from a head's first byte, and a short linger while the rest of a refused body is dropped.
+    Another runs while a response waits for its reader. `Body` times the uploads that are wanted.
+"""
 
 import asyncio
+import json
 from collections.abc import Awaitable
 from typing import Any, TypeVar
+from urllib.parse import unquote_to_bytes
 
+import httptools
 from starlette.types import Scope
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from tensorwell_core.errors import Unavailable
+from tensorwell import protocol
+from tensorwell_core.errors import InvalidArgument, Unavailable, quote
+from tensorwell_core.limits import MAX_HEAD_BYTES
 
 T = TypeVar("T")
+
+# Most clients read no answer until they have sent everything, or their write fails.
+_LINGER_SECONDS = 2.0
 
 
 class Connection(HttpToolsProtocol):
@@ -17,20 +31,21 @@ class Connection(HttpToolsProtocol):
     ending: asyncio.Future[None]
     """Done once the client has gone, or the service drains: requests that only wait then stop."""
 
+    _in_head = _in_body = False
+    _unparsed = 0
+    """Bytes since the parser last finished a head or gave a piece of a body."""
+    _reader_timer: asyncio.TimerHandle | None = None
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.closed, self.ending = self.loop.create_future(), self.loop.create_future()
-        # uvicorn times only the silence after a response, not that before the first request.
-        self.timeout_keep_alive_task = self.loop.call_later(
-            self.timeout_keep_alive, self.timeout_keep_alive_handler
-        )
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self.scope["state"]["connection"] = self
+        self._stall_seconds: float = self.app_state["service"].settings.stall_seconds
+        self._close_in(self.timeout_keep_alive)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        self._unset_keepalive_if_required()
+        self.resume_writing()
         self.closed.set_result(None)
         self._end()
 
@@ -49,6 +64,112 @@ class Connection(HttpToolsProtocol):
         finally:
             task.cancel()
 
+    # Reading requests.
+
+    def data_received(self, data: bytes) -> None:
+        self._unparsed += len(data)
+        try:
+            self.parser.feed_data(data)
+            _check_head_length(self._unparsed)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except (httptools.HttpParserError, InvalidArgument) as error:
+            self._refuse(error)
+        if self._in_head and self.timeout_keep_alive_task is None and not self._is_serving():
+            self._close_in(self._stall_seconds)
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self.scope["state"]["connection"] = self
+        self._in_head = True
+        self._unset_keepalive_if_required()
+
+    def on_headers_complete(self) -> None:
+        _check_head_length(len(self.url) + sum(len(name + value) for name, value in self.headers))
+        _check_encoding(self.url)
+        if self.parser.get_method() == b"CONNECT":
+            raise InvalidArgument("this service is not a proxy")
+        self._unparsed = 0
+        if not self.parser.should_upgrade():
+            self._in_head, self._in_body = False, True
+            self._unset_keepalive_if_required()
+            super().on_headers_complete()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._in_head:  # trailers come after the token and the conditions were read
+            super().on_header(name, value)
+
+    def on_body(self, body: bytes) -> None:
+        self._unparsed = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if self._in_body:
+            self._in_body = False
+            super().on_message_complete()
+            if not self._is_serving():
+                self._close_in(self.timeout_keep_alive)
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        if self._in_body and not self._is_serving():
+            self._close_in(_LINGER_SECONDS)
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """`curl --http2` and Java offer one. The parser then skips the body, so it starts over."""
+        version = self.parser.get_http_version().encode()
+        lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)]
+        lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+        self.parser = httptools.HttpRequestParser(self)
+        self.data_received(b"\r\n".join([*lines, b"", rest]))
+
+    def _refuse(self, error: Exception) -> None:
+        """What cannot be parsed never reaches the application, and ends the connection."""
+        cause = error.__context__ if isinstance(error, httptools.HttpParserCallbackError) else error
+        if not isinstance(cause, InvalidArgument):
+            is_url = isinstance(cause, httptools.HttpParserInvalidURLError)
+            hint = "; percent-encode spaces and all that is not ASCII" if is_url else ""
+            cause = InvalidArgument(f"this is not valid HTTP/1.1: {quote(str(cause))}{hint}")
+        is_ours_to_answer = (
+            not self.cycle.response_started if self._in_body else not self._is_serving()
+        )
+        if is_ours_to_answer and not self.pipeline:
+            body = json.dumps(protocol.to_problem(cause)).encode()
+            head = f"content-type: {protocol.PROBLEM_JSON}\r\ncontent-length: {len(body)}\r\n"
+            self.transport.write(
+                STATUS_LINE[400] + f"{head}connection: close\r\n\r\n".encode() + body
+            )
+        self.transport.close()
+
+    # See Note [Silent peers].
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._watch_reader(None)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._reader_timer:
+            self._reader_timer.cancel()
+
+    def _watch_reader(self, unsent_before: int | None) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        if unsent == unsent_before:
+            self.transport.abort()
+        else:
+            self._reader_timer = self.loop.call_later(
+                self._stall_seconds, self._watch_reader, unsent
+            )
+
+    def _close_in(self, seconds: float) -> None:
+        self._unset_keepalive_if_required()
+        self.timeout_keep_alive_task = self.loop.call_later(
+            seconds, self.timeout_keep_alive_handler
+        )
+
+    def _is_serving(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
     def _end(self) -> None:
         if not self.ending.done():
             self.ending.set_result(None)
@@ -61,3 +182,19 @@ class Draining(Unavailable):
 def connection_of(scope: Scope) -> Connection:
     connection: Connection = scope["state"]["connection"]
     return connection
+
+
+def _check_head_length(nbytes: int) -> None:
+    if nbytes > MAX_HEAD_BYTES:
+        raise InvalidArgument(
+            f"a URL and its headers are limited to {MAX_HEAD_BYTES} bytes; POST /v1/read takes a "
+            "long index"
+        )
+
+
+def _check_encoding(url: bytes) -> None:
+    """Decoded leniently, all bytes that are not UTF-8 would spell the same name."""
+    try:
+        unquote_to_bytes(url).decode()
+    except UnicodeDecodeError:
+        raise InvalidArgument(f"the escapes in the URL are not UTF-8: {quote(url)}") from None

@@ -1,28 +1,33 @@
 """Sending one version of a tensor from the mapping to the socket."""
 
 import asyncio
+import mmap
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
 
+import numpy as np
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from tensorwell_core.errors import Conflict, TensorwellError, Unavailable
 from tensorwell_core.limits import KiB, MiB
 from tensorwell_core.store.reading import Snapshot
 from tensorwell_core.stream import Chunk
 from tensorwell_service.connection import Connection, connection_of
 from tensorwell_service.context import in_thread, service_of
 
-SMALL_BYTES = 64 * KiB
-"""Up to this, a body is copied and sent in one piece."""
+T = TypeVar("T")
 
+# Up to this, a body is copied and sent in one piece.
+_SMALL_BYTES = 64 * KiB
 _PIECE_BYTES = MiB
 _WRITER_PATIENCE_SECONDS = 5.0
 _WATCH_SECONDS = 0.25
-_RANGE = re.compile(r"bytes=\s*(\d{0,19})-(\d{0,19})")
+_RANGE = re.compile(r"bytes=\s*(\d{0,19})-(\d{0,19})", re.IGNORECASE)
 
 
 class Download(Response):
@@ -35,17 +40,23 @@ class Download(Response):
         chunks: Iterator[Chunk],
         headers: Mapping[str, str],
         snapshot: Snapshot | None = None,
+        seek: Callable[[int], Iterator[Chunk]] | None = None,
     ) -> None:
+        """`seek(position)` gives the chunks from there on, without making the earlier ones."""
         self._request = request
         self._snapshot = snapshot
-        self._sent = 0
+        self._lies_ready = snapshot is not None and snapshot.lies_ready
         all_headers = {"accept-ranges": "bytes", "cache-control": "no-store", **headers}
-        status = 200
-        if _matches(request.headers.get("if-none-match"), headers["etag"]):
-            status, chunks, length = 304, iter(()), 0
-        elif part := _range(request, length, headers["etag"]):
+        status, tag = 200, headers["etag"]
+        if not _matches(request.headers.get("if-match", tag), tag):
+            raise Conflict(f"the version is {tag}, which is not the one in If-Match")
+        if _matches(request.headers.get("if-none-match", ""), tag):
+            status, length = 304, 0
+        elif part := _range(request, length, tag):
             all_headers["content-range"] = f"bytes {part.start}-{part.stop - 1}/{length}"
-            status, chunks, length = 206, _within(chunks, part), len(part)
+            skipped = 0 if seek else part.start
+            chunks = _within(seek(part.start) if seek else chunks, skipped, len(part))
+            status, length = 206, len(part)
         if status != 304:
             all_headers["content-length"] = str(length)
         self._chunks, self._length = chunks, 0 if request.method == "HEAD" else length
@@ -53,10 +64,11 @@ class Download(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            if self._length > SMALL_BYTES:
+            if self._length > _SMALL_BYTES:
                 await self._stream(connection_of(scope), send)
                 return
-            self.body = b"".join(map(bytes, self._chunks)) if self._length else b""
+            if self._length:
+                self.body = await self._fetch(lambda: b"".join(map(bytes, self._chunks)))
         finally:
             self._chunks = iter(())
             if self._snapshot:
@@ -70,63 +82,68 @@ class Download(Response):
         With no allowance for buffering, `send` first waits until all before it has left. The last
         byte goes alone and copied, so a download that breaks off is always visibly short.
         """
-        watchdog = asyncio.create_task(self._watch(connection))
-        connection.transport.set_write_buffer_limits(0)
+        watchdog = asyncio.create_task(self._yield_to_writers(connection))
+        # TLS pauses on reaching its limit, and plain sockets on passing it.
+        connection.transport.set_write_buffer_limits(int(connection.scheme == "https"), 0)
         try:
-            await send(
-                {
-                    "type": "http.response.start",
-                    "status": self.status_code,
-                    "headers": self.raw_headers,
-                }
-            )
-            while self._sent < self._length and not connection.closed.done():
-                chunk = memoryview(await self._next_chunk())
-                is_last = self._sent + len(chunk) == self._length
-                body = chunk[:-1] if is_last else chunk
+            head = {"status": self.status_code, "headers": self.raw_headers}
+            await send({"type": "http.response.start", **head})
+            left = self._length
+            while left and not connection.closed.done():
+                chunk = await self._fetch(self._next_chunk)
+                left -= len(chunk)
+                body = chunk if left else chunk[:-1]
                 for start in range(0, len(body), _PIECE_BYTES):
                     piece = body[start : start + _PIECE_BYTES]
                     await send({"type": "http.response.body", "body": piece, "more_body": True})
-                    self._sent += len(piece)
                     await asyncio.sleep(0)  # a fast reader never makes us wait, and others must run
-                if is_last:
+                if not left:
                     await send({"type": "http.response.body", "body": bytes(chunk[-1:])})
-                    return
+        except TensorwellError:  # too late for a problem document
+            connection.transport.abort()
+            await connection.closed
         finally:
             watchdog.cancel()
             if not connection.transport.is_closing():
                 connection.transport.set_write_buffer_limits()
 
-    async def _next_chunk(self) -> Chunk:
-        if self._snapshot and self._snapshot.lies_ready:
-            return next(self._chunks)
-        return await in_thread(self._request, next, self._chunks)
+    async def _fetch(self, fetch: Callable[[], T]) -> T:
+        return fetch() if self._lies_ready else await in_thread(self._request, fetch)
 
-    async def _watch(self, connection: Connection) -> None:
-        service = service_of(self._request)
-        patience = min(_WRITER_PATIENCE_SECONDS, service.site.catalog.lock_timeout / 2)
-        sent, moved_at, unwanted_at = -1, 0.0, time.monotonic()
-        while True:
+    def _next_chunk(self) -> memoryview:
+        if self._lies_ready:
+            return memoryview(next(self._chunks))
+        joined = bytearray()  # a group of small members should not cost a thread's turn for each
+        for chunk in self._chunks:
+            if not joined and len(chunk) >= _SMALL_BYTES:
+                np.frombuffer(chunk, np.uint8)[:: mmap.PAGESIZE].max()  # wait here for a disk
+                return memoryview(chunk)
+            joined += chunk
+            if len(joined) >= _PIECE_BYTES:
+                break
+        if not joined:
+            raise Unavailable("the data ended early")
+        return memoryview(joined)
+
+    async def _yield_to_writers(self, connection: Connection) -> None:
+        lock_timeout = service_of(self._request).site.catalog.lock_timeout
+        patience = min(_WRITER_PATIENCE_SECONDS, lock_timeout / 2)
+        unwanted_at = time.monotonic()
+        while time.monotonic() - unwanted_at <= patience:
             await asyncio.sleep(_WATCH_SECONDS)
-            now = time.monotonic()
-            progress = self._sent - connection.transport.get_write_buffer_size()
-            if progress != sent:
-                sent, moved_at = progress, now
             if not (self._snapshot and self._snapshot.blocks_a_writer()):
-                unwanted_at = now
-            if now - moved_at > service.settings.stall_seconds or now - unwanted_at > patience:
-                connection.transport.abort()
-                return
+                unwanted_at = time.monotonic()
+        connection.transport.abort()
 
 
 def etag(version: int) -> str:
     return f'"{version}"'
 
 
-def _matches(header: str | None, tag: str) -> bool:
-    if header is None:
-        return False
-    return any(item.strip().removeprefix("W/") in (tag, "*") for item in header.split(","))
+def _matches(header: str, tag: str) -> bool:
+    """Also without the quotes, which shells eat."""
+    given = (item.strip().removeprefix("W/").strip('"') for item in header.split(","))
+    return not {tag.strip('"'), "*"}.isdisjoint(given)
 
 
 def _range(request: Request, length: int, tag: str) -> range | None:
@@ -147,11 +164,10 @@ def _range(request: Request, length: int, tag: str) -> range | None:
     return part
 
 
-def _within(chunks: Iterator[Chunk], part: range) -> Iterator[Chunk]:
-    position = 0
+def _within(chunks: Iterator[Chunk], skipped: int, length: int) -> Iterator[Chunk]:
     for chunk in chunks:
-        if position + len(chunk) > part.start:
-            yield memoryview(chunk)[max(part.start - position, 0) : part.stop - position]
-        position += len(chunk)
-        if position >= part.stop:
+        if piece := memoryview(chunk)[skipped : skipped + length]:
+            yield piece
+        skipped, length = max(skipped - len(chunk), 0), length - len(piece)
+        if not length:
             return

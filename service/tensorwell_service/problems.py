@@ -1,5 +1,6 @@
 """Every failure as an RFC 9457 problem document."""
 
+import json
 from typing import Any
 
 from fastapi import FastAPI
@@ -7,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.routing import Match
 
 from tensorwell import protocol
@@ -15,6 +16,7 @@ from tensorwell_core.errors import (
     Conflict,
     InvalidArgument,
     NotFound,
+    OutOfMemory,
     TensorwellError,
     Unauthorized,
     quote,
@@ -28,6 +30,7 @@ def install(app: FastAPI) -> None:
         RequestValidationError,
         ValidationError,
         HTTPException,
+        MemoryError,
         Exception,
     ):
         app.add_exception_handler(kind, _handle)
@@ -47,7 +50,8 @@ def document(request: Request, error: TensorwellError) -> dict[str, Any]:
 def respond(problem: dict[str, Any], headers: dict[str, str] | None = None) -> Response:
     if problem["status"] == 401:
         headers = {"www-authenticate": "Bearer"}
-    return JSONResponse(problem, problem["status"], headers, protocol.PROBLEM_JSON)
+    text = json.dumps(problem, separators=(",", ":"))  # in ASCII: a detail may quote any input
+    return Response(text, problem["status"], headers, protocol.PROBLEM_JSON)
 
 
 async def _handle(request: Request, error: Exception) -> Response:
@@ -62,6 +66,8 @@ async def _handle(request: Request, error: Exception) -> Response:
             f"{quote('.'.join(map(str, item['loc'])))}: {item['msg']}" for item in error.errors()
         ]
         return respond(protocol.to_problem(InvalidArgument("; ".join(causes[:5]))))
+    if isinstance(error, MemoryError):
+        return respond(protocol.to_problem(OutOfMemory("the service's own memory ran out")))
     if isinstance(error, HTTPException):
         return _from_router(request, error)
     return respond(protocol.to_problem(TensorwellError("the service failed; its log says why")))

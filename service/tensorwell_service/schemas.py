@@ -10,6 +10,12 @@ from tensorwell_core.operations import Operation
 from tensorwell_core.rules.resizing import Dynamism
 
 BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+_DATA = {**BINARY, "application/json": {}}
+DOWNLOAD: dict[int | str, dict[str, Any]] = {
+    200: {"description": "One version.", "content": _DATA},
+    206: {"description": "The Range that was asked for.", "content": _DATA},
+    304: {"description": "It still has the version in If-None-Match."},
+}
 
 
 class Metadata(BaseModel):
@@ -33,6 +39,20 @@ class Metadata(BaseModel):
     role: Role
     bound: int = Field(description="The version at which it got its name.")
     storage: dict[str, int | bool] = Field(description="What clients need to address it.")
+
+
+class Member(BaseModel):
+    dtype: str = Field(examples=["float32"])
+    itemsize: int = Field(examples=[4])
+    shape: list[int] = Field(examples=[[2, 3]])
+    start: int = Field(description="In bytes. Tied members have the same.")
+
+
+class Group(Metadata):
+    """A group, described as the bytes of its storage."""
+
+    key: str | None
+    members: dict[str, Member]
 
 
 class Listing(BaseModel):

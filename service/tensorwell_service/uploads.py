@@ -1,15 +1,16 @@
 """A request's body, received on the event loop and consumed by an operation on a thread."""
 
 import asyncio
-import codecs
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from starlette.requests import Request
 
-from tensorwell_core.errors import InvalidArgument, TensorwellError, Timeout
-from tensorwell_core.formats.reading import json_object
+from tensorwell_core import wire
+from tensorwell_core.errors import InvalidArgument, TensorwellError, Timeout, Unavailable
+from tensorwell_core.formats.reading import read_exactly
 from tensorwell_core.limits import MAX_JSON_BYTES, KiB, MiB
 from tensorwell_core.stream import Chunk
 from tensorwell_service.context import service_of
@@ -19,6 +20,7 @@ T = TypeVar("T")
 # A body up to this size is received before a thread is taken for it.
 _SMALL_BYTES = 256 * KiB
 _BUFFERED_BYTES = 4 * MiB
+_ANY_LENGTH = range(1 << 64)
 
 
 class Body:
@@ -30,8 +32,9 @@ class Body:
             raise InvalidArgument(
                 "Content-Range is not supported; write a region with PATCH ?index="
             )
-        if headers.get("content-encoding", "identity").lower() != "identity":
-            raise InvalidArgument("a Content-Encoding is not supported; send the bytes as they are")
+        for header, plain in (("Content-Encoding", "identity"), ("Transfer-Encoding", "chunked")):
+            if any(value.lower() != plain for value in headers.getlist(header)):
+                raise InvalidArgument(f"that {header} is not supported; send the bytes as they are")
         if headers.get("content-type", "").lower().startswith("multipart/"):
             raise InvalidArgument(
                 "send the bytes as the body (curl --data-binary or -T), not a form"
@@ -46,6 +49,7 @@ class Body:
         self._demand = asyncio.Event()
         self._rest = memoryview(b"")
         self._ended = False
+        self._expected = _ANY_LENGTH, ""
 
     async def feed(self, consume: Callable[[], T], inline_below: int = 0) -> T:
         """Run `consume` on a thread, and receive what it reads.
@@ -61,7 +65,7 @@ class Body:
             return await self._loop.run_in_executor(service.calls, consume)
         pump = asyncio.create_task(self._pump())
         try:
-            return await self._loop.run_in_executor(service.uploads, consume)
+            return await asyncio.wrap_future(_on_own_thread(consume))
         finally:
             pump.cancel()
             self._arrivals.put(InvalidArgument("the request was cancelled"))
@@ -71,7 +75,7 @@ class Body:
         return b"".join(self._take(nbytes))
 
     def rest(self) -> Iterator[Chunk]:
-        return self._take(1 << 63)
+        return self._take(_ANY_LENGTH.stop)
 
     def span(self, start: int, nbytes: int) -> Iterator[Chunk]:
         """Bytes that come later than all that were read so far. Those between are dropped."""
@@ -85,32 +89,43 @@ class Body:
         yield from self._take(nbytes)
 
     def expect(self, nbytes: int, what: str) -> None:
-        """Refuse a declared length that leaves another number of bytes, before they come."""
-        if self.length is not None and self.length - self.position != nbytes:
-            raise InvalidArgument(
-                f"the body's length is wrong: {what} takes {nbytes} bytes, and the body has "
-                f"{self.length - self.position}"
-            )
+        """Refuse a body with more or fewer bytes left: at once, or if it is chunked, at its end."""
+        self._expected = range(self.position, self.position + nbytes), what
+        if self.length is None:
+            self._check_end()
+        elif self.length - self.position != nbytes:
+            self._refuse_length(self.length - self.position)
 
     def json(self, nbytes: int | None = None) -> dict[str, Any]:
         """The next `nbytes`, or all, whatever the content type says: curl's default is wrong."""
         declared = self.length if nbytes is None else nbytes
-        too_large = InvalidArgument(
-            f"JSON is limited to {MAX_JSON_BYTES} bytes; send arrays as data"
-        )
-        if (declared or 0) > MAX_JSON_BYTES:
-            raise too_large
-        text = self.read(MAX_JSON_BYTES + 1 if declared is None else declared)
-        if len(text) > MAX_JSON_BYTES:
-            raise too_large
-        return json_object(text.removeprefix(codecs.BOM_UTF8).strip() or b"{}", "the body")
+        if declared is None:
+            return wire.parse(self.read(MAX_JSON_BYTES + 1))
+        wire.check_json_length(declared)
+        return wire.parse(read_exactly(self.read, declared, "the body's JSON"))
 
     def _take(self, nbytes: int) -> Iterator[Chunk]:
-        while nbytes and (self._rest or self._next()):
-            piece, self._rest = self._rest[:nbytes], self._rest[nbytes:]
-            nbytes -= len(piece)
+        wanted = min(nbytes, self._expected[0].stop - self.position)
+        while wanted and self._next():
+            piece, self._rest = self._rest[:wanted], self._rest[wanted:]
+            wanted -= len(piece)
             self.position += len(piece)
             yield piece
+        self._check_end()
+
+    def _check_end(self) -> None:
+        expected, _ = self._expected
+        if self.position == expected.stop and self._next():
+            self._refuse_length("more")
+        if self._ended and expected is not _ANY_LENGTH and self.position < expected.stop:
+            self._refuse_length(self.position - expected.start)
+
+    def _refuse_length(self, found: int | str) -> None:
+        expected, what = self._expected
+        raise InvalidArgument(
+            f"the body's length is wrong: {what} takes {expected.stop - expected.start} bytes, "
+            f"and the body has {found}"
+        )
 
     def _next(self) -> bool:
         while not (self._rest or self._ended):
@@ -148,3 +163,14 @@ class Body:
         if not message["more_body"]:
             self._arrivals.put(None)
         return bool(message["more_body"])
+
+
+def _on_own_thread(call: Callable[[], T]) -> Future[T]:
+    """A sender sets the pace, so in a pool of any size, slow ones could take every thread."""
+    executor = ThreadPoolExecutor(1, "tensorwell-upload")
+    try:
+        return executor.submit(call)
+    except RuntimeError as error:
+        raise Unavailable("the service has too many uploads to start another") from error
+    finally:
+        executor.shutdown(wait=False)

@@ -7,7 +7,7 @@ import os
 import socket
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -16,7 +16,7 @@ import httpx
 import numpy as np
 
 from tensorwell import protocol
-from tensorwell._http.connection import Connection, checked
+from tensorwell._http.connection import Connection, Retries, checked, read_json
 from tensorwell._http.lease import Hold, Lease
 from tensorwell_core import arrays, dtypes
 from tensorwell_core.backend import Access, Outcome, waited_in_vain
@@ -40,6 +40,7 @@ _JOINED_BODY_BYTES = 64 * KiB
 # A group up to this size is downloaded whole, rather than in a round trip per member.
 _PREFETCHED_GROUP_BYTES = 16 * MiB
 _POLL_SECONDS = 30.0
+_POLL_GRACE_SECONDS = 10.0
 
 
 class HttpBackend:
@@ -58,12 +59,13 @@ class HttpBackend:
         try:
             if token := token or os.environ.get("TENSORWELL_TOKEN") or _owners_token(connection):
                 connection.token = protocol.check_token(token)
-            self.hello: Document = connection.json("GET", "/v1/store", seconds=0)
+            self.hello = _greet(connection, "/v1/store", "lease_seconds")
         except BaseException:
             connection.close()
             raise
         self.token, self.ca = connection.token, connection.ca
         self.store_id: str = self.hello["id"]
+        connection.store_id = self.store_id
         self._lease = Lease(connection, self.hello["lease_seconds"])
         self.close = weakref.finalize(self, self._lease.close)
 
@@ -100,16 +102,17 @@ class HttpBackend:
         return Outcome(results, protocol.from_problem(answer) if "type" in answer else None)
 
     def read(self, source: Handle | str, index: Index | None, out: Array | None) -> Array:
-        if index is None and (prefetched := self._prefetched(source)) is not None:
+        if index is None and out is None and (prefetched := self._prefetched(source)) is not None:
             return np.array(prefetched, order="C")
 
         def receive(response: httpx.Response) -> Array:
-            layout = _layout_of(checked(response))
+            layout = layout_of(checked(response))
             destination = arrays.destination(layout, out)
-            packed = destination if destination.flags.c_contiguous else arrays.private(layout)
-            copying.pour(packed, response.iter_raw())
-            if packed is not destination:
-                copying.copy(destination, packed)
+            # A download can break off, and a call that raises must leave `out` as it was.
+            received = destination if out is None else arrays.private(layout)
+            copying.pour(received, response.iter_raw())
+            if received is not destination:
+                copying.copy(destination, received)
             return destination
 
         return self._connection.exchange(lambda: self._read_request(source, index), receive)
@@ -120,7 +123,7 @@ class HttpBackend:
             yield Stream(arrays.layout_of(array), lambda: copying.chunks(array))
             return
         with self._connection.stream(lambda: self._read_request(source, None)) as response:
-            yield Stream(_layout_of(response), response.iter_raw)
+            yield Stream(layout_of(response), response.iter_raw)
 
     def array(self, handle: Handle, access: Access) -> Array:
         if access == "write":
@@ -135,15 +138,15 @@ class HttpBackend:
         return arrays.read_only(self.read(handle, None, None)) if prefetched is None else prefetched
 
     def wait(self, name: str, newer_than: int, timeout: float | None) -> int:
-        for path in self._polls(name, newer_than, timeout):
+        for poll, retries in self._polls(name, newer_than, timeout):
             with suppress(Timeout):
-                return int(self._connection.json("GET", path, timeout=2 * _POLL_SECONDS)["version"])
+                return int(self._connection.exchange(poll, read_json, retries)["version"])
         raise waited_in_vain(name, newer_than, timeout)
 
     async def wait_async(self, name: str, newer_than: int, timeout: float | None) -> int:
-        for path in self._polls(name, newer_than, timeout):
+        for poll, retries in self._polls(name, newer_than, timeout):
             with suppress(Timeout):
-                return int((await self._connection.json_async(path, 2 * _POLL_SECONDS))["version"])
+                return int((await self._connection.json_async(poll, retries))["version"])
         raise waited_in_vain(name, newer_than, timeout)
 
     @contextmanager
@@ -214,27 +217,44 @@ class HttpBackend:
             hold.contents, source.layout, source.storage.start - hold.whole.storage.start
         )
 
-    def _polls(self, name: str, newer_than: int, timeout: float | None) -> Iterator[str]:
-        self._check_open()
-        left = math.inf if timeout is None else timeout
-        deadline = time.monotonic() + left
+    def _polls(
+        self, name: str, newer_than: int, timeout: float | None
+    ) -> Iterator[tuple[Callable[[], httpx.Request], Retries]]:
+        connection = self._connection
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+
+        def poll() -> httpx.Request:
+            self._check_open()
+            seconds = min(max(deadline - time.monotonic(), 0), _POLL_SECONDS)
+            path = f"/v1/wait/{quote(name)}?newer_than={newer_than}&timeout={seconds:f}"
+            silence = seconds + min(connection.timeout, _POLL_GRACE_SECONDS)
+            return connection.request("GET", path, timeout=silence)
+
         while True:
-            seconds = min(left, _POLL_SECONDS)
-            yield f"/v1/wait/{quote(name)}?newer_than={newer_than}&timeout={seconds:f}"
-            if (left := deadline - time.monotonic()) <= 0:
+            yield poll, connection.retries(outages=math.inf)
+            if time.monotonic() >= deadline:
                 return
+
+
+def _greet(connection: Connection, path: str, field: str) -> Document:
+    """A first request is not retried, so that a wrong address is reported at once."""
+    answer = connection.json("GET", path, seconds=0)
+    if not isinstance(answer, dict) or field not in answer:
+        raise Unavailable(f"what answers at {connection.url} is not Tensorwell")
+    return answer
 
 
 def _read_batch(response: httpx.Response) -> tuple[Document, memoryview]:
     """A batch that stopped is a problem document that also has the earlier results."""
     if protocol.JSON_LENGTH not in response.headers:
         checked(response)
+        raise Unavailable(f"the answer lacks {protocol.JSON_LENGTH}; does a proxy remove it?")
     body = response.read()
     length = int(response.headers[protocol.JSON_LENGTH])
     return json.loads(body[:length]), memoryview(body)[length:]
 
 
-def _layout_of(response: httpx.Response) -> Layout:
+def layout_of(response: httpx.Response) -> Layout:
     shape = tuple(int(size) for size in response.headers[protocol.SHAPE].split(",") if size)
     return contiguous(dtypes.resolve(response.headers[protocol.DTYPE]), shape)
 
@@ -243,7 +263,7 @@ def _owners_token(connection: Connection) -> str | None:
     """The token in our own store's directory, which goes only to the service of that store."""
     path = directory.locate()
     token = directory.read_note(path, "token")
-    if token and connection.json("GET", "/healthz", seconds=0).get("store") == directory.read_note(
+    if token and _greet(connection, "/healthz", "store")["store"] == directory.read_note(
         path, "id"
     ):
         return token

@@ -20,6 +20,9 @@ T = TypeVar("T")
 
 # Long enough for a service to restart.
 RETRY_SECONDS = 10.0
+_OUTAGES = 3
+# An attempt that lasted this long was being served, so its failure starts another outage.
+_SERVED_SECONDS = 1.0
 _CONNECT_SECONDS = 5.0
 _GATEWAY_ERRORS = (502, 503, 504)
 # The service keeps idle connections for longer than this, so it is rarely the one to close them.
@@ -29,20 +32,29 @@ _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=32, keepa
 class Retries:
     """Decides whether a failed attempt is followed by another, and after what pause."""
 
-    def __init__(self, url: str, seconds: float) -> None:
+    def __init__(self, url: str, seconds: float, outages: float = _OUTAGES) -> None:
+        """It rides out that many `outages`, of `seconds` each."""
         self.count = 0
         self._url = url
         self._seconds = seconds
+        self._outages = outages
         self._deadline: float | None = None
+        self._attempted_at = time.monotonic()
 
     def pause_after(self, error: httpx.TransportError) -> float:
         if isinstance(error, httpx.ReadTimeout | httpx.WriteTimeout):
             raise Timeout(f"the service at {self._url} did not answer in time") from error
         if refusal := _tls_refusal(error):
             raise Unavailable(f"cannot speak TLS with {self._url}: {refusal}") from error
-        self._deadline = self._deadline or time.monotonic() + self._seconds
-        if time.monotonic() >= self._deadline:
-            raise Unavailable(f"cannot reach the service at {self._url}: {error}") from error
+        now = time.monotonic()
+        connected = not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+        was_back = connected and now - self._attempted_at > _SERVED_SECONDS
+        if self._deadline is None or was_back:
+            self._deadline, self._outages = now + self._seconds, self._outages - 1
+        if now >= self._deadline or self._outages < 0:
+            failure = "lost the connection to" if connected else "cannot reach"
+            raise Unavailable(f"{failure} the service at {self._url}: {error}") from error
+        self._attempted_at = now
         self.count += 1
         return 0.0 if self.count == 1 else min(0.01 * 2 ** min(self.count, 8), 0.25)
 
@@ -56,7 +68,8 @@ class Connection:
         self.ca = os.path.abspath(os.path.expanduser(ca)) if ca else None
         self.url = url if self._socket_path else str(self._base)
         self.token: str | None = None
-        self._timeout = timeout
+        self.store_id: str | None = None
+        self.timeout = timeout
         self._transports: dict[int, httpx.HTTPTransport] = {}
 
     def request(
@@ -69,9 +82,11 @@ class Connection:
     ) -> httpx.Request:
         """`path` is quoted already. A body in chunks needs its Content-Length in `headers`."""
         url = self._base.copy_with(raw_path=self._base.raw_path.rstrip(b"/") + path.encode())
-        seconds = min(timeout or self._timeout, 1e8)
+        seconds = min(timeout or self.timeout, 1e8)
         limits = {"connect": min(seconds, _CONNECT_SECONDS), "read": seconds, "write": seconds}
         all_headers = {"authorization": f"Bearer {self.token}"} if self.token else {}
+        if self.store_id:
+            all_headers[protocol.STORE] = self.store_id
         all_headers.update(headers or {})
         content: Any = body  # httpx says bytes, and passes memoryviews through just as well
         return httpx.Request(
@@ -121,23 +136,21 @@ class Connection:
             except httpx.TransportError as error:
                 self.retries(0).pause_after(error)
 
-    async def json_async(self, path: str, timeout: float) -> Any:
-        """A GET on a connection of its own, for requests that mostly wait."""
+    async def json_async(self, make_request: Callable[[], httpx.Request], retries: Retries) -> Any:
+        """On a connection of its own, for requests that mostly wait."""
         import asyncio
 
-        retries = self.retries()
         while True:
             try:
                 async with httpx.AsyncHTTPTransport(**self._options) as transport:
-                    request = self.request("GET", path, timeout=timeout)
-                    response = await transport.handle_async_request(request)
+                    response = await transport.handle_async_request(make_request())
                     await response.aread()
                 return read_json(response)
             except httpx.TransportError as error:
                 await asyncio.sleep(retries.pause_after(error))
 
-    def retries(self, seconds: float = RETRY_SECONDS) -> Retries:
-        return Retries(self.url, min(seconds, self._timeout))
+    def retries(self, seconds: float = RETRY_SECONDS, outages: float = _OUTAGES) -> Retries:
+        return Retries(self.url, min(seconds, self.timeout), outages)
 
     def close(self) -> None:
         if transport := self._transports.pop(os.getpid(), None):
@@ -167,7 +180,7 @@ def checked(response: httpx.Response) -> httpx.Response:
     ):
         raise protocol.from_problem(json.loads(body))
     if response.status_code in _GATEWAY_ERRORS:  # a proxy before a restart, or the service draining
-        raise httpx.ConnectError(f"status {response.status_code}")
+        raise httpx.RemoteProtocolError(f"status {response.status_code}")
     raise Unavailable(
         f"the answer, with status {response.status_code}, is not Tensorwell's: {quote(body)}"
     )
@@ -208,15 +221,21 @@ def _tls_refusal(error: BaseException | None) -> str | None:
 
 
 def _parse(url: str) -> tuple[httpx.URL, str | None]:
+    """Its message does not repeat the URL, which may hold a password."""
+    malformed = InvalidArgument(
+        "a service's URL is http://host:port, https://host:port or unix:///path"
+    )
     text = str(url).strip()
     if text.startswith("unix:"):
-        return httpx.URL("http://localhost"), text.removeprefix("unix:").removeprefix("//")
+        if not (path := text.removeprefix("unix:").removeprefix("//")):
+            raise malformed
+        return httpx.URL("http://localhost"), os.path.abspath(path)
     try:
         parsed = httpx.URL(text if "://" in text else f"http://{text}")
-    except httpx.InvalidURL as error:
-        raise InvalidArgument(f"{quote(url)} is not a URL: {error}") from error
-    if parsed.scheme not in ("http", "https") or not parsed.host or parsed.query or parsed.userinfo:
-        raise InvalidArgument(
-            "a service's URL is http://host:port, https://host:port or unix:///path"
-        )
+        parsed.host.encode("idna")
+    except (httpx.InvalidURL, UnicodeError):
+        raise malformed from None
+    has_address = parsed.host and 0 <= (parsed.port or 0) < 1 << 16
+    if parsed.scheme not in ("http", "https") or not has_address or parsed.query or parsed.userinfo:
+        raise malformed
     return parsed, None

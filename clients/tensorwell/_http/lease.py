@@ -5,9 +5,12 @@ import os
 import threading
 import time
 from contextlib import suppress
+from functools import cache
 from queue import Empty, SimpleQueue
+from weakref import WeakSet
 
 from tensorwell._http.connection import Connection
+from tensorwell._http.forks import Heirs
 from tensorwell_core.documents import Document
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import TensorwellError
@@ -16,6 +19,8 @@ from tensorwell_core.handle import Handle
 # Releases wait this long for a request to ride on.
 _LINGER_SECONDS = 0.05
 _MOST_PER_REQUEST = 5000
+# Forgetting requests costs the service a transaction, so they go in bunches.
+_LEAST_ANSWERED = 64
 _TIMEOUT_SECONDS = 5.0
 
 
@@ -42,8 +47,10 @@ class Lease:
         self._connection = connection
         self._seconds = seconds
         self._held: dict[str, int] = {}
+        self._heirs = Heirs()
         self._closed = False
         self._begin()
+        _leases.add(self)
 
     def hold(self, ticket: str, storage_id: int) -> Hold:
         """Note a hold that the service has just made."""
@@ -63,13 +70,13 @@ class Lease:
         """Let the service forget a request that will never be retried."""
         self._answered[request] = None
 
-    def news(self) -> Document:
+    def news(self, least_answered: int = _LEAST_ANSWERED) -> Document:
         """What the next request should tell the service."""
-        self.adopt_after_fork()
+        answered = list(self._answered) if len(self._answered) >= least_answered else []
         return {
             "id": self._id,
-            "release": list(self._released)[:_MOST_PER_REQUEST],
-            "answered": list(self._answered)[:_MOST_PER_REQUEST],
+            "release": self._heirs.unneeded(list(self._released))[:_MOST_PER_REQUEST],
+            "answered": answered[:_MOST_PER_REQUEST],
         }
 
     def delivered(self, news: Document) -> None:
@@ -79,23 +86,22 @@ class Lease:
             self._answered.pop(request, None)
 
     def adopt_after_fork(self) -> None:
-        if self._pid != os.getpid():
-            self._begin()
-            if self._held:
-                self._renew()
-                self._start_thread()
+        """A child holds what it inherited from its first request on. See Note [Heirs]."""
+        if self._thread is None and self._held:
+            self._start_thread()
+            self._wakes.put(None)
 
     def close(self) -> None:
         self._closed = True
         self._wakes.put(None)
-        thread = self._thread if self._pid == os.getpid() else None
-        if thread is None:
+        if self._thread is None:
+            self._heirs.stand_alone()
             self._connection.close()
-        elif thread is not threading.current_thread():
-            thread.join(2 * _TIMEOUT_SECONDS)
+        elif self._thread is not threading.current_thread():
+            self._thread.join(2 * _TIMEOUT_SECONDS)
 
     def _begin(self) -> None:
-        self._pid, self._id = os.getpid(), os.urandom(12).hex()
+        self._id = os.urandom(12).hex()
         self._released: dict[str, None] = {}
         self._answered: dict[str, None] = {}
         self._wakes: SimpleQueue[None] = SimpleQueue()
@@ -106,10 +112,10 @@ class Lease:
     def _start_thread(self) -> None:
         with self._mutex:
             if self._thread is None:
-                self._thread = threading.Thread(
-                    target=self._keep, name="tensorwell-lease", daemon=True
-                )
-                self._thread.start()
+                _end_with_worker(os.getpid())
+                thread = threading.Thread(target=self._keep, name="tensorwell-lease", daemon=True)
+                thread.start()
+                self._thread = thread
 
     def _keep(self) -> None:
         while not self._closed:
@@ -118,22 +124,76 @@ class Lease:
                 time.sleep(0 if self._closed else _LINGER_SECONDS)
                 while True:
                     self._wakes.get_nowait()
+            self._heirs.look_in()
             is_due = time.monotonic() - self._renewed > self._seconds / 4
-            if (is_due or self._released) and not self._closed:
+            if (is_due or self.news()["release"]) and not self._closed:
                 with suppress(TensorwellError):  # the service is away, and we ask again soon
                     self._renew()
+                    self._heirs.stand_alone()
         with suppress(TensorwellError):  # then the lease runs out by itself
-            self._connection.json("DELETE", f"/v1/leases/{self._id}", None, 0, _TIMEOUT_SECONDS)
+            self._end()
+        self._heirs.stand_alone()
+        self._heirs.forget()
         self._connection.close()
 
     def _renew(self) -> None:
-        started, news = time.monotonic(), self.news()
+        started, news = time.monotonic(), self.news(least_answered=1)
         may_have_ended = started - self._renewed > self._seconds * 0.9
-        document = {
-            "release": news["release"],
-            "answered": news["answered"],
-            "hold": self._held.copy() if may_have_ended else {},
-        }
+        again = self._held.copy() if may_have_ended else {}
+        document = {"release": news["release"], "answered": news["answered"], "hold": again}
         self._connection.json("PUT", f"/v1/leases/{self._id}", document, 0, _TIMEOUT_SECONDS)
         self.delivered(news)
         self._renewed = started
+        for ticket in again.keys() - self._held.copy():  # its release may have overtaken us
+            self.release(ticket)
+
+    def _end(self) -> None:
+        if not self._heirs.look_in():
+            self._connection.json("DELETE", f"/v1/leases/{self._id}", None, 0, _TIMEOUT_SECONDS)
+            return
+        for ticket in list(self._held):  # what children need lasts until the lease runs out
+            self.release(ticket)
+        self._renew()
+
+
+_leases: WeakSet[Lease] = WeakSet()
+
+
+@cache
+def _end_with_worker(pid: int) -> None:
+    """multiprocessing ends a forked worker without running `atexit`."""
+    import multiprocessing.util
+
+    def close_all() -> None:
+        others = set(threading.enumerate()) - {threading.current_thread()}
+        if all(thread.daemon for thread in others):  # or they go on, and need their holds
+            for lease in list(_leases):
+                lease.close()
+
+    if multiprocessing.parent_process():
+        multiprocessing.util.Finalize(None, close_all, exitpriority=-100)
+
+
+def _before_fork() -> None:
+    for lease in list(_leases):
+        if lease._thread and lease._held and not lease._closed:
+            lease._heirs.before_fork(lease._held.copy())
+
+
+def _after_fork_in_parent() -> None:
+    for lease in list(_leases):
+        lease._heirs.after_fork_in_parent()
+
+
+def _after_fork_in_child() -> None:
+    for lease in list(_leases):
+        lease._heirs.after_fork_in_child()
+        lease._begin()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=_after_fork_in_parent,
+        after_in_child=_after_fork_in_child,
+    )

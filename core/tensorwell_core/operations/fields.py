@@ -19,6 +19,7 @@ from tensorwell_core.handle import Handle
 from tensorwell_core.layout import Layout, Shape
 from tensorwell_core.limits import MAX_GROUP_MEMBERS, MAX_INT64, MAX_RANK
 from tensorwell_core.rules import indexing, literals, memory_formats, resizing, scalars
+from tensorwell_core.sizes import parse_size
 from tensorwell_core.stream import Stream
 
 Operand: TypeAlias = Literal["ref", "template", "data", "members"]
@@ -54,12 +55,11 @@ def integer(value: Any) -> int:
 
 
 def integers(value: Any) -> Shape:
-    if isinstance(value, np.ndarray):
-        value = value.tolist()
-    if not isinstance(value, tuple | list | range):
+    is_array = isinstance(value, np.ndarray) and value.ndim
+    if not (is_array or isinstance(value, tuple | list | range)):
         return (integer(value),)
-    if len(value) > MAX_RANK:
-        raise InvalidArgument(f"a tensor has at most {MAX_RANK} dimensions, not {len(value)}")
+    if len(value[: MAX_RANK + 1]) > MAX_RANK:
+        raise InvalidArgument(f"a tensor has at most {MAX_RANK} dimensions")
     return tuple(map(integer, value))
 
 
@@ -67,6 +67,10 @@ def version(value: Any) -> int:
     if not 0 <= (number := integer(value)) <= MAX_INT64:
         raise InvalidArgument(f"{number} is negative or too large")
     return number
+
+
+def _byte_count(value: Any) -> int:
+    return parse_size(value) if isinstance(value, str) else version(value)
 
 
 def real(value: Any) -> float:
@@ -186,6 +190,7 @@ _REF = {
     "examples": ["x"],
 }
 _DATA = {"description": "Nested lists of numbers, or a tensor's name.", "examples": [[[1, 2, 3]]]}
+_BYTES = {"type": ["integer", "string"], "examples": ["64 KiB"]}
 _MEMBERS = {"type": "object", "additionalProperties": _DATA, "examples": [{"bias": [0.5]}]}
 _FORMATS = get_args(memory_formats.MemoryFormat)
 
@@ -199,6 +204,7 @@ Scalar: TypeAlias = Annotated[scalars.Scalar, Kind(scalars.parse, _SCALAR, scala
 Flag: TypeAlias = Annotated[bool, Kind(flag, {"type": "boolean", "examples": [True]})]
 Seed: TypeAlias = Annotated[int, Kind(lambda value: integer(value) % 2**64, _number(7))]
 Version: TypeAlias = Annotated[int, Kind(version, _number(0, minimum=0))]
+ByteCount: TypeAlias = Annotated[int, Kind(_byte_count, _BYTES)]
 Ttl: TypeAlias = Annotated[float, Kind(_ttl, _number(60.0, exclusiveMinimum=0))]
 Name: TypeAlias = Annotated[str, Kind(names.check_name, _text("x", minLength=1))]
 Prefix: TypeAlias = Annotated[str, Kind(names.check_prefix, _text("model/"))]

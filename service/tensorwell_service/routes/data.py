@@ -4,8 +4,10 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from fastapi import APIRouter, Query
 from pydantic import Field
 from starlette.requests import Request
@@ -16,8 +18,9 @@ from tensorwell_core import arrays, dtypes
 from tensorwell_core.errors import InvalidArgument, Timeout, quote
 from tensorwell_core.formats import npy, safetensors
 from tensorwell_core.handle import Handle
+from tensorwell_core.kernels import copying
 from tensorwell_core.layout import contiguous
-from tensorwell_core.limits import MAX_JSON_ELEMENTS
+from tensorwell_core.limits import MAX_JSON_ELEMENTS, MiB
 from tensorwell_core.operations import Operation, copies, in_place, queries
 from tensorwell_core.operations.fields import integers
 from tensorwell_core.rules import literals
@@ -28,10 +31,10 @@ from tensorwell_service import schemas
 from tensorwell_service.context import apply_once, engine_of, in_thread
 from tensorwell_service.downloads import Download, etag
 from tensorwell_service.routes.operations import metadata
-from tensorwell_service.routes.paths import Name, if_version
+from tensorwell_service.routes.paths import Name, StrictRoute, if_version
 from tensorwell_service.uploads import Body
 
-router = APIRouter(tags=["data"])
+router = APIRouter(tags=["data"], route_class=StrictRoute)
 
 Format = Literal["raw", "npy", "safetensors", "json"]
 
@@ -39,11 +42,6 @@ _INDEX = Field(None, description="As in Python, without the brackets.", examples
 _UPLOAD = schemas.binary_body(
     "An .npy file, or row-major little-endian bytes with shape and dtype."
 )
-_DOWNLOAD: dict[int | str, dict[str, Any]] = {
-    200: {"description": "One version.", "content": {**schemas.BINARY, "application/json": {}}},
-    206: {"description": "The Range that was asked for.", "content": schemas.BINARY},
-    304: {"description": "It still has the version in If-None-Match."},
-}
 # An index that is any longer takes a while to parse.
 _SHORT_REQUEST_BYTES = 4096
 
@@ -70,7 +68,7 @@ class PatchQuery(RawQuery):
 @router.post(
     "/v1/read",
     response_class=Response,
-    responses=_DOWNLOAD,
+    responses=schemas.DOWNLOAD,
     openapi_extra=schemas.json_body(schemas.of_operation(queries.Read)),
 )
 async def read(request: Request) -> Response:
@@ -85,8 +83,7 @@ async def read(request: Request) -> Response:
     )
 
 
-@router.get("/v1/data/{name:name}", response_class=Response, responses=_DOWNLOAD)
-@router.head("/v1/data/{name:name}", include_in_schema=False)
+@router.get("/v1/data/{name:name}", response_class=Response, responses=schemas.DOWNLOAD)
 async def get_data(request: Request, name: Name, query: Annotated[ReadQuery, Query()]) -> Response:
     """Row-major little-endian bytes, or a file. The index may also hold lists of positions."""
     return await _download(request, queries.Read.of(tensor=name, index=query.index), query.format)
@@ -174,18 +171,36 @@ async def _download(request: Request, read: queries.Read, format: Format) -> Res
             text = await in_thread(request, _as_json, snapshot)
             snapshot.close()
             return Download(request, len(text), iter([text]), headers)
-        return Download(request, *_encoded(snapshot, format), headers, snapshot)
+        head = _file_header(snapshot, format)
+        chunks = itertools.chain([head] if head else [], snapshot.stream().chunks())
+        seek = partial(_chunks_from, head, snapshot) if _is_view(snapshot, read) else None
+        return Download(request, len(head) + layout.nbytes, chunks, headers, snapshot, seek)
     except BaseException:
         snapshot.close()
         raise
 
 
-def _encoded(snapshot: Snapshot, format: Format) -> tuple[int, Iterator[Chunk]]:
-    stream = snapshot.stream()
+def _file_header(snapshot: Snapshot, format: Format) -> bytes:
+    layout = snapshot.layout
     if format == "safetensors":
-        return safetensors.write({str(snapshot.handle.name): stream}, extended=False)
-    head = [npy.header(stream.layout.dtype, stream.layout.shape)] if format == "npy" else []
-    return sum(map(len, head)) + stream.layout.nbytes, itertools.chain(head, stream.chunks())
+        return safetensors.header({str(snapshot.handle.name): layout}, {}, extended=False)[0]
+    return npy.header(layout.dtype, layout.shape) if format == "npy" else b""
+
+
+def _is_view(snapshot: Snapshot, read: queries.Read) -> bool:
+    """Whether its array is the result itself: not gathered from, and not on another node."""
+    gathers = any(isinstance(item, np.ndarray) for item in read.index or ())
+    return type(snapshot) is Snapshot and not gathers
+
+
+def _chunks_from(head: bytes, snapshot: Snapshot, position: int) -> Iterator[Chunk]:
+    yield head[position:]
+    array = snapshot.array
+    first, skipped = divmod(max(position - len(head), 0), array.itemsize)
+    step = max(MiB // array.itemsize, 1)
+    for start in range(first, array.size, step):
+        yield arrays.as_bytes(copying.read(array, start, start + step))[skipped:].data
+        skipped = 0
 
 
 def _as_json(snapshot: Snapshot) -> bytes:

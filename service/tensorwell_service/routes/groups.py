@@ -1,6 +1,5 @@
 """Groups, each as one safetensors stream."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Annotated, Literal
 
@@ -11,18 +10,18 @@ from starlette.responses import JSONResponse, Response
 
 from tensorwell_core import documents
 from tensorwell_core.backend import member_streams
-from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.formats import safetensors
+from tensorwell_core.handle import GroupHandle
 from tensorwell_core.operations import groups
-from tensorwell_core.stream import Chunk, Stream
+from tensorwell_core.stream import Stream
 from tensorwell_service import schemas
 from tensorwell_service.context import apply_once, engine_of, in_thread, run
 from tensorwell_service.downloads import Download, etag
 from tensorwell_service.routes import tensors
-from tensorwell_service.routes.paths import Name, if_version
+from tensorwell_service.routes.paths import Name, StrictRoute, if_version
 from tensorwell_service.uploads import Body
 
-router = APIRouter(tags=["groups"])
+router = APIRouter(tags=["groups"], route_class=StrictRoute)
 
 
 class GetQuery(schemas.Parameters):
@@ -44,22 +43,25 @@ async def list_groups(request: Request, query: Annotated[tensors.PageQuery, Quer
 @router.get(
     "/v1/groups/{name:name}",
     response_class=Response,
-    responses={200: {"content": {**schemas.BINARY, "application/json": {}}}},
+    responses=schemas.DOWNLOAD,
 )
 async def get_group(request: Request, name: Name, query: Annotated[GetQuery, Query()]) -> Response:
     """One version. Ties, and dtypes that safetensors lacks, are recorded in its `__metadata__`."""
     group = await run(request, groups.GetGroup, prefix=name)
-    headers = {"etag": etag(group.whole.version)}
     if query.format == "json":
-        return JSONResponse(documents.of_group(group), headers=headers)
-    members = member_streams(engine_of(request), group)
-    length, chunks = await in_thread(request, safetensors.write, members, extended=True)
-    return Download(request, length, chunks, headers | {"content-type": "application/octet-stream"})
+        return await in_thread(request, _metadata, group)
+
+    def download() -> Response:
+        members = member_streams(engine_of(request), group)
+        headers = {"content-type": "application/octet-stream", "etag": etag(group.whole.version)}
+        return Download(request, *safetensors.write(members, extended=True), headers)
+
+    return await in_thread(request, download)
 
 
 @router.put(
     "/v1/groups/{name:name}",
-    response_model=schemas.Metadata,
+    response_model=schemas.Group,
     openapi_extra=schemas.binary_body("A safetensors file."),
 )
 async def put_group(request: Request, name: Name, query: Annotated[PutQuery, Query()]) -> Response:
@@ -68,8 +70,8 @@ async def put_group(request: Request, name: Name, query: Annotated[PutQuery, Que
 
     def apply() -> Response:
         arguments = query.model_dump() | {"prefix": name, "if_version": if_version(request)}
-        group = apply_once(request, groups.PutGroup.of(members=_members(body), **arguments))
-        return JSONResponse(documents.of_group(group), headers={"etag": etag(group.whole.version)})
+        operation = groups.PutGroup.of(members=_members(body), **arguments)
+        return _metadata(apply_once(request, operation))
 
     return await body.feed(apply)
 
@@ -79,18 +81,18 @@ async def delete_group(request: Request, name: Name) -> None:
     await run(request, groups.DeleteGroup, prefix=name, if_version=if_version(request))
 
 
+def _metadata(group: GroupHandle) -> Response:
+    return JSONResponse(documents.of_group(group), headers={"etag": etag(group.whole.version)})
+
+
 def _members(body: Body) -> dict[str, Stream]:
     contents = safetensors.read_header(body.read)
     body.expect(contents.nbytes, "the data of this safetensors header")
     first = body.position
-
-    def chunks(entry: safetensors.Entry) -> Iterator[Chunk]:
-        yield from body.span(first + entry.begin, entry.layout.nbytes)
-        if body.position == first + contents.nbytes and body.read(1):
-            raise InvalidArgument("the body goes on after the data of its safetensors header")
-
-    entries = contents.entries.values()
     streams = {
-        id(entry): Stream(entry.layout, partial(chunks, entry), entry.begin) for entry in entries
+        id(entry): Stream(
+            entry.layout, partial(body.span, first + entry.begin, entry.layout.nbytes), entry.begin
+        )
+        for entry in contents.entries.values()
     }
     return {key: streams[id(entry)] for key, entry in contents.entries.items()}

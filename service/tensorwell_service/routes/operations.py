@@ -18,25 +18,27 @@ from tensorwell_core.wire import Decoder, Encoder
 from tensorwell_service import schemas
 from tensorwell_service.context import apply_once, engine_of
 from tensorwell_service.downloads import etag
-from tensorwell_service.routes.paths import Name, if_version
+from tensorwell_service.routes.paths import Name, StrictRoute, if_version
 from tensorwell_service.uploads import Body
 
-router = APIRouter()
+router = APIRouter(route_class=StrictRoute)
 
 _ROUTED = {name: operation for name, operation in OPERATIONS.items() if operation.has_route}
+_INTO_OUT: dict[int | str, dict[str, Any]] = {
+    200: {"description": "It wrote into `out`.", "model": schemas.Metadata}
+}
 
 
 async def _serve(request: Request, operation: type[Operation[Any]], tensor: str | None) -> Response:
     body = Body(request)
-    if request.scope["query_string"]:
-        raise InvalidArgument(f"{operation.op} takes its arguments as JSON, not in the query")
 
     def apply() -> Response:
         arguments = body.json()
         if tensor is not None and arguments.setdefault("tensor", tensor) != tensor:
             raise InvalidArgument("the path names the tensor, so the body takes no 'tensor'")
-        if (expected := if_version(request)) is not None:
-            arguments["if_version"] = expected
+        expected = if_version(request)
+        if expected is not None and arguments.setdefault("if_version", expected) != expected:
+            raise InvalidArgument("If-Match and if_version name different versions")
         if (
             issubclass(operation, Nameable)
             and arguments.get("name") is arguments.get("out") is None
@@ -76,6 +78,7 @@ def _add_route(path: str, operation: type[Operation[Any]]) -> None:
         tags=[operation.__module__.rpartition(".")[2].replace("_", " ")],
         status_code=201 if operation.keeps_result else 200,
         response_model=schemas.Metadata if gives_tensor else None,
+        responses=_INTO_OUT if "out" in operation.kinds else None,
         openapi_extra=schemas.json_body(schemas.of_operation(operation, without="tensor")),
     )
 
@@ -86,8 +89,8 @@ for _verb, _operation in _ROUTED.items():
     _add_route(f"/v1/tensors{_subject}:{_verb}", _operation)
 
 
-@router.post("/v1/tensors:{verb}", include_in_schema=False)
-@router.post("/v1/tensors/{name:name}:{verb}", include_in_schema=False)
+@router.post("/v1/tensors:{verb:verb}", include_in_schema=False)
+@router.post("/v1/tensors/{name:name}:{verb:verb}", include_in_schema=False)
 async def unknown_operation(request: Request, verb: str) -> None:
     on_tensor = "name" in request.path_params
     known = [name for name, known in _ROUTED.items() if ("tensor" in known.kinds) == on_tensor]

@@ -1,22 +1,69 @@
-"""What several routes read from a request: the name in its path, and its conditions."""
+"""What several routes read from a request: its name, its query and its conditions."""
 
 import re
-from typing import Annotated
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any
 
 from fastapi import Path
-from starlette.convertors import PathConvertor, register_url_convertor
+from fastapi.routing import APIRoute
+from starlette.convertors import PathConvertor, StringConvertor, register_url_convertor
 from starlette.requests import Request
+from starlette.responses import Response
 
-from tensorwell_core.errors import InvalidArgument, quote
+from tensorwell import protocol
+from tensorwell_core.errors import InvalidArgument, Unavailable, quote
+from tensorwell_service.context import service_of
 
 
 class _NameConvertor(PathConvertor):
     regex = r"[\s\S]*"  # "." would stop at a newline, and so take "x\n" for "x"
 
 
+class _VerbConvertor(StringConvertor):
+    regex = "[^/:]*"
+
+
 register_url_convertor("name", _NameConvertor())
+register_url_convertor("verb", _VerbConvertor())
 
 Name = Annotated[str, Path(description="It may contain slashes.", examples=["x"])]
+
+
+class StrictRoute(APIRoute):
+    """Refuses what FastAPI would pass over, and so do something else than was asked."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle, takes_query = super().get_route_handler(), bool(self.dependant.query_params)
+
+        async def checked(request: Request) -> Response:
+            _check_store(request)
+            if request.scope["query_string"]:
+                _check_query(request, takes_query)
+            return await handle(request)
+
+        return checked
+
+
+def _check_store(request: Request) -> None:
+    ours = service_of(request).site.id
+    if request.headers.get(protocol.STORE, ours) != ours:
+        raise Unavailable(
+            "the store that this client connected to is gone, and the service has another; "
+            "connect again"
+        )
+
+
+def _check_query(request: Request, takes_query: bool) -> None:
+    seen = set()
+    for name, _ in request.query_params.multi_items():
+        if not takes_query:
+            raise InvalidArgument(
+                f"this route takes no query, so not {quote(name)}: arguments go in a JSON body, "
+                "and a version in If-Match"
+            )
+        if name in seen:
+            raise InvalidArgument(f"the query has {quote(name)} twice; join values with commas")
+        seen.add(name)
 
 
 def if_version(request: Request) -> int | None:

@@ -16,9 +16,9 @@ from tensorwell_service import schemas
 from tensorwell_service.connection import connection_of
 from tensorwell_service.context import engine_of, in_thread, run
 from tensorwell_service.downloads import etag
-from tensorwell_service.routes.paths import Name, if_version
+from tensorwell_service.routes.paths import Name, StrictRoute, if_version
 
-router = APIRouter(tags=["tensors"])
+router = APIRouter(tags=["tensors"], route_class=StrictRoute)
 
 
 class PageQuery(schemas.Parameters):
@@ -66,4 +66,4 @@ async def wait(request: Request, name: Name, query: Annotated[WaitQuery, Query()
 
 async def page(request: Request, query: PageQuery, *, groups: bool) -> Response:
     found = await run(request, entries.List, groups=groups, **query.model_dump())
-    return JSONResponse(Encoder().result(found))
+    return await in_thread(request, lambda: JSONResponse(Encoder().result(found)))
