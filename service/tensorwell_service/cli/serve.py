@@ -6,19 +6,22 @@ from typing import Annotated, Any
 import typer
 from pydantic import ValidationError
 
+from tensorwell_service.cli.commands import Misuse
 from tensorwell_service.settings import Settings
 
 
 def serve(**flags: Any) -> None:
-    """Run the service. Each flag is also a variable: --disk-dir is TENSORWELL_DISK_DIR."""
+    """Each flag is also a variable: --disk-dir is TENSORWELL_DISK_DIR."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    if given.get("dir") == "":  # an unset shell variable must not lead to some other store
+        raise Misuse("--dir is empty")
     try:
-        settings = Settings(**{name: value for name, value in flags.items() if value is not None})
+        settings = Settings(**given)
     except ValidationError as error:
         problem = error.errors()[0]
-        flag = "--" + str(problem["loc"][0]).replace("_", "-")
-        raise typer.BadParameter(
-            problem["msg"].removeprefix("Value error, "), param_hint=flag
-        ) from None
+        name, message = str(problem["loc"][0]), problem["msg"].removeprefix("Value error, ")
+        origin = "" if name in given else f" (from TENSORWELL_{name.upper()})"
+        raise Misuse(f"--{name.replace('_', '-')}{origin}: {message}") from None
     from tensorwell_service import server  # FastAPI is slow to import, and only this needs it
 
     server.serve(settings)
@@ -27,10 +30,11 @@ def serve(**flags: Any) -> None:
 def _flag(name: str) -> inspect.Parameter:
     field = Settings.model_fields[name]
     is_switch = field.annotation is bool
+    default = ("on" if field.default else "off") if is_switch else field.default
     option = typer.Option(
-        help=field.description,
+        help=field.description if default is None else f"{field.description} [default: {default}]",
         metavar=None if is_switch else name.rpartition("_")[2].upper(),
-        show_default=field.default is not None and str(field.default),
+        show_default=False,
     )
     annotation: Any = Annotated[bool | None, option] if is_switch else Annotated[str | None, option]
     return inspect.Parameter(

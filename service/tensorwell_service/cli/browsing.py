@@ -1,0 +1,164 @@
+"""`ls`, `info` and `usage`."""
+
+import math
+import sys
+import time
+from collections import Counter
+from dataclasses import asdict
+from operator import itemgetter
+from typing import Annotated
+
+import typer
+
+import tensorwell as tw
+from tensorwell_core.documents import Document
+from tensorwell_core.names import CLUSTER_PREFIX, ancestors, check_name
+from tensorwell_core.rules import scalars
+from tensorwell_core.sizes import format_size
+from tensorwell_service.cli import entries, output
+from tensorwell_service.cli.commands import Misuse
+from tensorwell_service.cli.entries import Name
+from tensorwell_service.cli.output import AsJson, counted
+from tensorwell_service.cli.target import Target, on_target
+
+_HEADINGS = ("NAME", "SHAPE", "DTYPE", "SIZE", "DEVICE", "VERSION", "EXPIRES")
+_UNITS = (("d", 86_400), ("h", 3600), ("min", 60))
+
+
+@on_target
+def ls(
+    target: Target,
+    prefix: Annotated[str, typer.Argument(metavar="PREFIX", help="The start of the names.")] = "",
+    members: Annotated[bool, typer.Option("--all", "-a", help="Also groups' members.")] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Only the names.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """A group takes one row. To look inside it, end the prefix with a slash."""
+    with target.open(prefix) as store, output.working("listing"):
+        records = _records(store, prefix, members)
+    if CLUSTER_PREFIX.startswith(prefix) and target.hides_a_cluster():
+        output.tell(f"{CLUSTER_PREFIX} names are left out: they need --url")
+    if as_json:
+        output.print_json([record["name"] for record in records] if quiet else records)
+    elif quiet:
+        sys.stdout.writelines(f"{record['name']}\n" for record in records)
+    else:
+        _print_rows(records)
+
+
+@on_target
+def info(
+    target: Target,
+    name: Name,
+    stats: Annotated[
+        bool, typer.Option("--stats", help="Read a tensor's elements for statistics and a digest.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    with target.open(check_name(name)) as store:
+        record = _record(store, name)
+        if record["kind"] == "group":
+            if stats:
+                raise Misuse(f"{name!r} is a group, and --stats is for one tensor")
+            record["tensors"] = list(map(entries.of_tensor, store.list(f"{name}/")))
+        elif stats:
+            tensor = store.get(name)
+            record = entries.of_tensor(tensor) | _statistics(tensor)
+    if as_json:
+        output.print_json(record)
+        return
+    tensors = record.pop("tensors", None)
+    output.print_fields(_readable(record))
+    if tensors:
+        print()
+        _print_rows(tensors)
+
+
+@on_target
+def usage(target: Target, as_json: AsJson = False) -> None:
+    with target.open() as store:
+        found = store.usage()
+    if as_json:
+        output.print_json(asdict(found))
+        return
+    share = f" ({found.used / found.capacity:.0%})" if found.capacity else ""
+    output.print_fields(
+        {
+            "capacity": format_size(found.capacity),
+            "used": format_size(found.used) + share,
+            "  named": format_size(found.named),
+            "  held": format_size(found.held),
+            "free": format_size(found.free),
+            "  pooled": format_size(found.pooled),
+            "disk": format_size(found.disk),
+            "tensors": f"{found.tensors:,}",
+            "groups": f"{found.groups:,}",
+        }
+    )
+
+
+def _records(store: tw.Store, prefix: str, with_members: bool) -> list[Document]:
+    groups = {str(group.name): group for group in store.list_groups(prefix)}
+    members: Counter[str] = Counter()
+    records = []
+    for tensor in store.list(prefix):
+        owners = groups.keys() & ancestors(str(tensor.name)) if groups else ()
+        if owners:
+            members.update(owners)
+        if with_members or not owners:
+            records.append(entries.of_tensor(tensor))
+    records += [entries.of_group(group, members[name]) for name, group in groups.items()]
+    return sorted(records, key=itemgetter("name"))
+
+
+def _record(store: tw.Store, name: str) -> Document:
+    """From a listing, since getting a cluster's tensor would copy it to this node."""
+    for record in _records(store, name, with_members=False):
+        if record["name"] == name:
+            return record
+    raise entries.missing(name)
+
+
+def _statistics(tensor: tw.Tensor) -> Document:
+    with output.working(str(tensor.name)):
+        numbers, digest = asdict(tensor.stats()), tensor.digest()
+    stats = {label: None if n is None else scalars.to_json(n) for label, n in numbers.items()}
+    return {"stats": stats, "digest": digest}
+
+
+def _readable(record: Document) -> Document:
+    sizes = {label: _size(record[label]) for label in ("nbytes", "capacity") if label in record}
+    fields: Document = record | sizes | {"expires": _time_left(record["expires"]) or None}
+    stats: Document = fields.pop("stats", {})
+    return fields | stats
+
+
+def _print_rows(records: list[Document]) -> None:
+    output.print_table(_HEADINGS, list(map(_row, records)), right=("SIZE", "VERSION"))
+
+
+def _row(record: Document) -> tuple[str, ...]:
+    is_group = record["kind"] == "group"
+    return (
+        record["name"],
+        counted(record["members"], "tensor") if is_group else str(record["shape"]),
+        "group" if is_group else record["dtype"],
+        format_size(record["nbytes"]),
+        record["device"],
+        str(record["version"]),
+        _time_left(record["expires"]),
+    )
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes:,} ({format_size(nbytes)})" if nbytes >= 1024 else str(nbytes)
+
+
+def _time_left(expires: float | None) -> str:
+    if expires is None:
+        return ""
+    seconds = max(expires - time.time(), 0)
+    for unit, length in _UNITS:
+        if seconds >= 2 * length:
+            return f"in {round(seconds / length)} {unit}"
+    return f"in {math.ceil(seconds)} s"

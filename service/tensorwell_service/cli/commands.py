@@ -1,0 +1,92 @@
+"""The commands. Only the one that runs is imported, so each pays for no other's libraries."""
+
+import inspect
+from importlib import import_module
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand, TyperGroup
+
+PROGRAM = "tensorwell"
+
+# For each command, the module with the function of that name, and what it does.
+COMMANDS = {
+    "serve": ("serve", "Run the service."),
+    "ls": ("browsing", "List tensors and groups."),
+    "info": ("browsing", "Describe a tensor or a group."),
+    "put": ("writing", "Store one tensor from a file or standard input."),
+    "get": ("reading", "Print a tensor, or a part of it."),
+    "rm": ("removing", "Delete tensors and groups."),
+    "load": ("writing", "Store a checkpoint or another file."),
+    "save": ("reading", "Write a tensor or a group to a file."),
+    "usage": ("browsing", "Show how much memory the store uses."),
+    "token": ("operating", "Print the service's token."),
+    "check": ("operating", "Verify the store, and reclaim what has no owner."),
+    "doctor": ("doctor", "Examine this host's memory and access to the store."),
+    "nodes": ("operating", "List the members of a cluster."),
+    "completion": ("completion", "Print the script that completes commands and names."),
+}
+
+_PLACES = ("--dir", "--url", "--token", "--ca", "--disk-dir")
+_SETTINGS: dict[str, Any] = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+
+
+class Misuse(typer.TyperException):
+    """The command line is wrong, whatever the store holds."""
+
+    exit_code = 2
+
+
+def load_command(name: str) -> Any:
+    module, summary = COMMANDS[name]
+    function = getattr(import_module(f"{__package__}.{module}"), name)
+    app = typer.Typer(add_completion=False, rich_markup_mode=None)
+    app.command(name, help=f"{summary}\n\n{inspect.getdoc(function) or ''}")(function)
+    return typer.main.get_command(app)
+
+
+def command_first(arguments: list[str]) -> list[str]:
+    """`--url U ls` as `ls --url U`, so that an alias can name a store."""
+    count = 0
+    while count < len(arguments) and arguments[count].partition("=")[0] in _PLACES:
+        count += 1 if "=" in arguments[count] else 2
+    return arguments[count : count + 1] + arguments[:count] + arguments[count + 1 :]
+
+
+def dispatch(arguments: list[str]) -> None:
+    app = typer.Typer(cls=_Commands, add_completion=False, rich_markup_mode=None)
+    app.callback(context_settings=_SETTINGS)(_tensorwell)
+    program = typer.main.get_command(app)
+    with program.make_context(PROGRAM, command_first(arguments) or ["--help"]) as context:
+        program.invoke(context)
+
+
+class _Commands(TyperGroup):
+    def __init__(self, **attributes: Any) -> None:
+        super().__init__(**attributes)
+        for name, (_, summary) in COMMANDS.items():
+            self.add_command(TyperCommand(name, short_help=summary))
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
+        name, _, rest = super().resolve_command(ctx, args)
+        return name, load_command(str(name)), rest
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(PROGRAM, version(PROGRAM))
+        raise typer.Exit
+
+
+def _tensorwell(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Tensors in shared memory.
+
+    Commands work on a store's directory (--dir) or on a service (--url). With neither, they take
+    TENSORWELL_URL, then TENSORWELL_DIR, then your own folder in /dev/shm.
+    """

@@ -1,0 +1,75 @@
+"""Finding what a name means, and describing it."""
+
+from contextlib import suppress
+from functools import cache
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import tensorwell as tw
+from tensorwell_core import dtypes
+from tensorwell_core.documents import Document
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="After --, it may start with a dash.")]
+IfVersion = Annotated[
+    int | None,
+    typer.Option(metavar="N", min=0, help="Fail unless the name has this version; 0 is none."),
+]
+
+
+def find(store: tw.Store, name: str) -> tw.Tensor | tw.Group:
+    with suppress(tw.NotFound):
+        return store.get(name)
+    with suppress(tw.NotFound):
+        return store.get_group(name)
+    raise missing(name)
+
+
+def missing(name: str) -> tw.NotFound:
+    return tw.NotFound(f"no tensor or group is named {name!r}")
+
+
+def of_tensor(tensor: tw.TensorInfo) -> Document:
+    """With the keys of the REST metadata."""
+    return {
+        "name": tensor.name,
+        "kind": "tensor",
+        "shape": tensor.shape,
+        "strides": tensor.stride(),
+        "offset": tensor.storage_offset(),
+        "dtype": dtype_name(tensor.dtype),
+        "nbytes": tensor.nbytes,
+        "capacity": tensor.capacity,
+        "state": tensor.state,
+        "dynamism": tensor.dynamism,
+        "seed": tensor.seed,
+        **_of_either(tensor),
+    }
+
+
+def of_group(group: tw.TensorInfo, members: int) -> Document:
+    return {
+        "name": group.name,
+        "kind": "group",
+        "members": members,
+        "nbytes": group.nbytes,
+        **_of_either(group),
+    }
+
+
+def _of_either(entry: tw.TensorInfo) -> Document:
+    return {
+        "device": entry.device,
+        "file": entry.file,
+        "version": entry.version,
+        "expires": entry.expires,
+    }
+
+
+@cache
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    try:
+        return dtypes.of_numpy(dtype).name
+    except tw.InvalidArgument:  # it comes from a package that this process lacks
+        return dtype.name

@@ -1,0 +1,92 @@
+"""`token`, `check` and `nodes`."""
+
+from contextlib import closing
+from dataclasses import asdict
+
+import typer
+
+import tensorwell as tw
+from tensorwell_core.sizes import format_size
+from tensorwell_core.store.directory import read_note
+from tensorwell_service.cli import output
+from tensorwell_service.cli.commands import Misuse
+from tensorwell_service.cli.output import AsJson, counted
+from tensorwell_service.cli.target import Target, on_target
+
+_PROBE_SECONDS = 10.0
+_CHECK_SECONDS = 3600.0
+
+
+@on_target
+def token(target: Target, as_json: AsJson = False) -> None:
+    """It is kept in the store's directory, so this works only where that can be read."""
+    path = target.path
+    if not target.has_store:
+        raise tw.NotFound(f"there is no store in {path}; on the service's host, name it with --dir")
+    if target.url and _served_store(target.url, target.ca) != read_note(path, "id"):
+        raise tw.NotFound(
+            f"{target.url} does not serve the store in {path}; on the service's host, name its "
+            "directory with --dir"
+        )
+    found = read_note(path, "token")
+    if not found:
+        raise tw.NotFound(f"{path} has no token that this user can read; serve makes one")
+    if as_json:
+        output.print_json({"token": found})
+    else:
+        print(found)
+
+
+@on_target
+def check(target: Target, as_json: AsJson = False) -> None:
+    """The store may be in use meanwhile. The exit status is 1 if data has been lost."""
+    with output.working("checking"):
+        if target.url:
+            with target.service() as service:
+                report = service.json("POST", "/v1/check", timeout=_CHECK_SECONDS)
+        else:
+            from tensorwell_core.store import checking
+
+            with target.site() as site:
+                report = asdict(checking.check(site))
+    if as_json:
+        output.print_json(report)
+    else:
+        for verdict in ("repaired", "damaged"):
+            for sentence in report[verdict]:
+                print(f"{verdict}: {output.printable(sentence)}")
+        counts = ", ".join(counted(report[f"{n}s"], n) for n in ("tensor", "group", "storage"))
+        verdict = "data has been lost" if report["damaged"] else "no damage"
+        print(f"checked {counts}: {verdict}, {format_size(report['reclaimed_bytes'])} reclaimed")
+    if report["damaged"]:
+        raise typer.Exit(1)
+
+
+@on_target
+def nodes(target: Target, as_json: AsJson = False) -> None:
+    """Any node can be asked. A star marks the one that was."""
+    if not target.url:
+        raise Misuse("only a service knows its cluster: give --url, or set TENSORWELL_URL")
+    with target.service() as service:
+        members = service.json("GET", "/v1/nodes")["items"]
+    if as_json:
+        output.print_json(members)
+        return
+    rows = [
+        (
+            str(node["id"]),
+            node["url"],
+            format_size(node["capacity"]),
+            format_size(node["free"]),
+            "*" if node["is_self"] else "",
+        )
+        for node in members
+    ]
+    output.print_table(("ID", "URL", "CAPACITY", "FREE", "SELF"), rows, right=("CAPACITY", "FREE"))
+
+
+def _served_store(url: str, ca: str | None) -> object:
+    from tensorwell._http.connection import Connection
+
+    with closing(Connection(url, _PROBE_SECONDS, ca)) as connection:
+        return connection.json("GET", "/healthz", seconds=0).get("store")
