@@ -33,6 +33,11 @@ class Storage:
     keeper: object = None
     """What keeps the storage alive: a pin on the host, a lease over HTTP."""
 
+    @property
+    def end(self) -> int:
+        """How long its file must be."""
+        return self.start + self.capacity if self.allocated and self.device.holds_data else 0
+
     def catch_up(self, newer: "Storage") -> None:
         self.capacity, self.allocated = newer.capacity, newer.allocated
         self.written, self.seed = newer.written, newer.seed
@@ -78,7 +83,10 @@ class Handle:
 
     def check_mutable(self) -> None:
         if self.storage.frozen:
-            raise Conflict("a group's members never change: clone the tensor, or put a new group")
+            raise Conflict(
+                "a member of a group, like a tensor of a cluster, never changes: clone it, or put "
+                "a new version"
+            )
 
     def check_readable(self) -> None:
         if not self.storage.device.holds_data:

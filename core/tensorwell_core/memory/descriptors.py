@@ -1,25 +1,52 @@
-"""Descriptors that carry a lock. A forked child closes its copies, or the lock would outlive us."""
+"""Open files that carry a lock, and so must not outlive their use.
 
+Note [Interrupts]
+    Ctrl-C can raise on entry to any Python function and after any call, which includes the
+    `__exit__` or `__del__` that was about to let go of a lock. So files and mappings belong to
+    objects whose clean-up runs no Python code, and the engine clears the frames of an
+    interrupted call, which drops them even if the traceback is kept.
+"""
+
+import errno
 import os
+import threading
+from functools import partial
+from io import FileIO
+from weakref import ref
 
-_open: set[int] = set()
+from tensorwell_core.errors import OutOfMemory
+
+_private = partial(os.open, mode=0o600)
+_files: set[ref[FileIO]] = set()
+_opening = threading.RLock()
 
 
-def open_file(path: str, flags: int = os.O_RDWR, mode: int = 0o600) -> int:
-    fd = os.open(path, flags, mode)
-    _open.add(fd)
-    return fd
+def open_file(path: str, *, create: bool = False) -> FileIO:
+    """A forked child closes its copy, or our locks would last as long as the child."""
+    try:
+        with _opening:
+            file = FileIO(path, "x+", opener=_private) if create else FileIO(path, "r+")
+            _files.add(ref(file, _files.discard))
+    except OSError as error:
+        check_exhaustion(error)
+        raise
+    return file
 
 
-def close(fd: int) -> None:
-    if fd in _open:
-        _open.remove(fd)
-        os.close(fd)
+def check_exhaustion(error: OSError) -> None:
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        raise OutOfMemory(
+            "this process cannot open another file: close some, or raise `ulimit -n`"
+        ) from None
 
 
 def _close_inherited() -> None:
-    while _open:
-        os.close(_open.pop())
+    _opening.release()
+    for reference in list(_files):
+        if file := reference():
+            file.close()
 
 
-os.register_at_fork(after_in_child=_close_inherited)
+os.register_at_fork(
+    before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_close_inherited
+)

@@ -9,10 +9,12 @@ import os
 import re
 from collections.abc import Iterator
 from functools import cache, lru_cache
+from io import FileIO
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from tensorwell_core.limits import MAX_INT64, GiB, KiB, MiB
+from tensorwell_core.memory import descriptors
 
 _PROC = "/proc"
 _CATALOG_BYTES = 5 * MiB
@@ -33,7 +35,7 @@ class Room(NamedTuple):
 
 def filesystem_room(directory: str | os.PathLike[str]) -> Room:
     stats = os.statvfs(directory)
-    remedy = _RAISE_TMPFS if _is_tmpfs(os.fspath(directory)) else _RAISE_DISK
+    remedy = _RAISE_TMPFS if is_tmpfs(os.fspath(directory)) else _RAISE_DISK
     if not stats.f_blocks:  # ramfs, or a tmpfs mounted with size=0: only memory bounds it
         return Room(MAX_INT64, MAX_INT64, remedy)
     return Room(stats.f_blocks * stats.f_frsize, stats.f_bavail * stats.f_frsize, remedy)
@@ -157,7 +159,7 @@ def _version_1(lineage: list[Path]) -> Iterator[_Cgroup]:
 
 
 @lru_cache(maxsize=64)
-def _is_tmpfs(directory: str) -> bool:
+def is_tmpfs(directory: str) -> bool:
     number = os.stat(directory).st_dev
     device = f"{os.major(number)}:{os.minor(number)}"
     return any(mount.device == device and mount.kind == "tmpfs" for mount in _mounts(_PROC))
@@ -177,12 +179,13 @@ def _unescape(path: str) -> str:
 
 
 def _read(path: str) -> bytes:
-    """A small kernel file, without the cost of a file object."""
-    descriptor = os.open(path, os.O_RDONLY)
+    """A small kernel file, in one read."""
     try:
-        return os.read(descriptor, 16 * KiB)
-    finally:
-        os.close(descriptor)
+        with FileIO(path) as file:
+            return file.read(16 * KiB)
+    except OSError as error:
+        descriptors.check_exhaustion(error)
+        raise
 
 
 def _field(text: bytes, label: bytes) -> int:

@@ -6,15 +6,17 @@ import mmap
 import os
 import platform
 from ctypes import c_int, c_long, c_size_t, c_void_p
+from functools import partial
+from itertools import starmap
+from operator import attrgetter
 
 from tensorwell_core.errors import OutOfMemory
 
-PROT_NONE = 0
-MAP_FIXED = 0x10
-MAP_NORESERVE = 0x4000
 MADV_POPULATE_READ = 22
 MADV_COLLAPSE = 25
 
+_PROT_NONE, _READ_WRITE = 0, mmap.PROT_READ | mmap.PROT_WRITE
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _MAP_FAILED = c_void_p(-1).value
 _FUTEX_WAIT, _FUTEX_WAKE = 0, 1
 _SYS_FUTEX = {"x86_64": 202, "aarch64": 98, "riscv64": 98, "ppc64le": 221}[platform.machine()]
@@ -26,21 +28,39 @@ _libc.munmap.argtypes = (c_void_p, c_size_t)
 _libc.madvise.argtypes = (c_void_p, c_size_t, c_int)
 _libc.syscall.argtypes = (c_long, c_void_p, c_long, c_long, c_void_p)
 
-unmap = _libc.munmap
 advise = _libc.madvise
 
 
-def map_pages(
-    length: int,
-    flags: int,
-    fd: int = -1,
-    offset: int = 0,
-    address: int | None = None,
-    protection: int = mmap.PROT_READ | mmap.PROT_WRITE,
-) -> int:
-    mapped: int = _libc.mmap(address, length, protection, flags | MAP_NORESERVE, fd, offset)
-    if mapped != _MAP_FAILED:
-        return mapped
+class Mapping:
+    """Addresses that are unmapped when the last reference to this goes.
+
+    No Python code runs between `mmap` and noting its result, nor in `__del__`: see Note
+    [Interrupts].
+    """
+
+    __slots__ = ("_unmap",)
+    __del__ = property(attrgetter("_unmap"))
+
+    def _map(
+        self, length: int, flags: int, fd: int, offset: int, protection: int = _READ_WRITE
+    ) -> int:
+        address = c_void_p(_MAP_FAILED)
+        self._unmap = partial(_libc.munmap, address, length)
+        arguments = (None, length, protection, flags | _MAP_NORESERVE, fd, offset)
+        [address.value] = starmap(_libc.mmap, [arguments])
+        return _checked(address.value, length)
+
+    def _map_aligned(self, length: int, flags: int, fd: int, offset: int, unit: int) -> int:
+        """At an address that agrees with `offset` modulo `unit`."""
+        start = self._map(length + unit, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0, _PROT_NONE)
+        aligned = start + (offset - start) % unit
+        flags |= _MAP_FIXED | _MAP_NORESERVE
+        return _checked(_libc.mmap(aligned, length, _READ_WRITE, flags, fd, offset), length)
+
+
+def _checked(address: int | None, length: int) -> int:
+    if address and address != _MAP_FAILED:
+        return address
     code = ctypes.get_errno()
     if code == errno.ENOMEM:
         raise OutOfMemory(

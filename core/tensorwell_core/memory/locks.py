@@ -10,31 +10,42 @@ Note [Ordering reads and writes]
 
 import fcntl
 import hashlib
-import os
 import struct
 import time
 from collections.abc import Callable
 from fcntl import F_RDLCK, F_UNLCK, F_WRLCK
+from io import SEEK_END, FileIO
 from types import TracebackType
 from typing import Self
 
 from tensorwell_core.errors import Timeout
-from tensorwell_core.memory import descriptors
 
 _QUEUE, _GATE, _WRITER_WAITS, _DATA = range(4)
 _TO_THE_END = 0
 _flock_struct = struct.Struct("hhqqi4x")
 
 
+class Patience:
+    """The time that one wait may take. The kernel's own waits for a lock cannot time out."""
+
+    def __init__(self, seconds: float, what: str) -> None:
+        self._seconds, self._what = seconds, what
+        self._deadline = time.monotonic() + seconds
+        self._pause = 20e-6
+
+    def pause(self) -> None:
+        if time.monotonic() >= self._deadline:
+            raise timed_out(self._what, self._seconds)
+        time.sleep(self._pause)
+        self._pause = min(self._pause * 1.5, 1e-3)
+
+    def until(self, attempt: Callable[[], bool]) -> None:
+        while not attempt():
+            self.pause()
+
+
 def poll(attempt: Callable[[], bool], seconds: float, what: str) -> None:
-    """Repeat `attempt` until it succeeds. The kernel's own waits for a lock cannot time out."""
-    deadline = time.monotonic() + seconds
-    pause = 20e-6
-    while not attempt():
-        if time.monotonic() >= deadline:
-            raise timed_out(what, seconds)
-        time.sleep(pause)
-        pause = min(pause * 1.5, 1e-3)
+    Patience(seconds, what).until(attempt)
 
 
 def timed_out(what: str, seconds: float) -> Timeout:
@@ -60,11 +71,10 @@ def flock(fd: int, mode: int, seconds: float, what: str) -> None:
 class RangeLock:
     """Byte-range locks on a descriptor that is never mapped: a mapping would keep them alive."""
 
-    __slots__ = ("_pid", "fd")
+    __slots__ = ("_file",)
 
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
-        self._pid = os.getpid()
+    def __init__(self, file: FileIO) -> None:
+        self._file = file
 
     def __enter__(self) -> Self:
         return self
@@ -75,14 +85,14 @@ class RangeLock:
         self.release()
 
     def release(self) -> None:
-        if self.fd >= 0 and self._pid == os.getpid():
-            self._set(F_UNLCK, 0, _TO_THE_END)  # a child between fork and exec has a copy
-            descriptors.close(self.fd)
-        self.fd = -1
+        if not self._file.closed:
+            with self._file:
+                self._set(F_UNLCK, 0, _TO_THE_END)  # a child between fork and exec has a copy
 
     def _set(self, mode: int, start: int, length: int = 1) -> bool:
+        request = _flock_struct.pack(mode, 0, start, length, 0)
         try:
-            fcntl.fcntl(self.fd, fcntl.F_OFD_SETLK, _flock_struct.pack(mode, 0, start, length, 0))
+            fcntl.fcntl(self._file.fileno(), fcntl.F_OFD_SETLK, request)
         except BlockingIOError:
             return False
         return True
@@ -93,13 +103,15 @@ class StorageLock(RangeLock):
 
     __slots__ = ()
 
+    def file_size(self) -> int:
+        return self._file.seek(0, SEEK_END)
+
     def enter_gate(self, seconds: float, *, write: bool) -> None:
         mode = F_WRLCK if write else F_RDLCK
         if not self._set(mode, _QUEUE, 2):
-            deadline = time.monotonic() + seconds
-            poll(lambda: self._set(F_WRLCK, _QUEUE), seconds, "the tensor")
-            left = max(round(deadline - time.monotonic(), 1), 0)
-            poll(lambda: self._set(mode, _GATE), left, "the tensor")
+            patience = Patience(seconds, "the tensor")
+            patience.until(lambda: self._set(F_WRLCK, _QUEUE))
+            patience.until(lambda: self._set(mode, _GATE))
         self._set(F_UNLCK, _QUEUE)
 
     def read_up_to(self, end: int) -> None:
@@ -116,7 +128,7 @@ class StorageLock(RangeLock):
 
     def writer_waits(self) -> bool:
         question = _flock_struct.pack(F_RDLCK, 0, _WRITER_WAITS, 1, 0)
-        mode: int = _flock_struct.unpack(fcntl.fcntl(self.fd, fcntl.F_OFD_GETLK, question))[0]
+        mode: int = _flock_struct.unpack(fcntl.fcntl(self._file, fcntl.F_OFD_GETLK, question))[0]
         return mode != F_UNLCK
 
 

@@ -13,8 +13,10 @@ from tensorwell_core.memory import host, libc
 from tensorwell_core.memory.region import HUGE_PAGE, Region
 from tensorwell_core.sizes import format_size
 
-# Others allocate meanwhile, so a long reservation asks again after each step.
+# Others allocate meanwhile, so a long reservation asks again after each step, and takes only a
+# share of what is left in one.
 _STEP = 64 * MiB
+_STEPS_IN_FREE_MEMORY = 16
 _HUGE_PAGES_PER_TASK = 2
 
 
@@ -63,15 +65,17 @@ class Memory:
     def __init__(self, directory: str) -> None:
         self._directory = directory
         self._unchecked = MiB
+        self._step = HUGE_PAGE
 
     def expect(self, nbytes: int) -> None:
         """Refuse what would wake the OOM killer: past a cgroup's limit, tmpfs reports no error."""
-        self._unchecked += nbytes
+        self._unchecked += nbytes + PAGESIZE  # its inode and its rows take memory too
         if self._unchecked >= MiB:
             room = host.memory_room()
             if nbytes > room.free:
                 raise out_of_memory(nbytes, room.free, room.remedy)
             self._unchecked = 0
+            self._step = min(round_up(room.free // _STEPS_IN_FREE_MEMORY + 1, HUGE_PAGE), _STEP)
 
     def reserve(self, fd: int, region: Region, start: int, end: int) -> None:
         """Extend the file from `start` to `end` bytes, with huge pages where the kernel agrees."""
@@ -79,8 +83,8 @@ class Memory:
             raise filesystem_full(self._directory, end - start)
         with reporting_full(self._directory, end - start):
             while start < end:
-                stop = min(end, round_up(start + 1, _STEP))
                 self.expect(end - start)
+                stop = min(end, start - start % HUGE_PAGE + self._step)
                 os.ftruncate(fd, stop)
                 _collapse(fd, region, range(round_up(start, HUGE_PAGE), stop, HUGE_PAGE), stop)
                 os.posix_fallocate(fd, start, stop - start)

@@ -9,8 +9,7 @@ Note [Pins]
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from io import FileIO
 from mmap import PAGESIZE
 from weakref import WeakSet
 
@@ -71,19 +70,11 @@ class Pin:
         address: int = array.__array_interface__["data"][0]
         return any(address in region for region in (*self._regions, *(self._copies or ())))
 
-    def open(self) -> int:
+    def open(self) -> FileIO:
         try:
             return descriptors.open_file(self.path)
         except FileNotFoundError:
             raise damaged() from None
-
-    @contextmanager
-    def opened(self) -> Iterator[int]:
-        fd = self.open()
-        try:
-            yield fd
-        finally:
-            descriptors.close(fd)
 
     def _copy(self, length: int, offset: int) -> Region:
         region = self._map(length, shared=False, offset=offset)
@@ -93,8 +84,8 @@ class Pin:
         return region
 
     def _map(self, length: int, *, shared: bool, offset: int = 0) -> Region:
-        with self.opened() as fd:
-            return Region(fd, length, shared=shared, offset=offset)
+        with self.open() as file:
+            return Region(file.fileno(), length, shared=shared, offset=offset)
 
 
 def file_size(fd: int) -> int:

@@ -4,6 +4,7 @@ import fcntl
 import os
 import traceback
 from collections.abc import Callable
+from io import FileIO
 from typing import ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
@@ -17,6 +18,7 @@ from tensorwell_core.memory import descriptors, host, locks, pages
 from tensorwell_core.memory.pin import Pin, file_size
 from tensorwell_core.memory.region import HUGE_PAGE
 from tensorwell_core.store.catalog import Catalog
+from tensorwell_core.store.directory import removed
 from tensorwell_core.store.disk import Disk
 from tensorwell_core.store.pins import Pins, pin_of
 from tensorwell_core.store.reclaimer import POOL_MIN_BYTES, Reclaimer
@@ -38,6 +40,7 @@ class Allocator:
         pins: Pins,
         reclaimer: Reclaimer,
         disk: Disk,
+        remind: Callable[[], None],
         make_room: Callable[[], None],
         shed_cache: Callable[[], bool],
     ) -> None:
@@ -45,6 +48,7 @@ class Allocator:
         self._pins = pins
         self._reclaimer = reclaimer
         self._disk = disk
+        self._remind = remind
         self._make_room = make_room
         self._shed_cache = shed_cache
         self._memory = pages.Memory(catalog.directory.path)
@@ -65,7 +69,7 @@ class Allocator:
                     self._disk.flush(handle)
                 self._catalog.write(self._publish, handle, publish)
         except BaseException as error:
-            _abandon(handle, error)
+            self._abandon(handle, error)
             raise
         return handle
 
@@ -99,7 +103,7 @@ class Allocator:
         try:
             self._back(handle, 0, size)
         except BaseException as error:
-            _abandon(handle, error)
+            self._abandon(handle, error)
             raise
         return handle, not recycled
 
@@ -112,28 +116,25 @@ class Allocator:
         file = self._disk.new_file(plan.label) if plan.device is DISK else None
         storage_id = catalog.board.next_number()
         path = self._pins.path(storage_id, file)
-        fd = None
-        if size >= POOL_MIN_BYTES and file is None:
-            fd = self._reclaimer.recycle(size, path)
-        recycled = fd is not None
+        may_recycle = size >= POOL_MIN_BYTES and file is None
+        recycled = self._reclaimer.recycle(size, path) if may_recycle else None
         try:
-            if file is None:
-                self._charge(size)
-            if fd is None:
-                fd = descriptors.open_file(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
-                catalog.effects.created.append(path)
-                catalog.directory.share(fd)
-            locks.flock(fd, fcntl.LOCK_SH, catalog.lock_timeout, "a new storage")
-            if data:
-                pages.write(fd, data)
-            pin = Pin(path, fd, size, shared=data is None)
+            with recycled or self._create_file(path) as opened:
+                if file is None:
+                    self._charge(size)
+                fd = opened.fileno()
+                if not recycled:
+                    catalog.share(fd)
+                locks.flock(fd, fcntl.LOCK_SH, catalog.lock_timeout, "a new storage")
+                if data:
+                    pages.write(fd, data)
+                pin = Pin(path, fd, size, shared=data is None)
+        except FileNotFoundError:
+            raise removed() from None
         except OSError as error:
             if pages.is_full(error):
                 raise pages.filesystem_full(os.path.dirname(path), size) from None
             raise
-        finally:
-            if fd is not None:
-                descriptors.close(fd)
         storage = Storage(
             storage_id,
             plan.device,
@@ -148,8 +149,13 @@ class Allocator:
             pin,
         )
         insert_storage(catalog, storage, layout, size, names, deterministic=plan.deterministic)
-        self._pins.live[storage_id] = pin
-        return Handle(storage, layout), recycled
+        self._pins.remember(storage_id, pin)
+        return Handle(storage, layout), recycled is not None
+
+    def _create_file(self, path: str) -> FileIO:
+        file = descriptors.open_file(path, create=True)
+        self._catalog.effects.created.append(path)
+        return file
 
     def _charge(self, size: int) -> None:
         catalog = self._catalog
@@ -159,14 +165,13 @@ class Allocator:
             tightest = min(rooms, key=lambda room: room.total)
             remedy = f"the capacity (--capacity) and, where that is too small, {tightest.remedy}"
             raise pages.out_of_memory(size, free, remedy)
-        if size and catalog.board.ballast_spent:
-            with pages.reporting_full(catalog.directory.path, size):
-                catalog.restore_ballast()
+        catalog.keep_ballast()
         catalog.effects.charged += size
 
     def _back(self, handle: Handle, backed: int, size: int) -> int:
         """Reserve every page from `backed` to `size`, or none. Returns the file's old length."""
-        with pin_of(handle).opened() as fd:
+        with pin_of(handle).open() as file:
+            fd = file.fileno()
             before = file_size(fd)
             try:
                 if before > size:
@@ -205,6 +210,12 @@ class Allocator:
         add_name(self._catalog, handle.storage.id)
         publish(handle)
 
+    def _abandon(self, handle: Handle, error: BaseException) -> None:
+        """Let go now, or whoever keeps the exception keeps the memory through its frames."""
+        handle.storage.keeper = None
+        traceback.clear_frames(error.__traceback__)
+        self._remind()
+
 
 def is_small(nbytes: int, device: Device) -> bool:
     """Whether a storage is made in one transaction, from contents that are prepared beforehand."""
@@ -216,8 +227,8 @@ def _write(handle: Handle, header: bytes, contents: Contents, *, zeroed: bool) -
     if header:
         pin.writable(0, start)[:] = np.frombuffer(header, np.uint8)
     if isinstance(contents, memoryview) and nbytes < HUGE_PAGE:
-        with pin.opened() as fd:  # for ordinary pages, this beats mapping them
-            pages.write(fd, contents, start)
+        with pin.open() as file:  # for ordinary pages, this beats mapping them
+            pages.write(file.fileno(), contents, start)
         return
     if handle.storage.device is SHM and nbytes % HUGE_PAGE:
         pin.region(nbytes).prefault(nbytes - nbytes % HUGE_PAGE, nbytes)
@@ -226,9 +237,3 @@ def _write(handle: Handle, header: bytes, contents: Contents, *, zeroed: bool) -
         copying.copy(memory, np.frombuffer(contents, np.uint8))
     else:
         contents(memory, zeroed)
-
-
-def _abandon(handle: Handle, error: BaseException) -> None:
-    """Let go now, or whoever keeps the exception keeps the memory through its frames."""
-    handle.storage.keeper = None
-    traceback.clear_frames(error.__traceback__)

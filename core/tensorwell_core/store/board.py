@@ -2,10 +2,11 @@
 
 import ctypes
 import os
+import time
 from mmap import PAGESIZE
 from typing import Self
 
-from tensorwell_core.memory import libc
+from tensorwell_core.memory import descriptors, libc
 from tensorwell_core.memory.region import Region
 from tensorwell_core.store.directory import Directory
 
@@ -22,6 +23,10 @@ class Board(ctypes.Structure):
     disk_adopted: int
     clustered: int
     """Whether its service last started as a node of a cluster."""
+    awaited_until: float
+    """Any waiter moves this ahead. Past it, a commit saves the system call that wakes them."""
+    group_changes: int
+    """Tells processes that have the store open to read its rights again."""
 
     _fields_ = (
         ("sequence", ctypes.c_uint32),
@@ -31,15 +36,16 @@ class Board(ctypes.Structure):
         ("capacity", ctypes.c_int64),
         ("disk_adopted", ctypes.c_int64),
         ("clustered", ctypes.c_int64),
+        ("awaited_until", ctypes.c_double),
+        ("group_changes", ctypes.c_int64),
     )
 
     @classmethod
     def of(cls, directory: Directory) -> Self:
-        fd = os.open(directory.make_file("board", bytes(PAGESIZE)), os.O_RDWR)
-        try:
-            return cls.from_buffer(Region(fd, PAGESIZE, shared=True).bytes(0, 64, writable=True))  # type: ignore[arg-type]
-        finally:
-            os.close(fd)
+        with descriptors.open_file(directory.make_file("board")) as file:
+            os.posix_fallocate(file.fileno(), 0, PAGESIZE)
+            page = Region(file.fileno(), PAGESIZE, shared=True).bytes(0, PAGESIZE, writable=True)
+        return cls.from_buffer(page.data)
 
     def next_number(self) -> int:
         self.counter += 1
@@ -50,8 +56,10 @@ class Board(ctypes.Structure):
         return self.sequence == sequence and not sequence & 1
 
     def wake(self) -> None:
-        libc.futex_wake(ctypes.addressof(self))
+        if time.time() < self.awaited_until:
+            libc.futex_wake(ctypes.addressof(self))
 
     def sleep(self, sequence: int, seconds: float) -> None:
         """Until a transaction ends. A writer may die before it wakes us, hence the second."""
+        self.awaited_until = time.time() + 2.0
         libc.futex_wait(ctypes.addressof(self), sequence, min(seconds, 1.0))

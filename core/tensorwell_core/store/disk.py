@@ -1,46 +1,41 @@
-"""The disk device's directory, which outlives the store.
+"""The disk device, whose directory outlives the store.
 
-Each storage is a safetensors file there, and each name a small JSON record under `names/`. The
-catalog notes which records are behind, and `settle` writes them outside the catalog's lock, since
-syncing is slow. Whoever comes next finishes what a killed process left. A new store adopts the
-records that it finds.
+The catalog notes which of the directory's records are behind, and `settle` writes them outside the
+catalog's lock, since syncing is slow. Whoever comes next finishes what a killed process left. A new
+store adopts the records that it finds.
 """
 
-import fcntl
-import hashlib
-import json
 import os
-import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from tensorwell_core import documents
-from tensorwell_core.errors import Conflict, InvalidArgument, TensorwellError
+from tensorwell_core.errors import (
+    AlreadyExists,
+    Conflict,
+    InvalidArgument,
+    TensorwellError,
+    Unavailable,
+)
 from tensorwell_core.handle import GroupHandle, Handle
-from tensorwell_core.limits import MiB
-from tensorwell_core.memory import descriptors, locks, pages
+from tensorwell_core.memory import locks, pages
 from tensorwell_core.names import Binding
 from tensorwell_core.store import tables
 from tensorwell_core.store.catalog import Catalog
-from tensorwell_core.store.directory import Directory, StrPath
+from tensorwell_core.store.directory import Directory, read_note
+from tensorwell_core.store.disk_records import FORMAT, Record, Records
 from tensorwell_core.store.namespace import Namespace
 from tensorwell_core.store.pins import pin_of
 from tensorwell_core.store.schema import SELECT_UNNAMED, to_handle
 
-FORMAT_VERSION = 1
-
-_OUR_FILE = re.compile(r"[\w.-]+\.tw-[0-9a-f]{16}\.safetensors")
-# Space set aside so that a tensor that fitted can also be named.
-_BALLAST_BYTES = MiB
+_ON_DISK = "FROM storages WHERE file IS NOT NULL"
 
 
 class Disk:
     def __init__(self, catalog: Catalog, namespace: Namespace) -> None:
         self._catalog = catalog
         self._namespace = namespace
-        self._root = Path(catalog.directory / "disk")  # a link, so that every process finds it
-        self._records = self._root / "names"
+        self._link = Path(catalog.directory / "disk")  # so that every process finds it
+        self._records = Records(Directory(str(self._link), catalog.directory.rights))
         catalog.recoveries.append(self.remove_strays)
 
     @property
@@ -49,13 +44,19 @@ class Disk:
 
     @property
     def is_reachable(self) -> bool:
-        return not self.is_used or self._records.is_dir()
+        return not self.is_used or self._records.exist()
 
-    def use(self, path: StrPath) -> None:
-        directory = Directory(os.path.realpath(os.path.expanduser(path)))
-        directory.make_folder("names")
-        if not (self.is_used and self._root.exists() and self._root.samefile(directory.path)):
-            self._catalog.write(self._adopt, directory)
+    def use(self, path: str) -> None:
+        rights = self._catalog.directory.rights
+        with pages.reporting_full(path, 0):
+            directory = Directory.prepare(path, FORMAT, rights.group, rights)
+            Records(directory).create()
+            if not (self.is_used and _leads_to(self._link, directory)):
+                self._catalog.write(self._adopt, directory)
+
+    def open_to(self, group: int) -> None:
+        if self._records.exist():
+            self._records.open_to(group)
 
     def new_file(self, label: str) -> str:
         if not self.is_used:
@@ -64,149 +65,147 @@ class Disk:
             )
         if not self.is_reachable:
             raise TensorwellError("the disk directory is missing: is it mounted at the same path?")
-        with pages.reporting_full(str(self._root), _BALLAST_BYTES):
-            Directory(str(self._root)).make_file(".ballast", bytes(_BALLAST_BYTES))
-        readable = re.sub(r"[^A-Za-z0-9_.-]", "_", label)[:120].lstrip(".-") or "tensor"
-        return f"{readable}.tw-{os.urandom(8).hex()}.safetensors"
+        return self._records.new_file(label)
 
     def flush(self, handle: Handle) -> None:
-        with pin_of(handle).opened() as fd, pages.reporting_full(str(self._root), 0):
-            os.fsync(fd)  # this also writes the pages that were changed through mappings
+        with pin_of(handle).open() as file, pages.reporting_full(str(self._link), 0):
+            os.fsync(file)  # this also writes the pages that were changed through mappings
 
-    def settle(self) -> bool:
-        """Make the records durable and equal to the catalog. Says whether any were behind."""
-        if not (self.is_used and self._catalog.rows("SELECT 1 FROM unsettled LIMIT 1")):
+    def is_behind(self, name: str | None = None) -> bool:
+        sql = "SELECT 1 FROM unsettled WHERE name = ifnull(?, name) LIMIT 1"
+        return self.is_used and bool(self._catalog.rows(sql, (name,)))
+
+    def settle(self, name: str | None = None) -> bool:
+        """Make the records durable and equal to the catalog, if that of `name`, or any, is behind.
+
+        A process that does not see the directory leaves this to one that does.
+        """
+        if not (self.is_behind(name) and self.is_reachable):
             return False
-        with locks.KeyLock(descriptors.open_file(self._catalog.directory / "claims")) as lock:
-            locks.poll(lambda: lock.try_acquire("disk"), self._catalog.lock_timeout, "the disk")
-            changes = self._catalog.rows("SELECT change, name FROM unsettled ORDER BY change")
-            for name in {name for _, name in changes}:
-                self._write_record(name)
-            _sync(self._records)
-            if changes:
-                sql = "DELETE FROM unsettled WHERE change <= ?"
-                self._catalog.write(self._catalog.rows, sql, (changes[-1][0],))
+        catalog = self._catalog
+        with locks.KeyLock(catalog.open_file("claims")) as lock:
+            locks.poll(lambda: lock.try_acquire("disk"), catalog.lock_timeout, "the disk")
+            changes = catalog.rows("SELECT name, max(change) FROM unsettled GROUP BY name")
+            failures = self._write_records([change[0] for change in changes])
+            done = [change for change in changes if change[0] not in failures]
+            sql = "DELETE FROM unsettled WHERE name = ? AND change <= ?"
+            catalog.write(catalog.execute_many, sql, done)
+        for failed, cause in failures.items():
+            if name in (None, failed):
+                raise Unavailable(
+                    f"{failed!r} has changed, but will not outlast a reboot until the disk "
+                    f"directory takes its record: {cause}"
+                )
         return True
 
+    def unsettle_faulty_records(self) -> list[str]:
+        """Inside a transaction: the names whose record was removed or changed from outside."""
+        if not self._records.exist():
+            return []
+        sql = """SELECT name, id, file FROM names JOIN storages ON id = storage
+                 WHERE file IS NOT NULL AND role != 'member'
+                 AND name NOT IN (SELECT name FROM unsettled)"""
+        faulty = []
+        for name, storage_id, file in self._catalog.rows(sql):
+            record = self._records.find(name)
+            if record is None or record.storage.storage.file != file:
+                tables.unsettle(self._catalog, name, storage_id)
+                faulty.append(name)
+        return faulty
+
     def remove_strays(self) -> int:
-        """Remove files of ours that no row, record or process has."""
         if not (self.is_used and self.is_reachable):
             return 0
-        rows = self._catalog.rows("SELECT file FROM storages WHERE file IS NOT NULL")
-        strays = set(filter(_OUR_FILE.fullmatch, os.listdir(self._root))) - {f for (f,) in rows}
-        if strays:
-            strays -= {record["storage"]["file"] for record in self._read_records()}
-        return sum(_remove_unpinned(self._root / name) for name in strays)
+        files = {file for (file,) in self._catalog.rows(f"SELECT file {_ON_DISK}")}
+        return self._records.remove_strays(files)
 
-    def _write_record(self, name: str) -> None:
-        path = self._records / f"{hashlib.sha256(name.encode()).hexdigest()}.json"
-        record = self._describe(name)
-        if record is None:
-            path.unlink(missing_ok=True)
-            return
-        _sync(self._root / record["storage"]["file"])
-        _sync(self._root)
+    def _write_records(self, names: list[str]) -> dict[str, str | None]:
+        """Returns why some failed. Removals come first: they free space and clear the way."""
+        records = {name: self._describe(name) for name in names}
+        failures = {}
+        for name in sorted(records, key=lambda name: records[name] is not None):
+            try:
+                if record := records[name]:
+                    self._records.write(name, record)
+                else:
+                    self._records.remove(name)
+            except OSError as error:
+                failures[name] = error.strerror
         try:
-            self._replace(path, json.dumps(record))
+            self._records.sync()
         except OSError as error:
-            if not pages.is_full(error):
-                raise
-            (self._root / ".ballast").unlink(missing_ok=True)
-            with pages.reporting_full(str(self._root), _BALLAST_BYTES):
-                self._replace(path, json.dumps(record))
+            return dict.fromkeys(names, error.strerror)
+        return failures
 
-    def _replace(self, path: Path, text: str) -> None:
-        draft = self._records / "draft"
-        draft.unlink(missing_ok=True)
-        draft.write_text(text, encoding="utf-8")
-        self._catalog.directory.share(str(draft))
-        _sync(draft)
-        draft.replace(path)
-
-    def _describe(self, name: str) -> dict[str, Any] | None:
+    def _describe(self, name: str) -> Record | None:
         while (handle := self._namespace.find(name)) and handle.storage.file is not None:
             rows = self._catalog.rows(SELECT_UNNAMED + "WHERE id = ?", (handle.storage.id,))
-            group = tables.select_group(self._catalog, handle) if handle.role == "group" else None
-            if not rows or (handle.role == "group" and group is None):
-                continue  # replaced meanwhile
-            entry = documents.of_group(group) if group else documents.of_handle(handle)
-            storage = documents.of_handle(to_handle(rows[0]))
-            return {"format": FORMAT_VERSION, "storage": storage, "entry": entry}
+            entry = tables.select_group(self._catalog, handle) if handle.role == "group" else handle
+            if rows and entry:  # or else it was replaced meanwhile
+                return Record(to_handle(rows[0]), entry)
         return None
-
-    def _read_records(self) -> list[dict[str, Any]]:
-        records = []
-        for path in self._records.glob("*.json"):
-            try:
-                record = json.loads(path.read_bytes())
-            except FileNotFoundError:
-                continue
-            except ValueError as error:
-                raise TensorwellError(
-                    f"names/{path.name} in the disk directory is damaged"
-                ) from error
-            if record["format"] != FORMAT_VERSION:
-                raise TensorwellError("a newer Tensorwell wrote this disk directory: upgrade")
-            records.append(record)
-        return records
 
     def _adopt(self, directory: Directory) -> None:
         catalog = self._catalog
-        if catalog.rows("SELECT 1 FROM storages WHERE file IS NOT NULL LIMIT 1"):
-            if self._root.exists() and self._root.samefile(directory.path):
+        if catalog.rows(f"SELECT 1 {_ON_DISK} LIMIT 1"):
+            if _leads_to(self._link, directory):
                 catalog.board.disk_adopted = True  # its adopter was killed, or has just finished
                 return
-            raise Conflict("this store has tensors in another disk directory; delete them first")
-        catalog.board.disk_adopted = False
-        self._root.unlink(missing_ok=True)
-        self._root.symlink_to(directory.path)
-        records = self._read_records()
-        versions = [record["entry"]["version"] for record in records]
-        catalog.board.counter = max([catalog.board.counter, *versions])
-        ids: dict[str, int] = {}
-        for record in records:
-            root = documents.to_handle(record["storage"])
-            file = record["storage"]["file"]
-            if file not in ids:
-                ids[file] = root.storage.id = catalog.board.next_number()
-                size = root.storage.start + root.storage.capacity
-                tables.insert_storage(
-                    catalog, root.storage, root.layout, size, 0, deterministic=True
+            if self._records.exist() or catalog.rows(f"SELECT 1 {_ON_DISK} AND names + holds"):
+                raise Conflict(
+                    "this store has tensors in another disk directory; delete them first"
                 )
-            self._adopt_name(record["entry"], ids[file])
+            catalog.rows(f"DELETE {_ON_DISK}")
+        self._take_over(directory)
+        records = list(self._records)
+        versions = [record.named.version for record in records]
+        catalog.board.counter = max([catalog.board.counter, *versions])
+        ids: dict[str | None, int] = {}
+        for record in records:
+            storage, layout = record.storage.storage, record.storage.layout
+            if storage.file not in ids:
+                ids[storage.file] = storage.id = catalog.board.next_number()
+                tables.insert_storage(catalog, storage, layout, storage.end, 0, deterministic=True)
+            self._adopt_name(record, ids[storage.file])
         catalog.rows("DELETE FROM unsettled")
         catalog.effects.on_commit.append(self._finish_adoption)
 
-    def _adopt_name(self, entry: dict[str, Any], storage_id: int) -> None:
-        found = documents.to_group(entry) if "members" in entry else documents.to_handle(entry)
-        handle = found.whole if isinstance(found, GroupHandle) else found
-        handle.storage.id = storage_id
+    def _take_over(self, directory: Directory) -> None:
+        """Two stores in one disk directory would remove each other's files."""
+        home = self._catalog.directory
+        names = directory.make_folder("names")
+        user = read_note(names.path, "store")
+        if user and user != home.path and _leads_to(Path(user, "disk"), directory):
+            raise Conflict(
+                f"the store in {os.path.dirname(user)} uses this disk directory: give each store "
+                "its own, or remove that store"
+            )
+        self._catalog.board.disk_adopted = False
+        self._link.unlink(missing_ok=True)
+        names.make_file("store", os.fsencode(home.path), replace=True)
+        self._link.symlink_to(directory.path)
+        if home.rights.group is not None:
+            with suppress(PermissionError):  # it is someone else's, who has let us in
+                self.open_to(home.rights.group)
+
+    def _adopt_name(self, record: Record, storage_id: int) -> None:
+        record.named.storage.id = storage_id
+        binding = Binding(str(record.named.name))
         tables.add_name(self._catalog, storage_id)
         try:
-            if isinstance(found, GroupHandle):
-                self._namespace.bind_group(Binding(entry["name"]), found)
+            if isinstance(record.entry, GroupHandle):
+                self._namespace.bind_group(binding, record.entry)
             else:
-                self._namespace.bind(Binding(entry["name"]), found)
-        except TensorwellError as error:
-            raise Conflict(f"the disk directory also has {entry['name']!r}: {error}") from error
+                self._namespace.bind(binding, record.entry)
+        except (AlreadyExists, Conflict, InvalidArgument) as error:
+            raise Conflict(f"the disk directory also has {binding.name!r}: {error}") from error
 
     def _finish_adoption(self) -> None:
         self._catalog.board.disk_adopted = True
         self.remove_strays()
 
 
-def _sync(path: Path) -> None:
-    with suppress(FileNotFoundError):
-        fd = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(fd)
-        finally:
-            os.close(fd)
-
-
-def _remove_unpinned(path: Path) -> bool:
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        if locks.try_flock(file.fileno(), fcntl.LOCK_EX):
-            path.unlink()
-            return True
+def _leads_to(link: Path, directory: Directory) -> bool:
+    with suppress(OSError):
+        return link.samefile(directory.path)
     return False

@@ -4,6 +4,7 @@ from types import TracebackType
 from typing import Self
 
 from tensorwell_core import arrays
+from tensorwell_core.binding import check_version
 from tensorwell_core.blueprint import fill_tail
 from tensorwell_core.dtypes import Array, DType
 from tensorwell_core.errors import Conflict, InvalidArgument, OutOfMemory
@@ -13,7 +14,6 @@ from tensorwell_core.memory import pages
 from tensorwell_core.memory.locks import StorageLock
 from tensorwell_core.memory.pin import damaged
 from tensorwell_core.memory.region import HUGE_PAGE
-from tensorwell_core.store.namespace import check_version
 from tensorwell_core.store.pins import pin_of
 from tensorwell_core.store.reading import check_readout
 from tensorwell_core.store.schema import SELECT_UNNAMED, encode_layout, encode_seed, to_handle
@@ -50,6 +50,8 @@ class Edit:
             self._lock.enter_gate(seconds, write=True)
             self._sequence = self._site.catalog.board.sequence
             self.current = look_again(self._site, self.handle)
+            if self._lock.file_size() < self.current.storage.end:
+                raise damaged(self.current.name)
             check_version(self.current.name, self.current.version, self._if_version)
             self._lock.write_from(self.current.layout.end if self._appending else 0, seconds)
         except BaseException:

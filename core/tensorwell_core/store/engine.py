@@ -1,6 +1,7 @@
 """The embedded backend: it runs operations on a site, and gives them the few steps they need."""
 
 import threading
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ import numpy as np
 
 from tensorwell_core import arrays, blueprint
 from tensorwell_core.backend import Access, Outcome, waited_in_vain
+from tensorwell_core.binding import Kind
 from tensorwell_core.blueprint import Blueprint, Contents
 from tensorwell_core.devices import DISK, SHM, Device
 from tensorwell_core.dtypes import Array
@@ -16,6 +18,7 @@ from tensorwell_core.errors import (
     Conflict,
     InvalidArgument,
     NotFound,
+    TensorwellError,
     Unauthorized,
     Unavailable,
 )
@@ -28,11 +31,10 @@ from tensorwell_core.operations import Operation, in_place
 from tensorwell_core.operations.fields import Earlier, Ref, Source, Template
 from tensorwell_core.rules.indexing import Index
 from tensorwell_core.sizes import parse_size
-from tensorwell_core.store import batches, directory, tables
+from tensorwell_core.store import access, batches, directory, disk_records, tables
 from tensorwell_core.store.allocator import Publisher, is_small
 from tensorwell_core.store.directory import StrPath
 from tensorwell_core.store.editing import Edit, look_again
-from tensorwell_core.store.namespace import Kind
 from tensorwell_core.store.pins import pin_of
 from tensorwell_core.store.reading import Snapshot, catch_up_storage
 from tensorwell_core.store.site import Site
@@ -57,14 +59,21 @@ class Engine:
         *,
         capacity: int | str | None = None,
         disk_dir: StrPath | None = None,
+        group: str | int | None = None,
         deterministic: bool = True,
         read_only: bool = False,
     ) -> "Engine":
+        """`group` opens the store to a Unix group, given by name or id, and it stays open."""
         limit = None if capacity is None else parse_size(capacity)
-        site = Site.open(directory.locate(path))
+        group_id = None if group is None else access.group_id(group)
+        if disk_dir:  # checked first, so that a refusal leaves no new store behind
+            disk_records.FORMAT.inspect(directory.locate(disk_dir), group_id)
+        site = Site.open(directory.locate(path), group_id)
         try:
+            if group_id is not None:
+                site.open_to(group_id)
             if disk_dir:
-                site.disk.use(disk_dir)
+                site.disk.use(directory.locate(disk_dir))
                 site.remind_if_untidy()  # some of what it adopted may expire
             if limit is not None:
                 site.set_capacity(limit)
@@ -77,7 +86,11 @@ class Engine:
 
     def run(self, operation: Operation[T]) -> T:
         self._check_open()
-        return operation.run(self)
+        try:
+            return operation.run(self)
+        except BaseException as error:
+            _let_go(error)
+            raise
 
     def run_batch(
         self, operations: Iterable[Operation[Any]], request: str | None = None
@@ -86,12 +99,11 @@ class Engine:
         return batches.run(self, operations, request)
 
     def read(self, source: Handle | str, index: Index | None, out: Array | None) -> Array:
-        with self.snapshot(source, index) as snapshot:
-            destination = arrays.destination(snapshot.layout, out)
-            if out is not None and pin_of(snapshot.handle).aliases(out):
-                out[...] = snapshot.copy_to(arrays.private(snapshot.layout))
-                return out
-            return snapshot.copy_to(destination)
+        try:
+            return self._read(source, index, out)
+        except BaseException as error:
+            _let_go(error)
+            raise
 
     @contextmanager
     def reading(self, source: Handle | str) -> Iterator[Stream]:
@@ -261,13 +273,13 @@ class Engine:
             self.site.names.bind(binding, named)
 
         self.site.catalog.write(link)
-        self.site.settle()
+        self.site.settle(binding.name)
         return named
 
     def delete(self, name: str, kind: Kind, if_version: int | None) -> None:
         self._check_rights()
         self.site.catalog.write(self.site.names.delete, name, kind, if_version)
-        self.site.settle()
+        self.site.settle(name)
 
     def edit(
         self,
@@ -307,6 +319,14 @@ class Engine:
             with edit, self.snapshot(source) as snapshot:
                 yield snapshot.array
 
+    def _read(self, source: Handle | str, index: Index | None, out: Array | None) -> Array:
+        with self.snapshot(source, index) as snapshot:
+            destination = arrays.destination(snapshot.layout, out)
+            if out is not None and pin_of(snapshot.handle).aliases(out):
+                out[...] = snapshot.copy_to(arrays.private(snapshot.layout))
+                return out
+            return snapshot.copy_to(destination)
+
     def _allocate(
         self, plan: Blueprint, contents: Contents, binding: Binding | None, publish: Publisher
     ) -> Handle:
@@ -317,7 +337,7 @@ class Engine:
         if not is_small(plan.layout.end, plan.device):
             self.site.names.check(binding, "group" if plan.frozen else "tensor")
         handle = self.site.allocator.create(plan, contents, publish)
-        self.site.settle()
+        self.site.settle(binding.name)
         return handle
 
     def _check_open(self) -> None:
@@ -327,6 +347,12 @@ class Engine:
     def _check_rights(self) -> None:
         if self.read_only:
             raise Unauthorized("this token is read-only")
+
+
+def _let_go(error: BaseException) -> None:
+    """A shell keeps the last traceback, and its frames may hold a lock. See Note [Interrupts]."""
+    if not isinstance(error, TensorwellError):
+        traceback.clear_frames(error.__traceback__)
 
 
 def _are_apart(one: Layout, other: Layout) -> bool:

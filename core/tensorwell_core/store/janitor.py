@@ -2,12 +2,15 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable
-from contextlib import suppress
 
 from tensorwell_core.errors import OutOfMemory, TensorwellError, Timeout
 
 _PERIOD_SECONDS = 1.0
+# A round probes every temporary, so where there are thousands it comes less often.
+_LONGEST_PERIOD_SECONDS = 10.0
+_REST_PER_WORK = 20
 
 
 class Janitor:
@@ -21,12 +24,15 @@ class Janitor:
     def remind(self) -> None:
         self._reminded = True
         if self._pid != os.getpid():
-            self._pid, self._stop = os.getpid(), threading.Event()
-            thread = threading.Thread(
-                None, self._work, "tensorwell-janitor", (self._stop,), daemon=True
-            )
-            with suppress(RuntimeError):  # the interpreter is exiting
-                thread.start()
+            try:
+                self._pid, self._stop = os.getpid(), threading.Event()
+                threading.Thread(
+                    None, self._work, "tensorwell-janitor", (self._stop,), daemon=True
+                ).start()
+            except BaseException as error:
+                self._pid = None
+                if not isinstance(error, RuntimeError):  # no thread is to be had now
+                    raise
 
     def stop(self) -> None:
         if self._pid == os.getpid():
@@ -34,15 +40,19 @@ class Janitor:
         self._pid = None
 
     def _work(self, stop: threading.Event) -> None:
-        while not stop.wait(_PERIOD_SECONDS):
+        period = _PERIOD_SECONDS
+        while not stop.wait(period):
             self._reminded = False
+            started = time.thread_time()
             try:
                 needed = self._tidy()
             except (Timeout, OutOfMemory):
-                continue
+                needed = True
             except (TensorwellError, OSError):  # the directory is gone; the next call will say so
                 needed = False
-            if not needed:
+            rest = (time.thread_time() - started) * _REST_PER_WORK
+            period = min(max(rest, _PERIOD_SECONDS), _LONGEST_PERIOD_SECONDS)
+            if not (needed or stop.is_set()):
                 self._pid = None
                 if self._reminded:
                     self.remind()

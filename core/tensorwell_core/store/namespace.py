@@ -3,9 +3,18 @@
 import sys
 import time
 from collections.abc import Callable
-from typing import Literal
 
-from tensorwell_core.errors import AlreadyExists, Conflict, InvalidArgument, NotFound
+from tensorwell_core.binding import (
+    Kind,
+    check_binding,
+    check_version,
+    expect,
+    has_expired,
+    in_a_group,
+    in_the_way,
+    kind_of,
+)
+from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.handle import GroupHandle, Handle
 from tensorwell_core.names import CLUSTER_PREFIX, Binding, ancestors
 from tensorwell_core.store import tables
@@ -16,7 +25,7 @@ from tensorwell_core.store.reclaimer import SWEEP_LENGTH, Reclaimer
 from tensorwell_core.store.schema import SELECT_HANDLE, to_handle
 from tensorwell_core.store.tables import UNDER_PREFIX
 
-Kind = Literal["tensor", "group"]
+_MEMBERS_WITHIN_BALLAST = 200
 
 _SELECT_BY_NAME = SELECT_HANDLE + "WHERE name = ?"
 _EXPIRING = "FROM names WHERE expires IS NOT NULL AND role != 'member'"
@@ -42,18 +51,13 @@ class Namespace:
     def find(self, name: str) -> Handle | None:
         """What a name means now, be it a tensor or a group. The handle keeps nothing alive."""
         handle = self._row(name)
-        return None if handle is None or _has_expired(handle) else handle
+        return None if handle is None or has_expired(handle) else handle
 
     def describe(self, name: str, kind: Kind = "tensor") -> Handle:
         handle = self.find(name)
         if handle is None:
             self._check_local(name)
-            raise NotFound(f"no {kind} is named {name!r}")
-        if handle.role == "group" and kind == "tensor":
-            raise NotFound(f"{name!r} is a group, not a tensor: use the calls for groups")
-        if handle.role != "group" and kind == "group":
-            raise NotFound(f"{name!r} is a tensor, not a group")
-        return handle
+        return expect(handle, name, kind)
 
     def get(self, name: str, kind: Kind = "tensor", *, shared: bool = False) -> Handle:
         """`shared` says which mapping the caller will want first."""
@@ -85,8 +89,8 @@ class Namespace:
 
     def bind(self, binding: Binding, handle: Handle, key: str | None = None) -> None:
         """Give `handle` the name. Its storage's count of names includes this one already."""
-        kind: Kind = "group" if handle.role == "group" else "tensor"
-        for old in self._displaced(binding, kind):
+        self._catalog.keep_ballast()
+        for old in self._displaced(binding, kind_of(handle)):
             self._unbind(old)
         handle.name, handle.bound = binding.name, self._catalog.board.next_number()
         if binding.ttl is not None:
@@ -99,6 +103,9 @@ class Namespace:
     def bind_group(self, binding: Binding, group: GroupHandle) -> None:
         self.bind(binding, group.whole, group.key)
         tables.insert_members(self._catalog, group)
+        if len(group.members) > _MEMBERS_WITHIN_BALLAST:
+            self._catalog.board.ballast_spent = True
+            self._catalog.keep_ballast()
 
     def delete(self, name: str, kind: Kind, if_version: int | None) -> None:
         handle = self.describe(name, kind)
@@ -108,10 +115,12 @@ class Namespace:
 
     def _unbind(self, handle: Handle) -> None:
         if handle.role == "member":
-            raise _immutable(handle.name)
+            raise in_a_group(handle.name)
         self._catalog.rows("DELETE FROM names WHERE name = ?", (handle.name,))
         if handle.role == "group":
             self._catalog.rows(f"DELETE FROM names WHERE {UNDER_PREFIX}", (handle.name,))
+            if self._catalog.rows("SELECT changes()")[0][0] > _MEMBERS_WITHIN_BALLAST:
+                self._catalog.board.ballast_spent = True  # so that it shrinks again
         self._unsettle(handle)
         self._reclaimer.release(handle.storage.id, "names")
 
@@ -138,17 +147,9 @@ class Namespace:
         self._check_local(f"{name}/" if kind == "group" else name)
         displaced = self._expired_group_above(name) if "/" in name else []
         old = None if displaced else self._row(name)
-        version = 0
         if old is not None:
             displaced.append(old)
-            if not _has_expired(old):
-                version = old.version
-                if (old.role == "group") != (kind == "group"):
-                    other = "tensor" if kind == "group" else "group"
-                    raise Conflict(f"{name!r} is a {other}; delete it to use the name for a {kind}")
-                if not binding.replace:
-                    raise AlreadyExists(f"a tensor is already named {name!r}")
-        check_version(name, version, binding.if_version)
+        check_binding(binding, kind, None if old is None or has_expired(old) else old)
         if kind == "group" and not any(handle.role == "group" for handle in displaced):
             displaced += self._expired_under(name)
         return displaced
@@ -164,32 +165,17 @@ class Namespace:
         above = ancestors(name)
         sql = f"{SELECT_HANDLE} WHERE name IN (?{', ?' * (len(above) - 1)}) AND role = 'group'"
         groups = [to_handle(row) for row in self._catalog.rows(sql, above)]
-        if groups and not _has_expired(groups[0]):
-            raise _immutable(name)
+        if groups and not has_expired(groups[0]):
+            raise in_a_group(name)
         return groups
 
     def _expired_under(self, prefix: str) -> list[Handle]:
         sql = f"{SELECT_HANDLE} WHERE {UNDER_PREFIX} AND role != 'member'"
         alive = " AND (expires IS NULL OR expires > ?2) LIMIT 1"
         for row in self._catalog.rows(sql + alive, (prefix, time.time())):
-            raise Conflict(f"{to_handle(row).name!r} is in the way of a group at {prefix!r}")
+            raise in_the_way(to_handle(row).name, prefix)
         return [to_handle(row) for row in self._catalog.rows(sql, (prefix,))]
 
     def _unsettle(self, handle: Handle) -> None:
         if handle.storage.file is not None:
-            change = (self._catalog.board.next_number(), handle.name)
-            self._catalog.rows("INSERT INTO unsettled VALUES (?, ?)", change)
-
-
-def check_version(name: str | None, version: int, expected: int | None) -> None:
-    if expected not in (None, version):
-        now = f"has version {version}" if version else "does not exist"
-        raise Conflict(f"{name!r} {now}, but version {expected} was expected")
-
-
-def _has_expired(handle: Handle) -> bool:
-    return handle.expires is not None and handle.expires <= time.time()
-
-
-def _immutable(name: str | None) -> Conflict:
-    return Conflict(f"{name!r} lies in a group, and a group is only replaced or deleted whole")
+            tables.unsettle(self._catalog, handle.name, handle.storage.id)

@@ -1,7 +1,8 @@
 """Turning what the catalog says into a storage that cannot go away. See Note [Pins]."""
 
 import fcntl
-from weakref import WeakValueDictionary
+from functools import partial
+from weakref import ref
 
 from tensorwell_core.errors import InvalidArgument, NotFound
 from tensorwell_core.handle import Handle, Storage
@@ -14,8 +15,12 @@ from tensorwell_core.store.schema import SELECT_UNNAMED, to_handle
 class Pins:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self.folder = catalog.directory.make_folder("storages")
-        self.live: WeakValueDictionary[int, Pin] = WeakValueDictionary()
+        self.folder = catalog.directory.make_folder("storages").path
+        self.live: dict[int, ref[Pin]] = {}
+
+    def remember(self, storage_id: int, pin: Pin) -> None:
+        """A WeakValueDictionary forgets in Python code, which would swallow a Ctrl-C."""
+        self.live[storage_id] = ref(pin, partial(self.live.pop, storage_id))
 
     def path(self, storage_id: int, file: str | None) -> str:
         return f"{self.folder}/{storage_id}" if file is None else self.disk_path(file)
@@ -30,29 +35,28 @@ class Pins:
         store has not changed at all, look again once the lock is held.
         """
         storage = handle.storage
-        storage.keeper = self.live.get(storage.id)
-        if storage.keeper is not None:
+        if storage.id in self.live and (pin := self._live_pin(storage.id)):
+            storage.keeper = pin
             return True
         path = self.path(storage.id, storage.file)
         try:
-            fd = descriptors.open_file(path)
+            file = descriptors.open_file(path)
         except FileNotFoundError:
             if self._catalog.board.unchanged_since(sequence) or self._is_lost(storage):
                 raise damaged(handle.name) from None
             return False
-        try:
+        with file:
+            fd = file.fileno()
             locks.flock(fd, fcntl.LOCK_SH, self._catalog.lock_timeout, "the tensor")
             if not (self._catalog.board.unchanged_since(sequence) or self._exists(storage.id)):
                 return False
             size = file_size(fd)
-            has_data = storage.allocated and storage.device.holds_data
-            if has_data and size < storage.start + storage.capacity:
+            if size < storage.end:
                 raise damaged(handle.name)
             pin = Pin(path, fd, size, shared=shared)
-        finally:
-            descriptors.close(fd)
-        with self._catalog.mutex:
-            storage.keeper = self.live.setdefault(storage.id, pin)
+        with self._catalog.mutex:  # another thread may have been as fast
+            storage.keeper = pin = self._live_pin(storage.id) or pin
+            self.remember(storage.id, pin)
         return True
 
     def attach(self, claimed: Handle) -> Handle:
@@ -82,6 +86,10 @@ class Pins:
             storage, claimed.layout, claimed.name, claimed.bound, claimed.role, claimed.expires
         )
 
+    def _live_pin(self, storage_id: int) -> Pin | None:
+        reference = self.live.get(storage_id)
+        return None if reference is None else reference()
+
     def _exists(self, storage_id: int) -> bool:
         sql = "SELECT 1 FROM storages WHERE id = ? AND NOT pooled"
         return bool(self._catalog.rows(sql, (storage_id,)))
@@ -98,13 +106,13 @@ class Pins:
         if storage.id in self.live or self._catalog.rows(sql, (storage.id,)):
             return True
         try:
-            fd = descriptors.open_file(self.path(storage.id, storage.file))
+            file = descriptors.open_file(self.path(storage.id, storage.file))
         except FileNotFoundError:
             return False
-        try:
-            return not locks.try_flock(fd, fcntl.LOCK_EX)
-        finally:
-            descriptors.close(fd)
+        with file:
+            is_held = not locks.try_flock(file.fileno(), fcntl.LOCK_EX)
+            fcntl.flock(file, fcntl.LOCK_UN)  # a child between fork and exec has a copy
+        return is_held
 
 
 def pin_of(handle: Handle) -> Pin:

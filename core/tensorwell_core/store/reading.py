@@ -1,6 +1,8 @@
 """A read that copies, and so must see one version. See Note [Ordering reads and writes]."""
 
+import os
 from collections.abc import Iterator
+from contextlib import suppress
 from types import TracebackType
 from typing import Any, Self
 
@@ -11,6 +13,7 @@ from tensorwell_core.kernels import copying
 from tensorwell_core.layout import Layout, contiguous
 from tensorwell_core.memory import pages
 from tensorwell_core.memory.locks import StorageLock
+from tensorwell_core.memory.pin import damaged
 from tensorwell_core.rules import indexing
 from tensorwell_core.rules.indexing import Index
 from tensorwell_core.store.pins import pin_of
@@ -34,6 +37,7 @@ class Snapshot:
         try:
             self.handle = handle = self._enter(site, source, wait)
             handle.check_readable()
+            self._check_file()
             viewed, self._gather, shape = (
                 indexing.select(handle.layout, index)
                 if index is not None
@@ -84,6 +88,13 @@ class Snapshot:
         if self._gather is None:
             return copying.chunks(self.array)
         return copying.gather_chunks(self.array, self._gather, self.layout.shape)
+
+    def _check_file(self) -> None:
+        """Reading past the end of a file that was cut short since it was mapped raises SIGBUS."""
+        with suppress(FileNotFoundError):  # a removed one is whole for as long as it is mapped
+            lock, path = self._lock, pin_of(self.handle).path
+            if (lock.file_size() if lock else os.stat(path).st_size) < self.handle.storage.end:
+                raise damaged(self.handle.name)
 
     def _enter(self, site: Site, source: Handle | str, wait: float) -> Handle:
         """Take the gate, and return the handle as it is while no writer is at work."""

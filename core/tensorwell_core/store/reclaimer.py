@@ -9,8 +9,10 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from io import FileIO
 from typing import Literal
 
+from tensorwell_core.errors import OutOfMemory
 from tensorwell_core.limits import GiB, KiB
 from tensorwell_core.memory import descriptors, locks
 from tensorwell_core.store.catalog import Catalog
@@ -36,8 +38,11 @@ class Reclaimer:
     def release(self, storage_id: int, reference: Literal["names", "holds"]) -> None:
         """Drop one name or one lease's hold, and take the storage back if that was all."""
         sql = "SELECT names + holds, size, file FROM storages WHERE id = ?"
-        [(references, size, file)] = self._catalog.rows(sql, (storage_id,))
-        can_probe = file is None and len(self._catalog.effects.descriptors) < SWEEP_LENGTH
+        rows = self._catalog.rows(sql, (storage_id,))
+        if not rows:  # a damaged name can still be deleted
+            return
+        [(references, size, file)] = rows
+        can_probe = file is None and len(self._catalog.effects.files) < SWEEP_LENGTH
         if references == 1 and can_probe and self._reclaim(storage_id, size, file):
             return
         sql = f"UPDATE storages SET {reference} = {reference} - 1 WHERE id = ?"
@@ -49,13 +54,14 @@ class Reclaimer:
         """Probe the newest unnamed storages. Returns where to go on, if there may be more."""
         sql = f"SELECT id, size, file {_LOOSE} AND pooled = 0 AND id < ? ORDER BY id DESC LIMIT ?"
         rows = self._catalog.rows(sql, (below, length))
+        # The disk directory may still name the file, and a reboot would go by that.
+        unsettled = "SELECT 1 FROM unsettled WHERE storage = ? LIMIT 1"
         for storage_id, size, file in rows:
-            # The disk directory may still name the file, and a reboot would go by that.
-            if file is None or not self._catalog.rows("SELECT 1 FROM unsettled LIMIT 1"):
+            if file is None or not self._catalog.rows(unsettled, (storage_id,)):
                 self._reclaim(storage_id, size, file)
         return rows[-1][0] if len(rows) == length else None
 
-    def recycle(self, size: int, new_path: str) -> int | None:
+    def recycle(self, size: int, new_path: str) -> FileIO | None:
         """Move the pooled file closest to `size` to `new_path`, and open it."""
         sql = (
             f"SELECT id, size {_LOOSE} AND pooled > 0 AND size BETWEEN ?1 / 2 AND ?1 * 2 "
@@ -86,11 +92,13 @@ class Reclaimer:
             self._catalog.rows("SELECT id, size FROM storages WHERE file IS NULL")
         )
         self._catalog.board.charged = sum(sizes.values())
-        files = os.listdir(self._pins.folder)
-        strays = [name for name in files if name.isdecimal() and int(name) not in sizes]
-        for name in strays:
-            os.unlink(f"{self._pins.folder}/{name}")
-        return len(strays)
+        freed = 0
+        with suppress(FileNotFoundError), os.scandir(self._pins.folder) as files:
+            for file in files:
+                if file.name.isdecimal() and int(file.name) not in sizes:
+                    freed += file.stat().st_size
+                    os.unlink(file)
+        return freed
 
     def _reclaim(self, storage_id: int, size: int, file: str | None) -> bool:
         if storage_id in self._pins.live:
@@ -98,15 +106,15 @@ class Reclaimer:
         path = self._pins.path(storage_id, file)
         effects = self._catalog.effects
         try:
-            fd = descriptors.open_file(path)
+            probe = descriptors.open_file(path)
         except FileNotFoundError:
             size_matches = False
         else:
-            if not locks.try_flock(fd, fcntl.LOCK_EX):
-                descriptors.close(fd)
+            if not locks.try_flock(probe.fileno(), fcntl.LOCK_EX):
+                probe.close()
                 return False
-            effects.descriptors.append(fd)
-            size_matches = size >= POOL_MIN_BYTES and os.fstat(fd).st_size == size
+            effects.files.append(probe)
+            size_matches = size >= POOL_MIN_BYTES and probe.seek(0, os.SEEK_END) == size
         if not (file is None and size_matches and self._pool(storage_id, size)):
             self._forget(storage_id, size if file is None else 0)
             effects.removed.append(path)
@@ -130,8 +138,8 @@ class Reclaimer:
         self._forget(storage_id, size)
         path = self._pins.path(storage_id, None)
         self._catalog.effects.removed.append(path)
-        with suppress(OSError):  # the pages go at the last close, which then holds no lock
-            self._catalog.effects.descriptors.append(descriptors.open_file(path))
+        with suppress(OSError, OutOfMemory):  # so that the pages go at a close that holds no lock
+            self._catalog.effects.files.append(descriptors.open_file(path))
 
     def _forget(self, storage_id: int, size: int) -> None:
         self._catalog.rows("DELETE FROM storages WHERE id = ?", (storage_id,))

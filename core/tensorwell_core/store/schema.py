@@ -7,10 +7,11 @@ from tensorwell_core import dtypes
 from tensorwell_core.devices import DEVICES
 from tensorwell_core.handle import Handle, Storage
 from tensorwell_core.layout import Layout, strided
+from tensorwell_core.store.directory import Format
 
-FORMAT_VERSION = 1
+FORMAT = Format("store", "format", 1)
 
-SCHEMA = f"""
+SCHEMA = """
 BEGIN;
 CREATE TABLE storages (
     id INTEGER PRIMARY KEY,
@@ -47,7 +48,7 @@ CREATE TABLE names (
 CREATE INDEX expiring ON names (expires) WHERE expires IS NOT NULL AND role != 'member';
 
 -- Names on the disk device whose record in the disk directory is not yet up to date.
-CREATE TABLE unsettled (change INTEGER PRIMARY KEY, name TEXT NOT NULL);
+CREATE TABLE unsettled (change INTEGER PRIMARY KEY, name TEXT NOT NULL, storage INTEGER NOT NULL);
 
 CREATE TABLE leases (id TEXT PRIMARY KEY, expires REAL NOT NULL) WITHOUT ROWID;
 CREATE TABLE holds (
@@ -64,8 +65,6 @@ CREATE TABLE receipts (
     expires REAL NOT NULL,
     PRIMARY KEY (request, step)
 ) WITHOUT ROWID;
-
-PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
 

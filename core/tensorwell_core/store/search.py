@@ -3,8 +3,8 @@
 import time
 from collections.abc import Iterator
 
+from tensorwell_core.binding import Kind
 from tensorwell_core.store.catalog import Catalog
-from tensorwell_core.store.namespace import Kind
 
 # Few enough that this process's other threads hardly wait for the catalog.
 _NAMES_AT_A_TIME = 1000

@@ -1,18 +1,24 @@
-"""A store as one process has it open: its parts, wired together once per directory."""
+"""A store as one process has it open: its parts, wired together once per directory.
+
+Beside the notes that clients read, a store keeps everything in one folder that is named after its
+id. So if the directory is removed and made anew, processes of the old store cannot reach the new.
+"""
 
 import atexit
 import os
+import re
 import time
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
-from tensorwell_core.errors import InvalidArgument, TensorwellError
+from tensorwell_core.errors import InvalidArgument, TensorwellError, Unauthorized, Unavailable
 from tensorwell_core.handle import Usage
-from tensorwell_core.memory import descriptors, host, pages
+from tensorwell_core.memory import host, pages
 from tensorwell_core.memory.locks import KeyLock
+from tensorwell_core.store import access
 from tensorwell_core.store.allocator import Allocator
 from tensorwell_core.store.catalog import Catalog, create_database
-from tensorwell_core.store.directory import Directory, read_note
+from tensorwell_core.store.directory import Directory
 from tensorwell_core.store.disk import Disk
 from tensorwell_core.store.janitor import Janitor
 from tensorwell_core.store.leases import Leases
@@ -20,22 +26,26 @@ from tensorwell_core.store.namespace import Namespace
 from tensorwell_core.store.pins import Pins
 from tensorwell_core.store.receipts import Receipts
 from tensorwell_core.store.reclaimer import POOL_IDLE_SECONDS, Reclaimer
+from tensorwell_core.store.schema import FORMAT
 from tensorwell_core.store.waiting import Waiters
 
 _DEFAULT_LOCK_TIMEOUT = 30.0
+_NOTES = ("id", "token", "cluster")
+_ID = "[0-9a-f]{32}"
 
-_sites: WeakValueDictionary[tuple[str, str | None], "Site"] = WeakValueDictionary()
+_sites: WeakValueDictionary[tuple[str, str], "Site"] = WeakValueDictionary()
 
 
 class Site:
-    def __init__(self, path: str) -> None:
-        self.directory = directory = Directory(path)
-        with pages.reporting_full(path, 0):
-            self.id = directory.keep_note("id", os.urandom(16).hex())
-            create_database(directory)
-            directory.make_file("claims")
-            self.catalog = catalog = Catalog(directory, _lock_timeout())
-            self.pins = Pins(catalog)
+    def __init__(self, directory: Directory, store_id: str) -> None:
+        self.directory = directory
+        self.id = store_id
+        home = directory.make_folder(f"store-{store_id}")
+        create_database(home)
+        home.make_file("claims")
+        home.make_file("ballast")
+        self.catalog = catalog = Catalog(home, _lock_timeout())
+        self.pins = Pins(catalog)
         self.janitor = Janitor(self._tidy_routinely)
         self.reclaimer = Reclaimer(catalog, self.pins, self.janitor.remind)
         self.receipts = Receipts(catalog)
@@ -45,7 +55,13 @@ class Site:
         self.disk = Disk(catalog, self.names)
         self.leases = Leases(catalog, self.reclaimer)
         self.allocator = Allocator(
-            catalog, self.pins, self.reclaimer, self.disk, self.make_room, self.leases.shed_cache
+            catalog,
+            self.pins,
+            self.reclaimer,
+            self.disk,
+            self.janitor.remind,
+            self.make_room,
+            self.leases.shed_cache,
         )
         self.waiters = Waiters(catalog)
         self.users = 0
@@ -54,13 +70,18 @@ class Site:
         self.remind_if_untidy()
 
     @staticmethod
-    def open(path: str) -> "Site":
-        site = _sites.get((path, read_note(path, "id")))
-        if site is None:
-            site = Site(path)
-            site = _sites.setdefault((path, site.id), site)
+    def open(path: str, group: int | None = None) -> "Site":
+        with pages.reporting_full(path, 0):
+            directory = Directory.prepare(path, FORMAT, group)
+            key = (directory.path, _identify(directory))
+            site = _sites.get(key) or _sites.setdefault(key, Site(directory, key[1]))
         site.users += 1
         return site
+
+    @property
+    def exists(self) -> bool:
+        """False once its directory was removed."""
+        return os.path.exists(self.catalog.directory / "catalog.db")
 
     def close(self) -> None:
         self.users -= 1
@@ -79,17 +100,25 @@ class Site:
     def set_capacity(self, capacity: int) -> None:
         self.catalog.write(setattr, self.catalog.board, "capacity", capacity)
 
+    def open_to(self, group: int) -> None:
+        """Let a Unix group use the store. Nobody makes files while this is done."""
+        try:
+            self.catalog.write(self._open_to, group)
+        except PermissionError as error:
+            raise Unauthorized(f"only its owner can open {error.filename} to a group") from None
+        self.directory.rights.refresh()
+
     def key_lock(self) -> KeyLock:
-        return KeyLock(descriptors.open_file(self.directory / "claims"))
+        return KeyLock(self.catalog.open_file("claims"))
 
     def remind_if_untidy(self) -> None:
         """Take on what other processes have left, in case they are gone."""
         if self._is_untidy():
             self.janitor.remind()
 
-    def settle(self) -> None:
+    def settle(self, name: str | None = None) -> None:
         """After a name has changed: make that durable if it is on disk, and free the old file."""
-        if self.disk.settle():
+        if self.disk.is_used and self.disk.settle(name):
             self.catalog.write(self.reclaimer.sweep)
 
     def tidy(self) -> None:
@@ -98,7 +127,8 @@ class Site:
         if (self.names.next_expiry() or float("inf")) <= time.time():
             while catalog.write(self.names.expire):
                 pass
-        self.disk.settle()
+        with suppress(Unavailable):  # what waits for the disk must not keep memory from coming back
+            self.disk.settle()
         if self.reclaimer.has_loose() or catalog.board.sequence & 1:
             below = catalog.write(self.reclaimer.sweep)
             while below is not None:
@@ -128,19 +158,50 @@ class Site:
         if not board.counter:
             board.capacity = host.default_capacity(self.directory.path)
             board.ballast_spent = True  # so that the first allocation lays it down
+            self.catalog.recover()  # the board may be all that is new
+            self.catalog.raise_counter()
+            board.disk_adopted = os.path.islink(self.catalog.directory / "disk")
             board.next_number()
+
+    def _open_to(self, group: int) -> None:
+        access.open_directory_to(self.directory.path, group)
+        self.directory.rights.refresh()
+        if self.directory.rights.group != group:
+            self.disk.open_to(group)
+            # The marker comes last, since it says that all this was done.
+            self.catalog.board.group_changes += 1
+            for name in (f"store-{self.id}", *_NOTES, FORMAT.marker):
+                access.open_tree_to(self.directory / name, group)
 
     def _is_untidy(self) -> bool:
         killed_writer = bool(self.catalog.board.sequence & 1)
-        return killed_writer or self.reclaimer.has_loose() or self.names.next_expiry() is not None
+        if killed_writer or self.reclaimer.has_loose() or self.disk.is_behind():
+            return True
+        return self.names.next_expiry() is not None
 
     def _tidy_routinely(self) -> bool:
-        if read_note(self.directory.path, "id") != self.id:
+        if not self.exists:
             return False
-        self.tidy()
-        if self.reclaimer.has_loose():
-            self.catalog.write(self.reclaimer.drain_pool, POOL_IDLE_SECONDS)
-        return self._is_untidy()
+        try:
+            self.tidy()
+            if self.reclaimer.has_loose():
+                self.catalog.write(self.reclaimer.drain_pool, POOL_IDLE_SECONDS)
+            return self._is_untidy()
+        finally:
+            if not self.users:  # it was closed meanwhile
+                self.catalog.disconnect()
+
+
+def _identify(directory: Directory) -> str:
+    """The store's id. If only that note was removed, its folder still tells."""
+    store_id = os.urandom(16).hex()
+    if not os.path.exists(directory / "id"):
+        found = (re.fullmatch(f"store-({_ID})", name) for name in os.listdir(directory.path))
+        store_id = next((match[1] for match in found if match), store_id)
+    store_id = directory.keep_note("id", store_id)
+    if not re.fullmatch(_ID, store_id):
+        raise InvalidArgument(f"{directory.path} is not a store: its 'id' is not Tensorwell's")
+    return store_id
 
 
 def _lock_timeout() -> float:
@@ -154,5 +215,5 @@ def _lock_timeout() -> float:
 @atexit.register
 def _leave_all() -> None:
     for site in list(_sites.values()):
-        if site.users and read_note(site.directory.path, "id") == site.id:
+        if site.users and site.exists:
             site.leave()

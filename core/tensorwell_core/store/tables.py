@@ -44,6 +44,12 @@ def add_name(catalog: Catalog, storage_id: int) -> None:
     catalog.rows("UPDATE storages SET names = names + 1 WHERE id = ?", (storage_id,))
 
 
+def unsettle(catalog: Catalog, name: str | None, storage_id: int) -> None:
+    """Note that the name's record in the disk directory is behind."""
+    row = (catalog.board.next_number(), name, storage_id)
+    catalog.rows("INSERT INTO unsettled VALUES (?, ?, ?)", row)
+
+
 def insert_name(catalog: Catalog, handle: Handle, key: str | None = None) -> None:
     storage = handle.storage
     window = (storage.start, storage.capacity) if storage.frozen else (None, None)

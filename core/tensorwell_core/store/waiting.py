@@ -36,8 +36,8 @@ class Waiters:
                 future.set_result(version)
                 return future
             if self._pid != os.getpid():
-                self._pid, self._waiting = os.getpid(), {}
                 threading.Thread(target=self._watch, name="tensorwell-wait", daemon=True).start()
+                self._pid, self._waiting = os.getpid(), {}
             self._waiting[future] = (name, newer_than)
         return future
 
