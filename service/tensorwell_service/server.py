@@ -3,7 +3,6 @@
 import gc
 import logging
 import math
-import os
 import resource
 import secrets
 import signal
@@ -11,6 +10,7 @@ import socket
 import ssl
 import sys
 from contextlib import closing
+from os.path import dirname, realpath
 
 import uvicorn
 from pydantic import SecretStr
@@ -22,6 +22,7 @@ from tensorwell_core.store.engine import Engine
 from tensorwell_service import logs, tls
 from tensorwell_service.app import Api
 from tensorwell_service.banner import address, banner
+from tensorwell_service.cluster import etcd
 from tensorwell_service.cluster.copies import set_clustered
 from tensorwell_service.connection import Connection
 from tensorwell_service.listener import BACKLOG, listening
@@ -42,8 +43,12 @@ def serve(settings: Settings) -> None:
     if settings.tls_cert:
         context = tls.server_context(settings.tls_cert, settings.tls_key)
         names = tls.certified_names(context, settings.tls_cert)
-    if settings.uds and os.path.realpath(os.path.dirname(settings.uds)) == locate(settings.dir):
-        Engine.open(settings.dir).close()  # the socket needs its folder
+    if settings.etcd:
+        etcd.tls_context(
+            settings
+        )  # so that a bad certificate is one line, and not a worker's crash
+    if settings.uds and realpath(dirname(settings.uds)) == realpath(locate(settings.dir)):
+        Engine.open(settings.dir, group=settings.group).close()  # the socket needs its folder
     # Listen first: a second service that was started by mistake must leave the store as it is.
     with listening(settings) as listener:
         if not settings.uds:
@@ -90,7 +95,9 @@ def _uvicorn_config(settings: Settings, context: ssl.SSLContext | None) -> uvico
 
 def _prepare_store(settings: Settings) -> tuple[Settings, int]:
     """Done once, so that workers only open it."""
-    opened = Engine.open(settings.dir, capacity=settings.capacity, disk_dir=settings.disk_dir)
+    opened = Engine.open(
+        settings.dir, capacity=settings.capacity, disk_dir=settings.disk_dir, group=settings.group
+    )
     with closing(opened) as engine:
         set_clustered(engine.site, bool(settings.etcd))
         directory = engine.site.directory

@@ -3,7 +3,11 @@
 import grp
 import ipaddress
 import os
-from typing import Annotated, Literal
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -11,13 +15,21 @@ from pydantic import (
     Field,
     FilePath,
     SecretStr,
-    ValidationInfo,
-    field_validator,
+    ValidationError,
+    model_validator,
 )
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from tensorwell.protocol import check_token
 from tensorwell_core.sizes import parse_size
+
+_NEEDS = {
+    "tls_key": "tls_cert",
+    "etcd": "advertise",
+    "advertise": "etcd",
+    "etcd_password": "etcd_user",
+    "etcd_key": "etcd_cert",
+}
 
 
 def is_loopback(host: str) -> bool:
@@ -50,6 +62,33 @@ def _group(text: str) -> str:
         raise ValueError(f"there is no Unix group {text!r}") from None
 
 
+def _url(text: str) -> str:
+    """The message leaves the text out, which may hold a password."""
+    url = text.strip().rstrip("/")
+    with suppress(ValueError):
+        parts = urlsplit(url if "://" in url else f"//{url}")
+        is_plain = not re.search(r"[\s@?#,]", url) and parts.scheme in ("http", "https", "")
+        has_port = parts.port or (parts.scheme and parts.port is None)
+        if is_plain and has_port and parts.hostname not in (None, "0.0.0.0", "::"):
+            return url
+    raise ValueError(
+        "give http://host:port or https://host:port, with a host that others can reach"
+    )
+
+
+def _urls(text: str) -> str:
+    return ",".join(map(_url, text.replace(",", " ").split() or [text]))
+
+
+def _label(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", text):
+        raise ValueError("give 1 to 64 letters, digits, '_', '.' or '-'")
+    return text
+
+
+Url = Annotated[str, AfterValidator(_url)]
+Urls = Annotated[str, AfterValidator(_urls)]
+Label = Annotated[str, AfterValidator(_label)]
 Host = Annotated[str, AfterValidator(_host)]
 SocketPath = Annotated[str, AfterValidator(_socket_path)]
 Group = Annotated[str, AfterValidator(_group)]
@@ -87,39 +126,38 @@ class Settings(BaseSettings):
     log_level: LogLevel = Field("info", description="debug, info, warning or error.")
     access_log: bool = Field(False, description="Log every request, not only those that fail.")
 
-    etcd: str | None = Field(None, description="Join a cluster: etcd's URLs, between commas.")
-    advertise: str | None = Field(None, description="The URL at which other nodes reach this one.")
+    etcd: Urls | None = Field(None, description="Join a cluster: etcd's URLs, between commas.")
+    advertise: Url | None = Field(None, description="The URL at which other nodes reach this one.")
     replicas: int = Field(2, ge=1, le=16, description="Nodes that hold each cluster tensor.")
-    cluster_name: str = Field("tensorwell", description="Keeps clusters on one etcd apart.")
+    cluster_name: Label = Field("tensorwell", description="Keeps clusters on one etcd apart.")
     cluster_token: Token | None = Field(None, description="Between nodes; by default, from etcd.")
     node_seconds: int = Field(10, ge=2, le=600, description="Until a silent node is lost.")
     etcd_user: str | None = Field(None, description="For an etcd with authentication.")
     etcd_password: SecretStr | None = Field(None, description="That user's password.")
-    etcd_ca: FilePath | None = Field(None, description="The authority of etcd's certificate.")
-    etcd_cert: FilePath | None = Field(None, description="A client certificate for etcd.")
-    etcd_key: FilePath | None = Field(None, description="That certificate's key.")
+    etcd_ca: File | None = Field(None, description="The authority of etcd's certificate.")
+    etcd_cert: File | None = Field(None, description="A client certificate for etcd.")
+    etcd_key: File | None = Field(None, description="That certificate's key.")
 
-    # These check a field against earlier ones, so that an error can name its flag.
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        for name, message in self._conflicts():
+            raise ValidationError.from_exception_data(  # at a field, so that its flag is named
+                "Settings",
+                [{"type": "value_error", "loc": (name,), "input": None, "ctx": {"error": message}}],
+            )
+        if self.advertise and "://" not in self.advertise:
+            self.advertise = f"{'https' if self.tls_cert else 'http'}://{self.advertise}"
+        return self
 
-    @field_validator("auth")
-    @classmethod
-    def _check_auth(cls, auth: bool, info: ValidationInfo) -> bool:
-        if not auth and not (info.data.get("uds") or is_loopback(info.data.get("host", ""))):
-            raise ValueError("--no-auth is allowed only on a loopback address or with --uds")
-        if not auth and info.data.get("read_token"):
-            raise ValueError("with --no-auth anyone may write, so --read-token protects nothing")
-        return auth
-
-    @field_validator("tls_cert")
-    @classmethod
-    def _check_cert(cls, cert: File | None, info: ValidationInfo) -> File | None:
-        if cert and info.data.get("uds"):
-            raise ValueError("TLS is for a port; a Unix socket is guarded by its rights")
-        return cert
-
-    @field_validator("tls_key")
-    @classmethod
-    def _check_key(cls, key: File | None, info: ValidationInfo) -> File | None:
-        if key and not info.data.get("tls_cert"):
-            raise ValueError("a key needs its certificate: give --tls-cert too")
-        return key
+    def _conflicts(self) -> Iterator[tuple[str, str]]:
+        if not self.auth and not (self.uds or is_loopback(self.host)):
+            yield "host", "with --no-auth, listen on a loopback address or use --uds"
+        if not self.auth and self.read_token:
+            yield "read_token", "with --no-auth anyone may write, so it would protect nothing"
+        if self.uds and self.tls_cert:
+            yield "tls_cert", "TLS is for a port; --uds is guarded by the socket's rights"
+        if self.uds and self.etcd:
+            yield "etcd", "other nodes need a port, and cannot reach --uds"
+        for name, needed in _NEEDS.items():
+            if getattr(self, name) and not getattr(self, needed):
+                yield name, f"it needs --{needed.replace('_', '-')} too"

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from prometheus_client import Metric
@@ -13,6 +12,7 @@ from prometheus_client.utils import floatToGoString
 
 from tensorwell_core.errors import OutOfMemory, TensorwellError
 from tensorwell_core.handle import Usage
+from tensorwell_service.cluster.member import Status
 from tensorwell_service.metrics.tally import BOUNDS, Totals
 
 _BUCKETS = [floatToGoString(bound) for bound in (*BOUNDS, np.inf)]  # type: ignore[no-untyped-call]
@@ -22,7 +22,7 @@ _BUCKETS = [floatToGoString(bound) for bound in (*BOUNDS, np.inf)]  # type: igno
 class Scrape:
     usage: Usage
     totals: Totals
-    cluster: Any
+    cluster: Status | None
 
     def encode(self, accept: str) -> tuple[bytes, str]:
         """The body and its content type."""
@@ -82,11 +82,11 @@ def _of_requests(totals: Totals) -> Iterator[Metric]:
     yield seconds
 
 
-def _of_cluster(status: Any) -> Iterator[Metric]:
+def _of_cluster(status: Status) -> Iterator[Metric]:
     for name, meaning, value in (
         ("connected", "Whether this node reaches etcd.", status.connected),
         ("members", "Nodes in the cluster.", len(status.members)),
-        ("underreplicated", "Names with fewer copies than wanted.", status.underreplicated),
+        ("underreplicated", "Versions with fewer copies than wanted.", status.underreplicated),
     ):
         yield GaugeMetricFamily(f"tensorwell_cluster_{name}", meaning, value)
     members = GaugeMetricFamily("tensorwell_cluster_member", "One a node.", labels=["id", "url"])

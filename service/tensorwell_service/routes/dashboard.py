@@ -1,23 +1,19 @@
 """The dashboard's files, and what it asks for. These routes are its own, and may change with it."""
 
 from dataclasses import asdict
-from itertools import islice
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Query
 from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import FileResponse, JSONResponse, Response
 
-from tensorwell_core import documents
+from tensorwell_core.binding import Kind
 from tensorwell_core.limits import MAX_NAME_BYTES
 from tensorwell_core.names import check_name
-from tensorwell_core.store import search
-from tensorwell_core.store.namespace import Kind
-from tensorwell_core.store.site import Site
 from tensorwell_service import dashboard, schemas
 from tensorwell_service.context import engine_of, in_thread, service_of
-from tensorwell_service.dashboard import sampling
+from tensorwell_service.dashboard import listing, sampling
 from tensorwell_service.metrics.meter import meter_of
 from tensorwell_service.routes.paths import Name
 
@@ -49,7 +45,7 @@ class PreviewQuery(schemas.Parameters):
 
 @router.get("/v1/dashboard/overview")
 async def overview(request: Request) -> Response:
-    cluster = getattr(service_of(request), "cluster", None)
+    cluster = service_of(request).cluster
     answer = {
         "usage": asdict(await meter_of(request).usage()),
         "cluster": cluster and asdict(cluster.status()),
@@ -59,7 +55,8 @@ async def overview(request: Request) -> Response:
 
 @router.get("/v1/dashboard/names")
 async def names(request: Request, query: Annotated[NamesQuery, Query()]) -> Response:
-    page = await in_thread(request, _page, service_of(request).site, query)
+    cluster, engine = service_of(request).cluster, engine_of(request)
+    page = await in_thread(request, listing.page, engine, cluster, **query.model_dump())
     return JSONResponse(page, headers=_NEVER_CACHED)
 
 
@@ -70,15 +67,6 @@ async def preview(
     engine = engine_of(request)
     answer = await in_thread(request, sampling.preview, engine, check_name(name), query.index)
     return JSONResponse(answer, headers=_NEVER_CACHED)
-
-
-def _page(site: Site, query: NamesQuery) -> dict[str, Any]:
-    matches = search.matching(site.catalog, query.search, query.kind, query.cursor)
-    found = list(islice(matches, query.limit))
-    return {
-        "items": [documents.of_handle(handle) for handle in map(site.names.find, found) if handle],
-        "cursor": found[-1] if next(matches, None) else None,
-    }
 
 
 async def _file(request: Request) -> Response:

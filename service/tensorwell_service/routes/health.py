@@ -10,7 +10,6 @@ from starlette.responses import PlainTextResponse, Response
 
 from tensorwell_core.errors import TensorwellError, Unavailable
 from tensorwell_core.handle import Usage
-from tensorwell_core.store.directory import read_note
 from tensorwell_core.store.site import Site
 from tensorwell_service.context import service_of
 from tensorwell_service.metrics.meter import meter_of
@@ -46,7 +45,7 @@ async def metrics(request: Request) -> Response:
 
 
 def _check_readable(site: Site) -> None:
-    if read_note(site.directory.path, "id") != site.id:
+    if not site.exists:
         raise Unavailable("the store's directory was removed or replaced; restart the service")
     try:
         site.names.next_expiry()
@@ -57,7 +56,7 @@ def _check_readable(site: Site) -> None:
 def _scrape(request: Request, usage: Usage) -> Response:
     from tensorwell_service.metrics.exposition import Scrape  # it would slow every start
 
-    cluster = getattr(service_of(request), "cluster", None)
-    scrape = Scrape(usage, request.app.tally.totals(), cluster and cluster.status())
+    cluster = service_of(request).cluster
+    scrape = Scrape(usage, request.app.tally.totals(), cluster.status() if cluster else None)
     body, content_type = scrape.encode(request.headers.get("accept", ""))
     return Response(body, media_type=content_type)
