@@ -13,6 +13,7 @@ from tensorwell_core.operations import Operation
 from tensorwell_core.operations.fields import Earlier
 from tensorwell_core.operations.queries import check_batch_read
 from tensorwell_core.store import receipts
+from tensorwell_core.store.retrying import Attempt
 
 if TYPE_CHECKING:
     from tensorwell_core.store.engine import Engine
@@ -51,13 +52,13 @@ def _run_steps(
             raise InvalidArgument(f"step {operand.step} is not an earlier step that gives a tensor")
         return result
 
-    read_bytes = 0
+    attempt, read_bytes = Attempt(engine, done), 0
     try:
         for step, operation in enumerate(operations):
             operation.replace_operands(earlier_result)
             if request is not None:
                 receipts.current_step.set((request, step))
-            result = operation.replay(engine, done[step]) if step in done else engine.run(operation)
+            result = attempt.run(step, operation)
             if isinstance(result, np.ndarray):
                 check_batch_read(read_bytes := read_bytes + result.nbytes)
             results.append(result)
