@@ -81,7 +81,9 @@ class Group(GroupMapping[Tensor]):
         return _revive, (self._session.address, documents.of_group(self._handle))
 
     def _views(self, access: Access) -> dict[Member, Array]:
-        memory = self._session.backend.array(self._handle.whole, access)
+        whole = self._handle.whole
+        # As a view it gets a copy-on-write mapping of its own, and not the one that members share.
+        memory = self._session.backend.array(whole.view(whole.layout), access)
         members = self._handle.members.values()
         return {member: arrays.view(memory, member.layout, member.start) for member in members}
 
