@@ -92,6 +92,7 @@ class Allocator:
     def _create_small(self, plan: Blueprint, data: memoryview, publish: Publisher | None) -> Handle:
         size = pages.round_up(len(data))
         self._memory.expect(size)
+        self._reclaimer.sweep(_ROUTINE_SWEEP_LENGTH)
         handle, _ = self._start(plan, size, data, names=int(publish is not None))
         if publish:
             publish(handle)
@@ -99,6 +100,9 @@ class Allocator:
 
     def _reserve(self, plan: Blueprint, nbytes: int) -> tuple[Handle, bool]:
         size = nbytes if plan.device is DISK else pages.round_up(nbytes)
+        # What a sweep frees stays locked until its commit, so only a later one can recycle it.
+        if self._reclaimer.has_loose(pooled=False):
+            self._catalog.write(self._reclaimer.sweep, _ROUTINE_SWEEP_LENGTH)
         handle, recycled = self._catalog.write(self._start, plan, size, None, names=0)
         try:
             self._back(handle, 0, size)
@@ -112,11 +116,10 @@ class Allocator:
     ) -> tuple[Handle, bool]:
         """Make the row and the file, and pin it. Says whether the file is a recycled one."""
         catalog, layout = self._catalog, plan.layout
-        self._reclaimer.sweep(_ROUTINE_SWEEP_LENGTH)
         file = self._disk.new_file(plan.label) if plan.device is DISK else None
         storage_id = catalog.board.next_number()
         path = self._pins.path(storage_id, file)
-        may_recycle = size >= POOL_MIN_BYTES and file is None
+        may_recycle = size >= POOL_MIN_BYTES and file is None and data is None
         recycled = self._reclaimer.recycle(size, path) if may_recycle else None
         try:
             with recycled or self._create_file(path) as opened:

@@ -83,8 +83,10 @@ class Reclaimer:
         for storage_id, size in self._catalog.rows(sql, (cutoff,)):
             self._evict(storage_id, size)
 
-    def has_loose(self) -> bool:
-        return bool(self._catalog.rows(f"SELECT 1 {_LOOSE} LIMIT 1"))
+    def has_loose(self, *, pooled: bool = True) -> bool:
+        """Whether any storage has no name and no lease. `pooled` counts the pool too."""
+        which = "" if pooled else "AND pooled = 0"
+        return bool(self._catalog.rows(f"SELECT 1 {_LOOSE} {which} LIMIT 1"))
 
     def recover(self) -> int:
         """Recount after a killed transaction, and remove the files that it left without a row."""

@@ -129,7 +129,7 @@ class Site:
                 pass
         with suppress(Unavailable):  # what waits for the disk must not keep memory from coming back
             self.disk.settle()
-        if self.reclaimer.has_loose() or catalog.board.sequence & 1:
+        if self.reclaimer.has_loose(pooled=False) or catalog.board.sequence & 1:
             below = catalog.write(self.reclaimer.sweep)
             while below is not None:
                 below = catalog.write(self.reclaimer.sweep, below=below)
