@@ -7,7 +7,7 @@ import pytest
 
 from tensorwell_core.dtypes import BUILT_IN, resolve
 from tensorwell_core.errors import InvalidArgument
-from tensorwell_core.kernels import copying
+from tensorwell_core.kernels import copying, parallel
 from tensorwell_core.limits import MiB
 
 every_dtype = pytest.mark.parametrize("dtype", BUILT_IN, ids=str)
@@ -175,6 +175,12 @@ def test_fill_keeps_a_signalling_nan_and_visits_an_expanded_element_once():
     assert base.tobytes() == element * 3
 
 
+def test_fill_of_one_expanded_element():
+    base = np.zeros(1, "f4")
+    copying.fill(np.lib.stride_tricks.as_strided(base, (1 << 20,), (0,)), b"\1\2\3\4")
+    assert base.tobytes() == b"\1\2\3\4"
+
+
 def test_chunks_of_a_contiguous_array_are_views():
     array = noise((10, 10), "bfloat16")
     parts = list(copying.chunks(array, 64))
@@ -242,6 +248,8 @@ def test_pour_refuses_the_wrong_length(length):
 
 def test_scratch_memory_is_bounded(monkeypatch):
     monkeypatch.setenv("TENSORWELL_THREADS", "2")
+    # Each thread has its own scratch, and any that earlier tests left in the pool may join in.
+    monkeypatch.setattr(parallel, "_pool", parallel._Pool())
     source = np.ones((4096, 2048), "f4").T
     narrow = np.empty(source.shape, resolve("float8_e5m2").numpy)
     rows = (np.arange(len(source)),)
@@ -254,4 +262,4 @@ def test_scratch_memory_is_bounded(monkeypatch):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < 16 * MiB
+    assert peak < 12 * MiB

@@ -9,6 +9,7 @@ from tensorwell_core.kernels import copying
 from tensorwell_core.kernels.summary import Stats, digest, stats
 from tensorwell_core.limits import MiB
 
+NAN_KINDS = ("float", "complex")
 RGB = DType("rgb", np.dtype("V3"), b"\1\2\3")
 
 
@@ -27,14 +28,17 @@ def test_digest_is_as_documented_whatever_the_strides(dtype, shape):
     assert digest(array, dtype) == digest(array.copy("F"), dtype) == expected
 
 
-@pytest.mark.parametrize("dtype", [row for row in BUILT_IN if row.kind != "bool"], ids=str)
-def test_stats_leave_out_the_fill(dtype):
+@pytest.mark.parametrize("dtype", [row for row in BUILT_IN if row.kind in NAN_KINDS], ids=str)
+def test_stats_leave_out_nans(dtype):
     array = np.empty((700, 500), dtype.numpy).T
     copying.fill(array, dtype.fill)
-    nan = dtype.kind in ("float", "complex")
-    assert stats(array, dtype) == Stats(350_000, None, None, None, 350_000, 350_000 * nan)
+    assert stats(array, dtype) == Stats(350_000, None, None, None, 350_000, 350_000)
     copying.copy(array[::499, :2], np.array([[1, 2], [4, 16]]))
-    assert stats(array, dtype) == Stats(350_000, 1, 16, 5.75, 349_996, 349_996 * nan)
+    assert stats(array, dtype) == Stats(350_000, 1, 16, 5.75, 349_996, 349_996)
+
+
+def test_the_largest_integer_counts_as_unwritten_and_as_a_value():
+    assert stats_of([255, 0, 255, 2], "uint8") == Stats(4, 0, 255, 128, 2, 0)
 
 
 def test_stats_of_special_values():

@@ -76,7 +76,7 @@ def fill(target: Array, element: bytes) -> None:
     if len(set(element)) == 1:  # NumPy fills bytes with memset
         flat, value = flat.view(np.uint8), value.view(np.uint8)[:1]
     # memcpy from a row in the cache uses wider stores than NumPy's loop does.
-    row_length = pieces(min(flat.nbytes // 16, 256 * KiB), flat.itemsize)
+    row_length = pieces(min(pieces(flat.nbytes, 16), 256 * KiB), flat.itemsize)
     row = value if flat.itemsize == 1 else np.full(row_length, value)
     rows = flat[: flat.size - flat.size % row.size].reshape(-1, row.size)
     flat[rows.size :] = value

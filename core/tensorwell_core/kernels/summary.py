@@ -43,10 +43,10 @@ def digest(array: Array, dtype: DType) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Stats:
-    """`min`, `max` and `mean` leave out NaNs and unwritten elements, and are None if that is all.
+    """`min`, `max` and `mean` leave out NaNs, and are None if nothing else is left.
 
-    Complex elements count by magnitude. Bool's fill is True, an ordinary value, so there nothing
-    is left out. An opaque dtype gets only `numel` and `unwritten`.
+    An integer's fill counts like any value, since it may be data: 255 is a white pixel. Complex
+    elements count by magnitude. An opaque dtype gets only `numel` and `unwritten`.
     """
 
     numel: int
@@ -103,13 +103,10 @@ def _summarise(block: Array, dtype: DType) -> _Part:
     unwritten = nans = 0
     # A built-in fill is NaN or the largest integer, so the maximum tells whether to look for it.
     if math.isnan(high) or high == _integer_fill(dtype) or dtype not in BUILT_IN:
-        left_out = _holds_fill(block, dtype)
-        unwritten = _count(left_out)
-        if math.isnan(high):
-            is_nan = np.isnan(values)
-            nans = _count(is_nan)
-            left_out |= is_nan
-        values = values[~left_out]
+        unwritten = _count(_holds_fill(block, dtype))
+    if math.isnan(high):
+        values = values[~np.isnan(values)]
+        nans = block.size - values.size
         if not values.size:
             return _Part(unwritten, nans)
         high = values.max().item()
