@@ -1,5 +1,6 @@
 """A tensor's operations, written once for blocking, awaited and batched tensors."""
 
+from types import EllipsisType
 from typing import Any, Generic, SupportsIndex, TypeVar, Unpack
 
 import numpy as np
@@ -37,6 +38,15 @@ class TensorMethods(Generic[V, R]):
 
     def _apply(self, operation: type[TensorOperation], /, **arguments: Any) -> R:
         raise NotImplementedError
+
+    def __eq__(self, other: object) -> bool:
+        """By identity. That would make `x[0] == 1` false whatever it holds, so numbers raise."""
+        if isinstance(other, int | float | complex):
+            raise TypeError("a tensor has no arithmetic: compare its item() or its numpy()")
+        return True if other is self else NotImplemented
+
+    def __hash__(self) -> int:
+        return object.__hash__(self)
 
     # Views.
 
@@ -116,18 +126,24 @@ class TensorMethods(Generic[V, R]):
         self,
         *targets: DTypeLike | DeviceLike,
         dtype: DTypeLike = None,
+        non_blocking: bool = False,
         copy: bool = False,
         memory_format: FormatLike = None,
         **placement: Unpack[Placement],
     ) -> R:
-        """This tensor in another dtype or on another device, or in those of another tensor."""
+        """This tensor in another dtype or on another device, or in those of another tensor.
+
+        `non_blocking` changes nothing, as on PyTorch's CPU.
+        """
         for target in targets:
             if isinstance(target, TensorInfo):
-                dtype, placement["device"] = target.dtype, target.device
+                dtype, placement["device"] = target._handle.layout.dtype, target.device
+            elif hasattr(target, "shape") and not _is_dtype(target):
+                dtype = target.dtype
             elif str(target).lower().partition(":")[0] in (*devices.DEVICES, "cpu", "cuda"):
                 placement["device"] = target
             else:
-                dtype = target if _is_dtype(target) else getattr(target, "dtype", target)
+                dtype = target
         return self._apply(
             copies.To, dtype=dtype, copy=copy, memory_format=memory_format, **placement
         )
@@ -196,7 +212,7 @@ class TensorMethods(Generic[V, R]):
     def zero_(self) -> R:
         return self._apply(in_place.Zero)
 
-    def copy_(self, src: DataLike) -> R:
+    def copy_(self, src: DataLike, non_blocking: bool = False) -> R:
         return self._apply(in_place.Copy, source=src)
 
     def assign_(self, index: Any, value: Number | DataLike) -> R:
@@ -211,9 +227,11 @@ class TensorMethods(Generic[V, R]):
     def normal_(self, mean: float = 0.0, std: float = 1.0, *, seed: int | None = None) -> R:
         return self._apply(in_place.Normal, mean=mean, std=std, seed=seed)
 
-    def random_(self, *bounds: int | None, to: int | None = None, seed: int | None = None) -> R:
+    def random_(
+        self, *bounds: int | None, to: int | EllipsisType | None = ..., seed: int | None = None
+    ) -> R:
         """Integers below `to`, or in [from, to); by default, all that the dtype holds exactly."""
-        given = bounds if to is None else (*bounds, to)
+        given = bounds if to is ... else (*bounds, to)
         if len(given) > 2:
             raise InvalidArgument("random_ takes at most two bounds")
         low, high = (None, None, *given)[-2:]

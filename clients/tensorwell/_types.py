@@ -5,6 +5,7 @@ from typing import Any, SupportsIndex, TypeAlias, TypedDict
 
 import numpy as np
 
+from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.rules.resizing import Dynamism
 
 # torch is optional, so what may be one of its objects cannot be named more exactly.
@@ -52,6 +53,11 @@ class RandomOptions(ShapedOptions, total=False):
 
 def spread(sizes: tuple[Any, ...], keyword: Sizes | None = None) -> Any:
     """Sizes go one by one, as one sequence, or by keyword."""
-    if keyword is not None and not sizes:
+    if bool(sizes) == (keyword is not None):
+        raise InvalidArgument(
+            "give the sizes once: one by one, as a sequence, or by PyTorch's keyword for them; "
+            "a scalar's are ()"
+        )
+    if not sizes:
         return keyword
     return sizes[0] if len(sizes) == 1 and sizes[0] is not None else sizes

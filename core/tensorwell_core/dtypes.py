@@ -1,8 +1,10 @@
 """The table of element types. A package adds a row through a `tensorwell.dtypes` entry point."""
 
+import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import ml_dtypes
 import numpy as np
@@ -27,8 +29,14 @@ class DType:
     def __post_init__(self) -> None:
         object.__setattr__(self, "numpy", np.dtype(self.numpy))
         object.__setattr__(self, "itemsize", self.numpy.itemsize)
-        if self.numpy.hasobject or not 0 < len(self.fill) == self.itemsize:
-            raise InvalidArgument(f"dtype {self.name} needs plain elements, as long as its fill")
+        if not re.fullmatch(r"[a-z][a-z0-9_]*", self.name):
+            raise InvalidArgument(f"a dtype's name is made of a-z, 0-9 and _: {quote(self.name)}")
+        if self.kind not in get_args(Kind):
+            raise InvalidArgument(f"a dtype's kind is one of {get_args(Kind)}: {quote(self.kind)}")
+        if self.numpy.hasobject or self.numpy.subdtype or not self.numpy.isnative:
+            raise InvalidArgument(f"dtype {self.name} needs plain little-endian elements")
+        if not 0 < len(self.fill) == self.itemsize:
+            raise InvalidArgument(f"dtype {self.name} needs a fill of {self.itemsize} bytes")
 
     def __repr__(self) -> str:
         return self.name
@@ -101,14 +109,15 @@ _PYTHON_TYPES = {bool: BOOL, int: INT64, float: FLOAT64, complex: _by_name["comp
 
 def resolve(spec: object) -> DType:
     """The row for a name, a NumPy dtype or scalar type, or a torch dtype."""
-    if isinstance(spec, DType):
-        return spec
+    if isinstance(spec, DType):  # by its name, which is all that other processes get
+        spec = spec.name
     if isinstance(spec, str):
         return _by_name.get(spec) or _named(spec)
     if isinstance(spec, np.dtype):
         return of_numpy(spec)
     if isinstance(spec, type) and issubclass(spec, np.generic):
-        return of_numpy(np.dtype(spec))
+        with suppress(TypeError):  # an abstract one, such as numpy.floating
+            return of_numpy(np.dtype(spec))
     if isinstance(spec, type) and spec in _PYTHON_TYPES:
         return _PYTHON_TYPES[spec]
     if type(spec).__module__ == "torch":
@@ -121,7 +130,7 @@ def of_numpy(numpy: np.dtype[Any]) -> DType:
     if row := _by_numpy.get(numpy):
         return row
     native = numpy if numpy.isnative else numpy.newbyteorder("=")
-    for row in (*BUILT_IN, *_plugins().values()):
+    for row in (*BUILT_IN, *_plugins().rows.values()):
         if row.numpy == native:
             return row
     raise InvalidArgument(f"dtype {quote(str(numpy))} cannot be stored: a tensor holds numbers")
@@ -129,8 +138,18 @@ def of_numpy(numpy: np.dtype[Any]) -> DType:
 
 def stored(name: str, itemsize: int) -> DType:
     """The row for a stored tensor, or a stand-in, so that listing never needs a plugin."""
-    row = _by_name.get(name) or _plugins().get(name)
-    return row or DType(name, np.dtype((np.void, itemsize)), bytes(itemsize))
+    row = _by_name.get(name) or _plugins().rows.get(name)
+    if row and row.itemsize == itemsize:
+        return row
+    return DType(name, np.dtype((np.void, itemsize)), bytes(itemsize))
+
+
+def check_cast(source: DType, target: DType) -> None:
+    if "opaque" in (source.kind, target.kind) and source.numpy != target.numpy:
+        raise InvalidArgument(
+            f"{source} cannot be converted to {target}: an opaque dtype holds no numbers; "
+            "view(dtype) reads the same bytes as another dtype"
+        )
 
 
 def _named(spec: str) -> DType:
@@ -139,18 +158,34 @@ def _named(spec: str) -> DType:
         name = name.removeprefix(module)
     if name in _AMBIGUOUS:
         raise InvalidArgument(f"dtype {spec!r} is ambiguous: it means {_AMBIGUOUS[name]}")
-    if row := _by_name.get(name) or _plugins().get(name):
+    if row := _by_name.get(name) or _plugins().rows.get(name):
         return row
-    known = ", ".join([*(row.name for row in BUILT_IN), *_plugins()])
+    known = ", ".join([*(row.name for row in BUILT_IN), *_plugins().rows])
     raise InvalidArgument(
         f"unknown dtype {quote(spec)}; if a package provides it (a tensorwell.dtypes entry "
-        f"point), install that package for this process. Known: {known}"
+        f"point), install that package for this process. Known: {known}{_plugins().failures}"
     )
 
 
+class _Plugins(NamedTuple):
+    rows: dict[str, DType]
+    failures: str
+    """Sentences for an error message. One broken package must not take the others with it."""
+
+
 @cache
-def _plugins() -> dict[str, DType]:
+def _plugins() -> _Plugins:
     from importlib.metadata import entry_points  # slow, and only unknown dtypes need it
 
-    rows: list[DType] = [point.load() for point in entry_points(group="tensorwell.dtypes")]
-    return {row.name: row for row in rows if row.name not in _by_name}
+    rows: dict[str, DType] = {}
+    failures = ""
+    for point in entry_points(group="tensorwell.dtypes"):
+        try:
+            row = point.load()
+            if not isinstance(row, DType):
+                raise TypeError(f"it is a {type(row).__name__}, not a tensorwell.DType")
+            if row.name in _by_name or rows.setdefault(row.name, row) is not row:
+                raise ValueError(f"the name {row.name} is taken")
+        except Exception as error:
+            failures += f". The entry point {point.value} failed to load: {error!r}"
+    return _Plugins(rows, failures)

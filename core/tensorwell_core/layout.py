@@ -36,13 +36,12 @@ def strided(dtype: DType, shape: Shape, strides: Shape, offset: int = 0) -> Layo
     numel = count(shape)
     if len(strides) != len(shape):
         raise InvalidArgument(f"shape {shape} needs {len(shape)} strides, not {len(strides)}")
-    if not 0 <= offset <= MAX_INT64:
-        raise InvalidArgument(f"a storage offset lies in [0, 2**63), and {quote(offset)} does not")
+    if type(offset) is not int or not 0 <= offset <= MAX_INT64:
+        raise InvalidArgument(f"the storage offset {_fault(offset)}")
     last = offset
     for size, stride in zip(shape, strides, strict=True):
-        if not 0 <= stride <= MAX_INT64:
-            problem = "is negative" if stride < 0 else "overflows 64 bits"
-            raise InvalidArgument(f"shape {shape} has a stride that {problem}: {quote(stride)}")
+        if type(stride) is not int or not 0 <= stride <= MAX_INT64:
+            raise InvalidArgument(f"shape {shape} has a stride that {_fault(stride)}")
         last += (size - 1) * stride
     end = (last + 1) * dtype.itemsize if numel else 0
     if end > MAX_INT64:
@@ -50,8 +49,13 @@ def strided(dtype: DType, shape: Shape, strides: Shape, offset: int = 0) -> Layo
     return Layout(dtype, shape, strides, offset, numel, end)
 
 
-@lru_cache(maxsize=1024)
 def contiguous(dtype: DType, shape: Shape, offset: int = 0) -> Layout:
+    return _contiguous(dtype, offset, *shape)
+
+
+# The sizes go one by one, since only so does the cache tell True and 1.0 from 1.
+@lru_cache(maxsize=1024, typed=True)
+def _contiguous(dtype: DType, offset: int, *shape: int) -> Layout:
     count(shape)
     return strided(dtype, shape, packed_strides(shape, reversed(range(len(shape)))), offset)
 
@@ -71,9 +75,8 @@ def count(shape: Shape) -> int:
     if len(shape) > MAX_RANK:
         raise InvalidArgument(f"a shape has at most {MAX_RANK} dimensions, not {len(shape)}")
     for size in shape:
-        if not 0 <= size <= MAX_INT64:
-            problem = "is negative" if size < 0 else "overflows 64 bits"
-            raise InvalidArgument(f"a size in the shape {problem}: {quote(size)}")
+        if type(size) is not int or not 0 <= size <= MAX_INT64:
+            raise InvalidArgument(f"a size in the shape {_fault(size)}")
     numel = math.prod(shape)
     if numel > MAX_ELEMENTS:
         raise InvalidArgument(f"shape {shape} overflows the limit of 2**56 elements")
@@ -81,3 +84,9 @@ def count(shape: Shape) -> int:
     if not numel and math.prod(shape[: shape.index(0)]) >= 1 << 64:
         raise InvalidArgument(f"the element count of shape {shape} overflows 64 bits")
     return numel
+
+
+def _fault(number: object) -> str:
+    if type(number) is not int:
+        return f"is not an integer: {quote(number)}"
+    return f"{'is negative' if number < 0 else 'overflows 64 bits'}: {quote(number)}"

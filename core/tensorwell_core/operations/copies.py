@@ -10,6 +10,7 @@ from tensorwell_core.layout import Layout, Shape, contiguous
 from tensorwell_core.names import Binding
 from tensorwell_core.operations import fields as f
 from tensorwell_core.operations.creation import Creation
+from tensorwell_core.operations.views import with_others_shape
 from tensorwell_core.rules import literals, memory_formats, views
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ class _Copying(Creation):
         source, source_layout = engine.source(source)
         device = self.device or (source.storage.device if isinstance(source, Handle) else SHM)
         layout = self.arrange(source_layout, device)
+        dtypes.check_cast(source_layout.dtype, layout.dtype)
         if not device.holds_data:
             return self.create(engine, layout, device, memoryview(b""))
         # A reshaped copy is row-major, so it can be written in the source's shape.
@@ -82,14 +84,20 @@ class _Derived(_Copying):
 
     def locally(self) -> Handle | None:
         if isinstance(self.tensor, Handle) and self.binding() is None:
-            return self.without_copy(self.tensor)
+            return self._shared(self.tensor)
         return None
 
     def run(self, engine: "Engine") -> Handle:
         source = engine.resolve(self.tensor)
-        if shared := self.without_copy(source):
+        if shared := self._shared(source):
             return engine.alias(shared, self.binding())
         return self.copy_from(engine, source)
+
+    def _shared(self, source: Handle) -> Handle | None:
+        storage = source.storage
+        if self.device in (None, storage.device) and self.dynamism in (None, storage.dynamism):
+            return self.without_copy(source)
+        return None
 
 
 class Clone(_Derived, op="clone"):
@@ -124,11 +132,7 @@ class To(_Derived, op="to"):
 
     def without_copy(self, source: Handle) -> Handle | None:
         formats = (None, "preserve_format", memory_formats.suggested(source.layout))
-        unchanged = (
-            self.dtype in (None, source.layout.dtype)
-            and self.device in (None, source.storage.device)
-            and self.memory_format in formats
-        )
+        unchanged = self.dtype in (None, source.layout.dtype) and self.memory_format in formats
         return source if unchanged and not self.copy else None
 
     def arrange(self, source: Layout, device: Device) -> Layout:
@@ -155,6 +159,16 @@ class Reshape(_Reshaping, op="reshape"):
 
     def new_shape(self, source: Layout) -> Shape:
         return self.shape
+
+
+class ReshapeAs(Creation, op="reshape_as"):
+    """`reshape`, to another tensor's shape."""
+
+    tensor: f.Ref
+    other: f.Template
+
+    def run(self, engine: "Engine") -> Handle:
+        return with_others_shape(Reshape, self, engine)
 
 
 class Flatten(_Reshaping, op="flatten"):

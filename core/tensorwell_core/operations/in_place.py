@@ -1,8 +1,9 @@
 """Operations that change a tensor, and return it."""
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from tensorwell_core.dtypes import DType
+from tensorwell_core import dtypes
+from tensorwell_core.dtypes import Array, DType
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.handle import Handle
 from tensorwell_core.kernels import copying, random
@@ -16,8 +17,9 @@ from tensorwell_core.operations.creation import (
     seed_of,
     write_values,
 )
-from tensorwell_core.rules import indexing, memory_formats, overlap, resizing, scalars
+from tensorwell_core.rules import indexing, literals, memory_formats, overlap, resizing, scalars
 from tensorwell_core.rules.memory_formats import MemoryFormat
+from tensorwell_core.stream import Stream
 
 if TYPE_CHECKING:
     from tensorwell_core.store.editing import Edit
@@ -169,15 +171,33 @@ class Bernoulli(Seeded, _Filling, op="bernoulli"):
         return random.bernoulli(dtype, self.seed, self.p)
 
 
-class Copy(_Writing, op="copy"):
-    """Write data into the tensor or an index of it, broadcasting and casting as needed."""
-
+class _Fed(InPlace):
     source: f.Data
+    literal: f.Flag = False
+    """Whether the source was written out as numbers, which must fit. Arrays are cast unchecked."""
+
+    @classmethod
+    def of(cls, /, **arguments: Any) -> Self:
+        if f.is_literal(arguments.get("source")):
+            arguments["literal"] = True
+        return super().of(**arguments)
+
+    def data(self, engine: "Engine", dtype: DType) -> tuple[Array | Stream | Handle, Layout]:
+        source, layout = engine.source(self.source)
+        dtypes.check_cast(layout.dtype, dtype)
+        if self.literal and not isinstance(source, Handle):
+            source = engine.stage(source) if isinstance(source, Stream) else source
+            literals.check_fit(source, dtype)
+        return source, layout
+
+
+class Copy(_Fed, _Writing, op="copy"):
+    """Write data into the tensor or an index of it, broadcasting and casting as needed."""
 
     def run(self, engine: "Engine") -> Handle:
         target = engine.resolve(self.tensor)
         region = self.region(target)
-        source, given = engine.source(self.source)
+        source, given = self.data(engine, region.dtype)
         shape = given.shape
         if self.index is None:
             overlap.check_broadcast(shape, region.shape)
@@ -194,14 +214,12 @@ class Copy(_Writing, op="copy"):
             return edit.commit()
 
 
-class Append(_Growing, op="append"):
+class Append(_Fed, _Growing, op="append"):
     """Add one row, or several, at the current end of the first dimension."""
-
-    source: f.Data
 
     def run(self, engine: "Engine") -> Handle:
         target = engine.resolve(self.tensor)
-        source, given = engine.source(self.source)
+        source, given = self.data(engine, target.layout.dtype)
         edit = engine.edit(target, self.deterministic, self.if_version, appending=True)
         with engine.feeding(edit, source) as data:
             current = edit.current

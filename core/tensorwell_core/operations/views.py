@@ -122,6 +122,33 @@ class Expand(ViewOperation, op="expand"):
         return views.expand(source.layout, self.shape)
 
 
+class ViewAs(Nameable, op="view_as"):
+    """`view`, with another tensor's shape."""
+
+    tensor: f.Ref
+    other: f.Template
+
+    def run(self, engine: "Engine") -> Handle:
+        return with_others_shape(View, self, engine)
+
+
+class ExpandAs(Nameable, op="expand_as"):
+    """`expand`, to another tensor's shape."""
+
+    tensor: f.Ref
+    other: f.Template
+
+    def run(self, engine: "Engine") -> Handle:
+        return with_others_shape(Expand, self, engine)
+
+
+def with_others_shape(operation: type[Nameable], call: Nameable, engine: "Engine") -> Handle:
+    """Run `operation` on the arguments of `call`, whose `other` gives the shape."""
+    arguments = {name: getattr(call, name) for name in call.kinds}
+    arguments["shape"] = engine.template(arguments.pop("other"))[0].shape
+    return operation(**arguments).run(engine)
+
+
 class Narrow(ViewOperation, op="narrow"):
     """A run of positions along one dimension."""
 

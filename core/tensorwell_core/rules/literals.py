@@ -34,17 +34,26 @@ def widest(data: Any) -> Array:
 def to_array(data: Any, dtype: DType | None) -> Array:
     """As `torch.tensor(data, dtype)`."""
     array = widest(data)
-    if hasattr(_first_leaf(data), "dtype"):
-        return array  # a list of arrays: the caller casts it like any other
-    dtype = dtype or _INFERRED.get(array.dtype.kind) or dtypes.of_numpy(array.dtype)
-    if array.size and dtype.kind in ("int", "uint", "float") and array.dtype.kind == "c":
-        scalars.encode(array.flat[np.abs(array.imag).argmax()].item(), dtype)
-    if array.size and dtype.kind in ("int", "uint"):
-        for extreme in (array.real.min(), array.real.max()):
-            scalars.encode(extreme.item(), dtype)
+    inferred = None if hasattr(_first_leaf(data), "dtype") else _INFERRED.get(array.dtype.kind)
+    dtype = dtype or inferred or dtypes.of_numpy(array.dtype)
+    if dtype.kind in ("int", "uint") and _may_be_rounded(array):
+        array = widest(np.vectorize(int, [object])(np.array(data, object)).tolist())
+    check_fit(array, dtype)
     result = arrays.private(contiguous(dtype, array.shape))
     copying.copy(result, array)
     return result
+
+
+def check_fit(array: Array, dtype: DType) -> None:
+    """Numbers that a caller wrote out must not wrap, or lose an imaginary part."""
+    dtypes.check_cast(dtypes.of_numpy(array.dtype), dtype)
+    if array.size and dtype.kind in ("int", "uint", "float") and array.dtype.kind == "c":
+        imaginary = array.flat[np.abs(array.imag).argmax()].item()
+        if imaginary.imag:
+            scalars.encode(imaginary, dtype)
+    if array.size and dtype.kind in ("int", "uint"):
+        for extreme in (array.real.min(), array.real.max()):
+            scalars.encode(scalars.parse(extreme), dtype)
 
 
 def check_list_size(layout: Layout, limit: int) -> None:
@@ -72,6 +81,11 @@ def _first_leaf(data: Any) -> Any:
     while isinstance(data, list | tuple) and data:
         data = data[0]
     return data
+
+
+def _may_be_rounded(array: Array) -> bool:
+    """One float among integers makes floats of them all."""
+    return array.dtype == np.float64 and 2**53 <= np.abs(array).max(initial=0) < math.inf
 
 
 def _lost_integers(data: Any, array: Array) -> bool:

@@ -1,6 +1,7 @@
 """What a write needs of its target: distinct elements, and a source that broadcasts to it."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -97,8 +98,9 @@ def _meets_first_row(shape: Shape, strides: Shape) -> bool:
     # The solver only compares addresses. These arrays have no memory behind them, so they get no
     # names by which a debugger or a traceback might print them.
     origin = np.empty(1, np.uint8)
+    budget: Any = _MAX_SOLVER_STEPS  # the stubs of some NumPy versions allow only -1 and 0
     return np.shares_memory(
         as_strided(origin, shape, strides)[:1],
         as_strided(origin, shape, strides)[1:],
-        max_work=_MAX_SOLVER_STEPS,  # type: ignore[arg-type]  # the stubs allow only -1 and 0
+        max_work=budget,
     )
