@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rules.arguments import FORMATS, VIEW_ARGUMENTS, basic_index, dims, sizes
 from tensorwell_core.dtypes import BUILT_IN, FLOAT32, resolve
 from tensorwell_core.errors import InvalidArgument, InvalidIndex
 from tensorwell_core.layout import Layout, strided
@@ -19,13 +20,7 @@ SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=2
 CASES = 50
 generators = st.randoms(use_true_random=True)
 
-FORMATS = ["contiguous_format", "channels_last", "channels_last_3d", "preserve_format"]
 STORAGE = torch.zeros(1 << 16)
-
-
-def sizes(rng, rank=None):
-    rank = rng.randrange(6) if rank is None else rank
-    return tuple(rng.choices([0, 1, 2, 3, 4], weights=[1, 6, 6, 3, 3], k=rank))
 
 
 def random_layout(rng):
@@ -65,66 +60,13 @@ def theirs(call, *arguments, **keywords):
     return outcome(call, *arguments, refusals=(RuntimeError, IndexError, ValueError), **keywords)
 
 
-def dim(rng, layout):
-    rank = layout.ndim or 1
-    return rng.randrange(-rank, rank) if rng.random() < 0.95 else rng.choice([-rank - 1, rank])
-
-
-def dims(rng, layout, length):
-    if length <= layout.ndim and rng.random() < 0.7:
-        return tuple(rng.sample(range(layout.ndim), length))
-    return tuple(dim(rng, layout) for _ in range(length))
-
-
-def factors(rng, numel):
-    shape = []
-    for size in sizes(rng):
-        if size and numel % size == 0:
-            shape.append(size)
-            numel //= size
-    shape.insert(rng.randint(0, len(shape)), rng.choice([numel, numel, -1, -1, 0, 2]))
-    return tuple(shape)
-
-
-def unflattening(rng, layout):
-    split = dim(rng, layout)
-    return split, factors(rng, layout.shape[split % layout.ndim] if layout.shape else 1)
-
-
-def moving(rng, layout):
-    length = rng.randrange(3)
-    return dims(rng, layout, length), dims(rng, layout, length)
-
-
-def expanding(rng, layout):
-    kept = (rng.choice([size, size, -1, 0, 3] if size < 2 else [size, -1]) for size in layout.shape)
-    return ((*sizes(rng, rng.randrange(3)), *kept),)
-
-
-ARGUMENTS = {
-    "view": lambda rng, x: (factors(rng, x.numel),),
-    "unflatten": unflattening,
-    "squeeze": lambda rng, x: (dims(rng, x, rng.randrange(3)),),
-    "unsqueeze": lambda rng, x: (rng.randint(-x.ndim - 2, x.ndim + 1),),
-    "permute": lambda rng, x: (dims(rng, x, x.ndim + (rng.random() < 0.1)),),
-    "transpose": lambda rng, x: dims(rng, x, 2),
-    "t": lambda rng, x: (),
-    "movedim": moving,
-    "expand": expanding,
-    "narrow": lambda rng, x: (dim(rng, x), rng.randint(-3, 3), rng.randint(-1, 3)),
-    "select": lambda rng, x: (dim(rng, x), rng.randint(-3, 3)),
-    "diagonal": lambda rng, x: (rng.randint(-3, 3), *dims(rng, x, 2)),
-    "unfold": lambda rng, x: (dim(rng, x), rng.randint(-1, 3), rng.randint(0, 3)),
-}
-
-
-@pytest.mark.parametrize("name", ARGUMENTS)
+@pytest.mark.parametrize("name", VIEW_ARGUMENTS)
 @SEEDED
 @given(rng=generators)
 def test_views(name, rng):
     for _ in range(CASES):
         layout = random_layout(rng)
-        arguments = ARGUMENTS[name](rng, layout)
+        arguments = VIEW_ARGUMENTS[name](rng, layout)
         expected = theirs(getattr(tensor_of(layout), name), *arguments)
         assert ours(getattr(views, name), layout, *arguments) == expected, (layout, arguments)
 
@@ -162,13 +104,9 @@ def test_as_strided(rng):
 @SEEDED
 @given(generators)
 def test_basic_indexing(rng):
-    bounds = [None, None, -9, -2, -1, 0, 1, 2, 9]
     for _ in range(3 * CASES):
         layout = random_layout(rng)
-        slices = [slice(*rng.choices(bounds, k=2), rng.choice([None, 1, 2, 5])) for _ in range(4)]
-        index = tuple(rng.choices([None, ..., 0, -1, 2, *slices], k=rng.randrange(5)))
-        if index.count(...) > 1 and any(isinstance(item, slice) for item in index):
-            continue  # PyTorch lets some slices past the last dimension through, and we do not
+        index = basic_index(rng, layout)
         expected = theirs(tensor_of(layout).__getitem__, index)
         assert ours(indexing.basic, layout, index) == expected, (layout, index)
 
