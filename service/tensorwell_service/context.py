@@ -34,8 +34,6 @@ class Service:
         self.cluster = Member(self.site, settings) if settings.etcd else None
         self._cluster_names = self.cluster and ClusterNames(self.cluster)
         self.calls = ThreadPoolExecutor(_THREADS, "tensorwell-call")
-        # Apart, so that slow uploads cannot take the threads that every other request needs.
-        self.uploads = ThreadPoolExecutor(_THREADS, "tensorwell-upload")
 
     def engine_for(self, *, read_only: bool, deterministic: bool | None = None) -> Engine:
         deterministic = self.engine.is_deterministic(deterministic)
@@ -47,7 +45,6 @@ class Service:
 
     def close(self) -> None:
         self.calls.shutdown(wait=False, cancel_futures=True)
-        self.uploads.shutdown(wait=False, cancel_futures=True)
         if self.cluster:
             self.cluster.close()
         self.engine.close()

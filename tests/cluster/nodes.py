@@ -4,12 +4,14 @@ import os
 import shutil
 import socket
 import subprocess
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 import httpx
 
 import tensorwell as tw
 from harness import Server, eventually, shared_folder
+from tensorwell._http.connection import Connection
+from tensorwell_service.cluster.copies import Copies
 
 NODE_SECONDS = 3
 
@@ -81,13 +83,16 @@ class Node(Server):
 
     def __init__(self, directory, *flags):
         port = free_port()
-        super().__init__(directory, "--advertise", f"http://127.0.0.1:{port}", *flags, port=port)
+        url = f"{'https' if '--tls-cert' in flags else 'http'}://127.0.0.1:{port}"
+        super().__init__(directory, "--advertise", url, *flags, port=port)
         self.mapped = self.connect(shared_memory=True)
         self.remote = self.connect(shared_memory=False)
 
     def members(self):
-        with self.http() as client:
-            return client.get("/v1/nodes").json().get("items", [])
+        with closing(Connection(self.url, 30)) as connection, suppress(tw.Unavailable):
+            connection.token = self.token
+            return connection.json("GET", "/v1/nodes")["items"]
+        return []
 
     def replicas(self):
         """How many it holds."""
@@ -97,8 +102,6 @@ class Node(Server):
         return list(self._roles().values()).count("cache")
 
     def _roles(self):
-        from tensorwell_service.cluster.copies import Copies
-
         with tw.open(self.directory) as store:
             return Copies(store._backend.site).roles()
 

@@ -116,7 +116,7 @@ def test_a_damaged_copy_is_never_passed_on(etcd):
         damaged, sound = cluster.grow_to(2)
         damaged.remote.put("cluster/x", block(1))
         reader = cluster.add()
-        [file] = (damaged.directory / "storages").iterdir()
+        [file] = damaged.directory.glob("store-*/storages/*")
         with file.open("r+b") as storage:
             storage.write(b"\2")
         sound.kill()

@@ -18,10 +18,10 @@ from tensorwell_core.operations import queries
 from tensorwell_service import schemas
 from tensorwell_service.connection import connection_of
 from tensorwell_service.context import Service, engine_of, in_thread, run, service_of
-from tensorwell_service.routes.paths import Name
+from tensorwell_service.routes.paths import Name, StrictRoute
 from tensorwell_service.uploads import Body
 
-router = APIRouter(tags=["store"])
+router = APIRouter(tags=["store"], route_class=StrictRoute)
 
 Ticket = Annotated[str, Field(min_length=1, max_length=256, pattern="^[ -~]+$")]
 LeaseId = Annotated[str, Path(max_length=256, pattern="^[ -~]+$")]

@@ -18,9 +18,10 @@ from tensorwell_service.cluster.member import Member
 from tensorwell_service.context import in_thread, service_of
 from tensorwell_service.downloads import Download, etag
 from tensorwell_service.routes import data
+from tensorwell_service.routes.paths import StrictRoute
 from tensorwell_service.uploads import Body
 
-router = APIRouter(tags=["cluster"])
+router = APIRouter(tags=["cluster"], route_class=StrictRoute)
 
 _BLOB = PEER_PATH + "{node}/blobs/{blob:int}"
 

@@ -1,0 +1,138 @@
+"""The disk directory: its files, and what a new store finds in it."""
+
+import os
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import tensorwell as tw
+from harness import MiB, eventually, python
+
+
+@pytest.fixture
+def disk(tmp_path):
+    return tmp_path / "disk"
+
+
+@pytest.fixture
+def reboot(directory, disk):
+    """A new store, with nothing of the last one but its disk directory."""
+    stores = []
+
+    def open_anew():
+        if stores:
+            stores[-1].close()
+        shutil.rmtree(directory, ignore_errors=True)
+        stores.append(tw.open(directory, capacity="8MiB", disk_dir=disk))
+        return stores[-1]
+
+    yield open_anew
+    stores[-1].close()
+
+
+def data_files(disk):
+    return sorted(disk.glob("*.safetensors"))
+
+
+def test_other_tools_open_the_files(reboot, disk):
+    store = reboot()
+    x = store.put("data/x", np.arange(6.0).reshape(2, 3).T, device="disk")
+    x[0] = -1
+    x.flush()
+    group = store.put_group("g", {"a": np.ones(2, "int8"), "b": np.eye(2)}, device="disk")
+    assert safetensors.numpy.load_file(disk / x.file)["data/x"].tolist() == x.tolist()
+    loaded = safetensors.numpy.load_file(disk / group["a"].file)
+    assert {key: array.tolist() for key, array in loaded.items()} == {
+        "a": [1, 1],
+        "b": [[1, 0], [0, 1]],
+    }
+
+
+def test_a_new_store_finds_names_groups_and_views(reboot, disk):
+    store = reboot()
+    store.put("x", [0], device="disk")
+    x = store.put("x", np.arange(6, dtype="complex128"), device="disk")
+    store.link("tail", x[4:])
+    store.put_group("g", {"w": [1.5]}, key="v1", device="disk")
+    store.put("deleted", [1], device="disk")
+    store.delete("deleted")
+    store.put("moved", [1], device="disk")
+    store.put("moved", [2])
+    store.put("brief", [1], device="disk", ttl=0.2)
+    temporary = store.ones(2, device="disk")
+    version = x.fill_(3).flush().version
+    del x, temporary
+
+    store = reboot()
+    eventually(lambda: list(store) == ["g/w", "tail", "x"])
+    assert (store.read("x").tolist(), store["tail"].storage_offset()) == ([3] * 6, 4)
+    assert (store.get_group("g").key, store.read("g/w").tolist()) == ("v1", [1.5])
+    assert store.put("new", [1]).version > version
+    store["tail"].zero_()
+    assert store.read("x").tolist() == [3] * 4 + [0] * 2
+    eventually(lambda: store.usage() and len(data_files(disk)) == 2)
+
+
+def test_a_tensor_can_exceed_the_capacity(reboot):
+    store = reboot()
+    store.arange(4 * MiB, name="x", device="disk")
+    assert reboot().read("x", slice(-2, None)).tolist() == [4 * MiB - 2, 4 * MiB - 1]
+
+
+def test_puts_that_returned_survive_a_kill_and_the_loss_of_memory(reboot, directory, disk):
+    reboot().close()
+    writer = """
+        store = tw.open(sys.argv[1])
+        for value in range(10**6):
+            store.put("x", np.full(50_000, value), device="disk")
+            print(value, flush=True)
+    """
+    with python(writer, directory) as process:
+        for _ in range(5):
+            process.stdout.readline()
+        process.send_signal(signal.SIGKILL)
+        acknowledged = int(["4", *process.stdout.read().split()][-1])
+    [value] = np.unique(reboot().read("x"))
+    assert value - acknowledged in (0, 1)
+    assert len(data_files(disk)) == 1
+
+
+def test_files_of_others_are_left_alone(reboot, disk):
+    disk.mkdir()
+    (disk / "model.safetensors").write_bytes(b"mine")
+    store = reboot()
+    store.put("x", [1], device="disk")
+    store.delete("x")
+    assert [file.name for file in data_files(disk)] == ["model.safetensors"]
+
+
+def test_it_needs_a_directory_which_the_store_remembers(directory, disk, monkeypatch):
+    with tw.open(directory) as store, pytest.raises(tw.InvalidArgument, match="disk_dir"):
+        store.empty(1, device="disk")
+    with monkeypatch.context() as patch:
+        patch.setenv("TENSORWELL_DISK_DIR", os.fspath(disk))
+        tw.open(directory).close()
+    with tw.open(directory) as store:
+        assert (disk / store.empty(1, device="disk", name="x").file).exists()
+    with pytest.raises(tw.Conflict, match="another disk directory"):
+        tw.open(directory, disk_dir=disk.with_name("other"))
+
+
+def test_two_open_stores_cannot_share_one(reboot, directory, disk):
+    reboot().put("x", [1], device="disk")
+    with pytest.raises(tw.Conflict, match="uses this disk directory"):
+        tw.open(directory.with_name("second"), disk_dir=disk)
+
+
+def test_a_closed_store_hands_over_its_directory_and_can_take_it_back(directory, disk):
+    with tw.open(directory, disk_dir=disk) as first:
+        first.put("x", [1], device="disk")
+        first.put("in memory", [5])
+    with tw.open(directory.with_name("second"), disk_dir=disk) as second:
+        assert second.read("x").tolist() == [1]
+        second.put("x", [2], device="disk")
+    with tw.open(directory, disk_dir=disk) as first:
+        assert (first.read("x").tolist(), first.read("in memory").tolist()) == ([2], [5])
