@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import TypeAlias, cast
 
 from tensorwell_core.dtypes import Array, DType
 from tensorwell_core.errors import InvalidArgument, Unavailable
@@ -35,7 +35,7 @@ def contents_of(path: str, raw: Layout | None, dtype: DType | None) -> Iterator[
     if path == "-":
         if sys.stdin.isatty():
             raise Misuse("name a file, or pipe the data in")
-        yield _recognise(sys.stdin.buffer, "standard input", raw, dtype)
+        yield _recognise(cast(io.BufferedIOBase, sys.stdin.buffer), "standard input", raw, dtype)
         return
     file = Path(os.path.expanduser(path))
     if not path or not file.exists():
@@ -49,7 +49,9 @@ def contents_of(path: str, raw: Layout | None, dtype: DType | None) -> Iterator[
             yield _recognise(opened, path, raw, dtype)
 
 
-def _recognise(file: BinaryIO, label: str, raw: Layout | None, dtype: DType | None) -> Contents:
+def _recognise(
+    file: io.BufferedIOBase, label: str, raw: Layout | None, dtype: DType | None
+) -> Contents:
     pipe = _Pipe(file, label)
     if raw is not None:
         pipe.expect(raw.nbytes)
@@ -96,16 +98,21 @@ def _from_json(pipe: "_Pipe", label: str, dtype: DType | None) -> Array:
 class _Pipe:
     """A header, and then data that can be read once and in order."""
 
-    def __init__(self, file: BinaryIO, label: str) -> None:
-        self.opening = file.read(_OPENING_BYTES)
-        self._unread = io.BytesIO(self.opening)
+    def __init__(self, file: io.BufferedIOBase, label: str) -> None:
         self._file = file
         self._label = label
         self._position = self._length = 0
+        self._unread = io.BytesIO()
+        self.opening = self.read(_OPENING_BYTES)
+        self._unread = io.BytesIO(self.opening)
 
     def read(self, nbytes: int) -> bytes:
-        data = self._unread.read(nbytes)
-        return data + self._file.read(nbytes - len(data))
+        """One system call at a time: the file's own `read` can sleep through a Ctrl-C."""
+        pieces = []
+        while nbytes and (piece := self._unread.read(nbytes) or self._file.read1(nbytes)):
+            pieces.append(piece)
+            nbytes -= len(piece)
+        return b"".join(pieces)
 
     def expect(self, nbytes: int) -> None:
         """The data begins here."""
