@@ -120,11 +120,14 @@ class Store(StoreMethods[Tensor]):
 
         return _files.load(self, path, name, ttl, device)
 
-    def save(self, name: str, path: StrPath) -> None:
-        """Write one version of a tensor or group, atomically, in the format of the suffix."""
+    def save(self, name: str, path: StrPath, *, shard_size: int | str = "5GB") -> None:
+        """Write one version of a tensor or group, atomically, in the format of the suffix.
+
+        The path of a `.safetensors.index.json` asks for shards of up to `shard_size`.
+        """
         from tensorwell import _files
 
-        _files.save(self._backend, name, path)
+        _files.save(self._backend, name, path, shard_size)
 
     def batch(self) -> Batch:
         """Collect operations in a `with` block, and send them in one round trip at its end."""

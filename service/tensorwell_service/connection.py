@@ -161,6 +161,11 @@ class Connection(HttpToolsProtocol):
                 self._stall_seconds, self._watch_reader, unsent
             )
 
+    def timeout_keep_alive_handler(self) -> None:
+        if self.scheme == "https" and self._in_body and not self.flow.write_paused:
+            self.transport.abort()  # closing TLS in order would go on receiving the body
+        super().timeout_keep_alive_handler()
+
     def _close_in(self, seconds: float) -> None:
         self._unset_keepalive_if_required()
         self.timeout_keep_alive_task = self.loop.call_later(

@@ -88,12 +88,12 @@ class HttpBackend:
                 lambda: self._batch_request(document, encoder, key), _read_batch, retries
             )
         except BaseException:
-            for position, step in enumerate(steps):  # the service may have held them all the same
-                if step.keeps_result:
-                    self._lease.release(f"{key}/{position}")
+            self._disown(steps, key, 0)
             raise
         self._lease.delivered(news)
-        if not retries.count:
+        if retries.count:
+            self._disown(steps, key, len(answer["results"]))
+        else:
             self._lease.note_answer(key)
         results = [
             self._decode(steps[position], result, attached, f"{key}/{position}")
@@ -172,6 +172,12 @@ class HttpBackend:
             raise Unavailable("this store is closed")
         self._lease.adopt_after_fork()
 
+    def _disown(self, steps: list[Operation[Any]], key: str, first: int) -> None:
+        """An attempt whose answer was lost may have held results that we never got."""
+        for position in range(first, len(steps)):
+            if steps[position].keeps_result:
+                self._lease.disown(f"{key}/{position}")
+
     def _batch_request(self, document: Document, encoder: Encoder, key: str) -> httpx.Request:
         text = json.dumps(document).encode()
         headers = {
@@ -238,7 +244,13 @@ class HttpBackend:
 
 def _greet(connection: Connection, path: str, field: str) -> Document:
     """A first request is not retried, so that a wrong address is reported at once."""
-    answer = connection.json("GET", path, seconds=0)
+    try:
+        answer = connection.json("GET", path, seconds=0)
+    except Unavailable as error:
+        hung_up = isinstance(error.__cause__, httpx.ReadError | httpx.RemoteProtocolError)
+        if hung_up and connection.url.startswith("http:"):
+            raise Unavailable(f"{error} (if it speaks TLS, use https://)") from error
+        raise
     if not isinstance(answer, dict) or field not in answer:
         raise Unavailable(f"what answers at {connection.url} is not Tensorwell")
     return answer

@@ -21,7 +21,7 @@ T = TypeVar("T")
 # Long enough for a service to restart.
 RETRY_SECONDS = 10.0
 _OUTAGES = 3
-# An attempt that lasted this long was being served, so its failure starts another outage.
+# An attempt that lasted this long was being served, so its failure begins another outage.
 _SERVED_SECONDS = 1.0
 _CONNECT_SECONDS = 5.0
 _GATEWAY_ERRORS = (502, 503, 504)
@@ -39,7 +39,7 @@ class Retries:
         self._seconds = seconds
         self._outages = outages
         self._deadline: float | None = None
-        self._attempted_at = time.monotonic()
+        self._attempted_at, self._was_away = time.monotonic(), False
 
     def pause_after(self, error: httpx.TransportError) -> float:
         if isinstance(error, httpx.ReadTimeout | httpx.WriteTimeout):
@@ -48,13 +48,13 @@ class Retries:
             raise Unavailable(f"cannot speak TLS with {self._url}: {refusal}") from error
         now = time.monotonic()
         connected = not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
-        was_back = connected and now - self._attempted_at > _SERVED_SECONDS
+        was_back = connected and (self._was_away or now - self._attempted_at > _SERVED_SECONDS)
         if self._deadline is None or was_back:
             self._deadline, self._outages = now + self._seconds, self._outages - 1
         if now >= self._deadline or self._outages < 0:
             failure = "lost the connection to" if connected else "cannot reach"
             raise Unavailable(f"{failure} the service at {self._url}: {error}") from error
-        self._attempted_at = now
+        self._attempted_at, self._was_away = now, not connected
         self.count += 1
         return 0.0 if self.count == 1 else min(0.01 * 2 ** min(self.count, 8), 0.25)
 

@@ -66,6 +66,11 @@ class Lease:
         self._released[ticket] = None
         self._wakes.put(None)
 
+    def disown(self, ticket: str) -> None:
+        """Release a hold that the service may have made without our knowing."""
+        self.release(ticket)
+        self._start_thread()
+
     def note_answer(self, request: str) -> None:
         """Let the service forget a request that will never be retried."""
         self._answered[request] = None

@@ -1,4 +1,4 @@
-"""Metadata, listing, deleting and waiting."""
+"""Metadata, listing, deleting, waiting and checking."""
 
 from typing import Annotated
 
@@ -8,9 +8,11 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from tensorwell_core import documents
+from tensorwell_core.errors import Unauthorized
 from tensorwell_core.limits import MAX_INT64, MAX_PAGE_LENGTH
 from tensorwell_core.names import check_name
 from tensorwell_core.operations import entries
+from tensorwell_core.store import checking
 from tensorwell_core.wire import Encoder
 from tensorwell_service import schemas
 from tensorwell_service.connection import connection_of
@@ -62,6 +64,15 @@ async def wait(request: Request, name: Name, query: Annotated[WaitQuery, Query()
     """A long poll until the tensor or group exists with a newer version."""
     waiting = engine_of(request).wait_async(check_name(name), query.newer_than, query.timeout)
     return Version(version=await connection_of(request.scope).while_open(waiting))
+
+
+@router.post("/v1/check")
+async def check(request: Request) -> checking.Report:
+    """Verify the store, repair its records, and take back memory that has no owner."""
+    engine = engine_of(request)
+    if engine.read_only:
+        raise Unauthorized("this token is read-only, and a check may repair the store")
+    return await in_thread(request, checking.check, engine.site)
 
 
 async def page(request: Request, query: PageQuery, *, groups: bool) -> Response:
