@@ -77,7 +77,7 @@ def _run(config: uvicorn.Config, listener: socket.socket, settings: Settings) ->
 def _uvicorn_config(settings: Settings, context: ssl.SSLContext | None) -> uvicorn.Config:
     return uvicorn.Config(
         Api(settings),
-        http=Connection,
+        http=tls.TlsConnection if context else Connection,
         ws="none",
         lifespan="on",
         workers=1,

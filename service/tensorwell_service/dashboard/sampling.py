@@ -19,6 +19,7 @@ EXACT_UP_TO = 1 << 18
 _RUNS, _RUN_LENGTH = 2048, 32
 _BINS = 48
 _MAP_ROWS, _MAP_COLUMNS = 64, 128
+_MAX_CHANNELS = 4
 _WAIT_SECONDS = 2
 
 
@@ -47,9 +48,9 @@ def preview(engine: Engine, name: str, index: str) -> dict[str, Any]:
 
 
 def _default_index(shape: Shape) -> str:
-    """The two longest dimensions, so that an image shows whichever way its channels lie."""
-    longest = sorted(range(len(shape)), key=shape.__getitem__)[-2:]
-    return ", ".join(":" if dim in longest or not size else "0" for dim, size in enumerate(shape))
+    """The last two dimensions that are too long to be an image's channels, or else the longest."""
+    shown = sorted(range(len(shape)), key=lambda dim: min(shape[dim], _MAX_CHANNELS + 1))[-2:]
+    return ", ".join(":" if dim in shown or not size else "0" for dim, size in enumerate(shape))
 
 
 def _as_plane(layout: Layout) -> Layout:

@@ -40,7 +40,12 @@ function showOverview({ usage, cluster }) {
   };
   $("shares").replaceChildren(
     ...Object.entries(meanings).map(([state, title]) =>
-      element("span", { title }, element("i", { className: state }), `${state} ${bytes(usage[state])}`),
+      element(
+        "span",
+        { title },
+        element("i", { className: state }),
+        `${state} ${bytes(usage[state])}`,
+      ),
     ),
   );
   $("cluster").hidden = !cluster;
@@ -54,26 +59,39 @@ function showCluster({ connected, underreplicated, members }) {
     : "etcd is out of reach: only local names are listed, and the nodes as last heard";
   $("members").replaceChildren(
     ...members.map((node) =>
-      row("td", [node.url + (node.is_self ? " (this node)" : ""), node.id, bytes(node.free), bytes(node.capacity)], 2),
+      row(
+        "td",
+        [
+          node.url + (node.is_self ? " (this node)" : ""),
+          node.id,
+          bytes(node.free),
+          bytes(node.capacity),
+        ],
+        2,
+      ),
     ),
   );
 }
 
 // Cells from `firstNumber` on are set to the right.
 function row(tag, cells, firstNumber) {
-  const cell = (content, at) => element(tag, { className: at >= firstNumber ? "number" : "" }, content);
+  const cell = (content, at) =>
+    element(tag, { className: at >= firstNumber ? "number" : "" }, content);
   return element("tr", {}, ...cells.map(cell));
 }
 
 function showNames({ items, cursor, query, selected }) {
   const isGroups = query.kind === "group";
   const headings = isGroups ? ["Name", "Device", "Version"] : ["Name", "Shape", "Dtype"];
-  const hadFocus = $("names").contains(document.activeElement) && document.activeElement.textContent;
+  const hadFocus =
+    $("names").contains(document.activeElement) && document.activeElement.textContent;
   $("columns").replaceChildren(row("th", [...headings, "Size"], 3));
   $("names").replaceChildren(
     ...items.map((item) => {
       const button = element("button", { className: "name" }, item.name);
-      const facts = isGroups ? [item.device, String(item.version)] : [tuple(item.shape), item.dtype];
+      const facts = isGroups
+        ? [item.device, String(item.version)]
+        : [tuple(item.shape), item.dtype];
       const line = row("td", [button, ...facts, bytes(item.nbytes)], 3);
       line.classList.toggle("selected", item.name === selected);
       line.onclick = () => (isGroups ? list("tensor", `${item.name}/`) : select(item.name));
@@ -81,7 +99,9 @@ function showNames({ items, cursor, query, selected }) {
     }),
   );
   [...$("names").querySelectorAll("button")].find((to) => to.textContent === hadFocus)?.focus();
-  const nothing = query.search ? `No ${query.kind} has this in its name.` : `No ${query.kind}s here.`;
+  const nothing = query.search
+    ? `No ${query.kind} has this in its name.`
+    : `No ${query.kind}s here.`;
   $("no-names").textContent = items.length ? "" : nothing;
   nextCursor = cursor;
   $("pager").hidden = cursors.length === 1 && !cursor;
@@ -122,7 +142,8 @@ async function refresh(...panels) {
     if (error.status === 401) {
       signOut(sent ? "The service does not know this token." : "");
     } else {
-      $("trouble").textContent = error instanceof Refusal ? error.message : "Cannot reach the service.";
+      $("trouble").textContent =
+        error instanceof Refusal ? error.message : "Cannot reach the service.";
     }
   }
 }

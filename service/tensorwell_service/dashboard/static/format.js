@@ -11,7 +11,7 @@ export const count = (amount) => amount.toLocaleString("en");
 
 export const plural = (amount, noun) => `${count(amount)} ${noun}${amount === 1 ? "" : "s"}`;
 
-export const tuple = (sizes) => `(${sizes.join(", ")})`;
+export const tuple = (sizes) => `(${sizes.join(", ")}${sizes.length === 1 ? "," : ""})`;
 
 // Integers are exact, and so are the strings "nan", "inf" and "-inf".
 export function number(value, digits = 4) {

@@ -3,9 +3,16 @@
 import { $, element } from "./common.js";
 import { count, number } from "./format.js";
 
-const SCALE = [[22, 36, 94], [37, 98, 190], [39, 168, 155], [150, 214, 110], [250, 240, 140]];
+const SCALE = [
+  [22, 36, 94],
+  [37, 98, 190],
+  [39, 168, 155],
+  [150, 214, 110],
+  [250, 240, 140],
+];
 const WIDTH = 1280;
 const MAX_HEIGHT = 520;
+const MAX_CELL_HEIGHT = 128;
 
 const style = (name) => getComputedStyle(document.documentElement).getPropertyValue(name);
 
@@ -21,7 +28,7 @@ export function drawMap({ shape, rows, columns, cells }) {
 
   const canvas = $("map");
   const width = Math.floor(WIDTH / (columns.length || 1));
-  const height = Math.min(Math.max(width, 64), Math.floor(MAX_HEIGHT / (rows.length || 1)), 128);
+  const height = Math.min(Math.floor(MAX_HEIGHT / (rows.length || 1)), MAX_CELL_HEIGHT);
   canvas.width = width * columns.length;
   canvas.height = height * rows.length;
   canvas.hidden = !all.length;
@@ -41,7 +48,8 @@ export function drawMap({ shape, rows, columns, cells }) {
   const keys = [];
   if (finite.length) keys.push(key("scale", number(low), number(high)));
   if (all.includes(null)) keys.push(key("unwritten", "never written"));
-  if (all.some((value) => typeof value === "string")) keys.push(key("not-finite", "NaN or infinite"));
+  if (all.some((value) => typeof value === "string"))
+    keys.push(key("not-finite", "NaN or infinite"));
   $("scale").replaceChildren(...keys);
   const ramp = `linear-gradient(to right, ${SCALE.map((stop) => `rgb(${stop})`)})`;
   $("scale").querySelector(".scale")?.style.setProperty("background", ramp);
@@ -52,7 +60,8 @@ export function drawMap({ shape, rows, columns, cells }) {
     const x = Math.floor((offsetX / canvas.clientWidth) * columns.length);
     const value = cells[y]?.[x];
     if (value === undefined) return;
-    $("cell").value = `[${rows[y]}, ${columns[x]}] ${value === null ? "never written" : number(value, 7)}`;
+    $("cell").value =
+      `[${rows[y]}, ${columns[x]}] ${value === null ? "never written" : number(value, 7)}`;
   };
 }
 
@@ -61,7 +70,9 @@ function colour(value, low, high) {
   const span = half(high) - half(low);
   const place = (span ? (half(value) - half(low)) / span : 0.5) * (SCALE.length - 1);
   const below = Math.min(Math.floor(place), SCALE.length - 2);
-  const mixed = SCALE[below].map((part, at) => part + (SCALE[below + 1][at] - part) * (place - below));
+  const mixed = SCALE[below].map(
+    (part, at) => part + (SCALE[below + 1][at] - part) * (place - below),
+  );
   return `rgb(${mixed.map(Math.round)})`;
 }
 

@@ -15,7 +15,9 @@ export class Panel {
   async refresh() {
     const turn = ++this.#latest;
     const answer = await this.#load();
-    const text = JSON.stringify(answer, (key, value) => (typeof value === "bigint" ? `${value}` : value));
+    const text = JSON.stringify(answer, (key, value) =>
+      typeof value === "bigint" ? `${value}` : value,
+    );
     if (turn === this.#latest && text !== this.#shown) {
       this.#shown = text;
       this.#show(answer);

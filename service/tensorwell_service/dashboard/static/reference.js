@@ -10,14 +10,17 @@ const resolve = (schema = {}) =>
   schema.$ref ? api.components.schemas[schema.$ref.split("/").at(-1)] : schema;
 
 // Backticks are all the Markdown that the descriptions use.
-const prose = (text = "") => text.split("`").map((part, at) => (at % 2 ? element("code", {}, part) : part));
+const prose = (text = "") =>
+  text.split("`").map((part, at) => (at % 2 ? element("code", {}, part) : part));
 
 function typeOf(given) {
   const schema = resolve(given);
-  const choices = schema.enum?.map((value) => JSON.stringify(value)) ?? (schema.anyOf ?? schema.oneOf)?.map(typeOf);
-  if (choices) return [...new Set(choices)].filter((choice) => choice !== "null").join(" | ");
+  const choices =
+    schema.enum?.map((value) => JSON.stringify(value)) ??
+    (schema.anyOf ?? schema.oneOf)?.map(typeOf);
+  if (choices) return [...new Set(choices)].join(" | ");
   if (schema.type === "array" && schema.items) return `[${typeOf(schema.items)}]`;
-  return [schema.type ?? "any"].flat().filter((type) => type !== "null").join(" | ");
+  return [schema.type ?? "any"].flat().join(" | ");
 }
 
 function field(name, schema, isRequired, description = resolve(schema).description, input = "") {
@@ -27,35 +30,63 @@ function field(name, schema, isRequired, description = resolve(schema).descripti
 }
 
 function fields(title, rows) {
-  return rows.length ? [element("h3", {}, title), element("table", { className: "fields" }, ...rows)] : [];
+  return rows.length
+    ? [element("h3", {}, title), element("table", { className: "fields" }, ...rows)]
+    : [];
 }
 
-function properties(given) {
+function properties(given, marksRequired) {
   const { properties = {}, required = [] } = resolve(given);
-  return Object.entries(properties).map(([name, schema]) => field(name, schema, required.includes(name)));
+  const names = new Set([...required, ...Object.keys(properties)]);
+  return [...names].map((name) =>
+    field(name, properties[name], marksRequired && required.includes(name)),
+  );
 }
 
 function route(method, path, operation) {
-  const summary = element("summary", {}, element("b", { className: method }, method), element("code", {}, path));
-  summary.append(element("span", { className: "quiet" }, ...prose(operation.description?.split("\n\n")[0])));
+  const summary = element(
+    "summary",
+    {},
+    element("b", { className: method }, method),
+    element("code", {}, path),
+  );
+  summary.append(
+    element(
+      "span",
+      { className: "quiet" },
+      ...prose(operation.description?.split("\n\n")[0] ?? operation.summary),
+    ),
+  );
   const details = element("details", { id: `${method} ${path}` }, summary);
-  details.addEventListener("toggle", () => details.append(form(method, path, operation)), { once: true });
+  details.addEventListener("toggle", () => details.append(form(method, path, operation)), {
+    once: true,
+  });
   return details;
 }
 
 function form(method, path, operation) {
   const inputs = [];
-  const parameters = (operation.parameters ?? []).map(({ name, schema, required, description, in: place }) => {
-    const example = String(schema.examples?.[0] ?? schema.default ?? "");
-    const input = element("input", { name, required, [required ? "value" : "placeholder"]: example });
-    input.ariaLabel = name;
-    inputs.push([place, input]);
-    return field(name, schema, required, description, input);
-  });
+  const parameters = (operation.parameters ?? []).map(
+    ({ name, schema, required, description, in: place }) => {
+      const example = String(schema.examples?.[0] ?? schema.default ?? "");
+      const input = element("input", {
+        name,
+        required,
+        [required ? "value" : "placeholder"]: example,
+      });
+      input.ariaLabel = name;
+      inputs.push([place, input]);
+      return field(name, schema, required, description, input);
+    },
+  );
   const content = operation.requestBody?.content;
   const json = content?.["application/json"]?.schema;
   const body = json
-    ? element("textarea", { value: JSON.stringify(resolve(json).examples?.[0] ?? {}), rows: 3, spellcheck: false })
+    ? element("textarea", {
+        value: JSON.stringify(resolve(json).examples?.[0] ?? {}),
+        rows: 3,
+        spellcheck: false,
+      })
     : content && element("input", { type: "file" });
   if (body) body.ariaLabel = "Body";
   const success = Object.values(operation.responses)[0];
@@ -65,12 +96,12 @@ function form(method, path, operation) {
     {},
     element("p", {}, ...prose(operation.description)),
     ...fields("Parameters", parameters),
-    ...fields("Body", properties(json)),
+    ...fields("Body", properties(json, true)),
     element("p", {}, ...prose(operation.requestBody?.description)),
     body ?? "",
     element("p", {}, element("button", { className: "primary" }, "Send")),
     output,
-    ...fields("Response", properties(success.content?.["application/json"]?.schema)),
+    ...fields("Response", properties(success.content?.["application/json"]?.schema, false)),
   );
   let sending;
   node.onsubmit = (event) => {
@@ -109,7 +140,8 @@ async function send(path, inputs, request, output) {
 async function showBody(response, output) {
   const isText = /json|text/.test(response.headers.get("content-type"));
   const [reader, decoder] = [response.body?.getReader(), new TextDecoder()];
-  const hex = (bytes) => [...bytes].map((byte) => `${byte.toString(16).padStart(2, "0")} `).join("");
+  const hex = (bytes) =>
+    [...bytes].map((byte) => `${byte.toString(16).padStart(2, "0")} `).join("");
   let room = isText ? SHOWN_BYTES : 256;
   while (reader) {
     const { value, done } = await reader.read();
@@ -126,7 +158,13 @@ async function showBody(response, output) {
 
 function curl(url, { method, body }) {
   const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-  const words = ["curl", "-X", method, '-H "Authorization: Bearer $(tensorwell token)"', quote(url.href)];
+  const words = [
+    "curl",
+    "-X",
+    method,
+    '-H "Authorization: Bearer $(tensorwell token)"',
+    quote(url.href),
+  ];
   if (body) words.push("--data-binary", quote(body.name ? `@${body.name}` : body));
   return words.join(" ");
 }
@@ -135,7 +173,8 @@ const sections = new Map();
 for (const [path, methods] of Object.entries(api.paths)) {
   for (const [method, operation] of Object.entries(methods)) {
     const tag = operation.tags?.[0] ?? "other";
-    if (!sections.has(tag)) sections.set(tag, element("section", { className: "card" }, element("h2", {}, tag)));
+    if (!sections.has(tag))
+      sections.set(tag, element("section", { className: "card" }, element("h2", {}, tag)));
     sections.get(tag).append(route(method.toUpperCase(), path, operation));
   }
 }

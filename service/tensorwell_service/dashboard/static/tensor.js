@@ -50,7 +50,9 @@ function show({ name = "", tensor, preview, note = "", badIndex = "" }) {
   if ($("values").hidden) return;
   const { stats, sampled, histogram, map } = preview;
   const amount = (part) => (sampled ? share(part, stats.numel) : count(part));
-  const remarks = [sampled ? `from a sample of ${count(stats.numel)}` : `of all ${count(stats.numel)}`];
+  const remarks = [
+    sampled ? `from a sample of ${count(stats.numel)}` : `of all ${count(stats.numel)}`,
+  ];
   if (tensor.dtype.startsWith("complex")) remarks.push("by magnitude");
   $("basis").textContent = remarks.join(", ");
   define($("stats"), {
@@ -105,5 +107,7 @@ function drawHistogram(histogram) {
       return bar;
     }),
   );
-  $("histogram-ends").replaceChildren(...[low, high].map((end) => element("span", {}, number(end))));
+  $("histogram-ends").replaceChildren(
+    ...[low, high].map((end) => element("span", {}, number(end))),
+  );
 }

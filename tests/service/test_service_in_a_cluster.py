@@ -1,0 +1,56 @@
+"""What a clustered node adds to the metrics and the dashboard, and keeps without etcd."""
+
+import numpy as np
+import pytest
+from browser import CHROMIUM, Browser, Tab
+from watched import Metrics
+
+from cluster.nodes import Cluster, Etcd
+from harness import eventually
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture
+def cluster():
+    with Etcd() as etcd, Cluster(etcd, "--replicas", 1) as cluster:
+        first, second = cluster.grow_to(2)
+        second.remote.put("cluster/shared", np.arange(6).reshape(2, 3))
+        for name in ("a", "z"):
+            first.mapped.zeros(1, name=name)
+        yield cluster
+
+
+def names(http, **query):
+    page = http.get("/v1/dashboard/names", params=query).json()
+    return [item["name"] for item in page["items"]]
+
+
+def test_metrics_and_names_with_etcd_and_without(cluster):
+    with cluster.nodes[0].http() as http:
+        eventually(lambda: Metrics(http)("cluster_members") == 2)
+        metrics = Metrics(http)
+        assert metrics("cluster_connected") == 1
+        assert [sample.value for sample in metrics.of("cluster_underreplicated")] == [0]
+        urls = {sample.labels["url"] for sample in metrics.of("cluster_member")}
+        assert urls == {node.url for node in cluster.nodes}
+        assert names(http) == ["a", "cluster/shared", "z"]
+        assert names(http, search="SHAR") == names(http, cursor="a", limit=1) == ["cluster/shared"]
+
+        cluster.etcd.members[0].kill()
+        eventually(lambda: Metrics(http)("cluster_connected") == 0, 30)
+        assert http.get("/readyz").is_success
+        assert names(http) == ["a", "z"]
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
+def test_the_dashboard_shows_the_members_and_another_nodes_tensor(cluster, tmp_path):
+    first, second = cluster.nodes
+    with Browser(tmp_path) as browser:
+        tab = Tab(browser)
+        tab.go(f"{first.url}/#name=cluster/shared")
+        tab.type("#token", first.token, enter=True)
+        tab.wait_for("#members td", f"{first.url} (this node)")
+        tab.wait_for("#members td", second.url)
+        tab.wait_for("#stats dd", "2.5")
+        assert tab.errors() == []
