@@ -53,7 +53,7 @@ def _schema() -> dict[str, Any]:
         "properties": {
             "operations": {
                 "type": "array",
-                "items": {"anyOf": steps},
+                "items": {"oneOf": steps},
                 "maxItems": MAX_BATCH_OPERATIONS,
             },
             "deterministic": {"type": "boolean"},

@@ -1,0 +1,43 @@
+"""Our own OpenAPI document, as schemathesis reads it, against the real service."""
+
+import subprocess
+import sys
+
+import pytest
+from bodies import GRID, put
+
+# Not negative_data_rejection: the service takes more than the schema says, such as `"shape": 3`.
+CHECKS = (
+    "not_a_server_error,status_code_conformance,content_type_conformance,"
+    "response_headers_conformance,response_schema_conformance,ignored_auth"
+)
+# 507 is the right answer to a huge shape. A wait and a claim are meant to take their time.
+CONFIG = """
+[checks.not_a_server_error]
+expected-statuses = ["2xx", "3xx", "4xx", "507"]
+"""
+
+
+def schemathesis(server, folder, *options):
+    (folder / "schemathesis.toml").write_text(CONFIG)
+    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"]
+    command += ["-H", f"Authorization: Bearer {server.token}", "--checks", CHECKS, "--seed", "1"]
+    command += ["--exclude-path-regex", "^/v1/(wait|claims)/", "--generation-database", "none"]
+    command += ["--suppress-health-check", "all", "--warnings", "off", "--no-color", *options]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout[-20_000:] + done.stderr
+
+
+def test_a_few_generated_requests_for_every_route(server, http, tmp_path):
+    put(http, "x", GRID)
+    schemathesis(server, tmp_path, "--phases", "examples,fuzzing", "--max-examples", "3")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_many_generated_requests(serve, tmp_path):
+    server = serve("--capacity", "64MiB", "--disk-dir", tmp_path / "disk")
+    with server.http() as http:
+        put(http, "x", GRID)
+        schemathesis(server, tmp_path, "--max-examples", "100")
+        assert http.post("/v1/check").json()["damaged"] == []
