@@ -80,6 +80,6 @@ def fill_tail(memory: Array, start: int, element: bytes) -> None:
     last = max(length - length % size, first)
     if start < first:
         memory[start:first] = list(element[start % size :][: first - start])
-    copying.fill(memory[first:last].view((np.void, size)), element)
+    copying.fill(memory[first:last].view(f"V{size}"), element)
     if last < length:
         memory[last:] = list(element[: length - last])

@@ -21,6 +21,7 @@ _CATALOG_BYTES = 5 * MiB
 
 _RAISE_TMPFS = "the size of the tmpfs (--shm-size in Docker)"
 _RAISE_DISK = "the free space on the store's filesystem"
+_RAISE_INODES = "the number of inodes of the filesystem (nr_inodes on a tmpfs)"
 _RAISE_CGROUP = "the container's memory limit (--memory in Docker, MemoryMax in systemd)"
 _RAISE_PHYSICAL = "the machine's free memory"
 
@@ -36,6 +37,8 @@ class Room(NamedTuple):
 def filesystem_room(directory: str | os.PathLike[str]) -> Room:
     stats = os.statvfs(directory)
     remedy = _RAISE_TMPFS if is_tmpfs(os.fspath(directory)) else _RAISE_DISK
+    if stats.f_files and not stats.f_favail:
+        return Room(stats.f_blocks * stats.f_frsize or MAX_INT64, 0, _RAISE_INODES)
     if not stats.f_blocks:  # ramfs, or a tmpfs mounted with size=0: only memory bounds it
         return Room(MAX_INT64, MAX_INT64, remedy)
     return Room(stats.f_blocks * stats.f_frsize, stats.f_bavail * stats.f_frsize, remedy)

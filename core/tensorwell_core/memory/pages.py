@@ -38,7 +38,15 @@ def is_full(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EFBIG)
 
 
-def filesystem_full(directory: str, requested: int) -> OutOfMemory:
+def filesystem_full(directory: str, requested: int, cause: OSError | None = None) -> OutOfMemory:
+    if cause and cause.errno == errno.EFBIG:
+        return OutOfMemory(
+            f"a file may not grow by {format_size(requested)} here: raise `ulimit -f`, or use "
+            "a filesystem that takes larger files",
+            requested,
+        )
+    while not os.path.exists(directory):  # there was no room to make it
+        directory = os.path.dirname(directory)
     room = host.filesystem_room(directory)
     return out_of_memory(requested, room.free, room.remedy)
 
@@ -49,7 +57,7 @@ def reporting_full(directory: str, requested: int) -> Iterator[None]:
         yield
     except OSError as error:
         if is_full(error):
-            raise filesystem_full(directory, requested) from None
+            raise filesystem_full(directory, requested, error) from None
         raise
 
 

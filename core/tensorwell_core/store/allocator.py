@@ -136,7 +136,7 @@ class Allocator:
             raise removed() from None
         except OSError as error:
             if pages.is_full(error):
-                raise pages.filesystem_full(os.path.dirname(path), size) from None
+                raise pages.filesystem_full(os.path.dirname(path), size, error) from None
             raise
         storage = Storage(
             storage_id,

@@ -27,6 +27,8 @@ from tensorwell_core.store.schema import SCHEMA, Row
 P = ParamSpec("P")
 T = TypeVar("T")
 
+DAMAGED = "the store's catalog is damaged: save what can still be read, and start a new store"
+
 # Space set aside so that a delete can still commit when another program fills the filesystem.
 _BALLAST_BYTES = MiB
 _NO_SPACE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
@@ -260,7 +262,9 @@ class Catalog:
                     "the store's catalog cannot be opened: check this user's rights to the "
                     "directory, its free inodes, and `ulimit -n`"
                 )
-        return TensorwellError(f"the store's catalog failed ({error}); run `tensorwell check`")
+            case sqlite3.SQLITE_CORRUPT | sqlite3.SQLITE_NOTADB:
+                return TensorwellError(DAMAGED)
+        return TensorwellError(f"the store's catalog failed: {error}")
 
 
 def create_database(directory: Directory) -> None:

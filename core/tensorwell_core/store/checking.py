@@ -1,13 +1,12 @@
 """Verifying a store, and taking back what has no owner. Others may use the store meanwhile."""
 
 import os
-import sqlite3
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensorwell_core.errors import TensorwellError
 from tensorwell_core.sizes import format_size
-from tensorwell_core.store.catalog import Catalog
+from tensorwell_core.store.catalog import DAMAGED, Catalog
 from tensorwell_core.store.site import Site
 
 _RECOUNT = """
@@ -34,17 +33,17 @@ class Report:
     repaired: list[str]
     """What was wrong and is now right. Nothing was lost."""
     damaged: list[str]
-    """What is lost. Its name stays until it is deleted or put again."""
+    """What is lost. A name whose file is lost stays until it is deleted or put again."""
 
 
 def check(site: Site) -> Report:
     """Leases stay, even overdue ones: only a running service knows that a client is gone."""
     catalog = site.catalog
     if not _is_intact(catalog):  # repairs that trusted it could destroy what is left
-        advice = "save what can still be read, and start a new store"
-        return Report(0, 0, 0, 0, [], [f"The catalog is damaged: {advice}."])
+        return Report(0, 0, 0, 0, [], [f"{DAMAGED.capitalize()}."])
 
     strays_before = catalog.recovered_bytes
+    damaged = catalog.write(_drop_names_without_storage, catalog)
     repaired = catalog.write(lambda: list(_repair(site)))
     if strays := catalog.recovered_bytes - strays_before:
         repaired.append(f"Removed {format_size(strays)} of files that belonged to no tensor.")
@@ -54,7 +53,7 @@ def check(site: Site) -> Report:
     remaining = {number for (number,) in catalog.rows("SELECT id FROM storages")}
     reclaimed = strays + sum(size for number, size in loose if number not in remaining)
 
-    damaged = list(_losses(site))
+    damaged += _lost_files(site)
     usage = site.usage()
     return Report(usage.tensors, usage.groups, len(remaining), reclaimed, repaired, damaged)
 
@@ -63,9 +62,17 @@ def _is_intact(catalog: Catalog) -> bool:
     try:
         return catalog.rows("PRAGMA integrity_check(1)") == [("ok",)]
     except TensorwellError as error:
-        if type(error.__cause__) is sqlite3.DatabaseError:
+        if str(error) == DAMAGED:
             return False
         raise
+
+
+def _drop_names_without_storage(catalog: Catalog) -> list[str]:
+    """No look-up finds such a name, so nobody else could delete it."""
+    orphans = f"FROM names WHERE {_WITHOUT_STORAGE}"
+    lost = catalog.rows(f"SELECT name, role {orphans} AND role != 'member'")
+    catalog.rows(f"DELETE {orphans}")
+    return [_lost(name, role, "its storage is not in the catalog") for name, role in lost]
 
 
 def _repair(site: Site) -> Iterator[str]:
@@ -89,14 +96,10 @@ def _repair(site: Site) -> Iterator[str]:
         yield f"Wrote the disk directory's record of {name!r} again."
 
 
-def _losses(site: Site) -> Iterator[str]:
+def _lost_files(site: Site) -> Iterator[str]:
     catalog, sees_disk = site.catalog, site.disk.is_reachable
     if not sees_disk:
         yield "The disk directory is missing, or is mounted at another path."
-    for name, role in catalog.rows(
-        f"SELECT name, role FROM names WHERE role != 'member' AND {_WITHOUT_STORAGE}"
-    ):
-        yield _lost(name, role, "its storage is not in the catalog")
     for name, role, number, file, needed in catalog.rows(_NAMED_FILES):
         if file is not None and not sees_disk:
             continue
@@ -112,4 +115,4 @@ def _losses(site: Site) -> Iterator[str]:
 
 def _lost(name: str, role: str, cause: str) -> str:
     kind = "group" if role == "group" else "tensor"
-    return f"The {kind} {name!r} is lost: {cause}. Delete it or put it again."
+    return f"The {kind} {name!r} is lost: {cause}."

@@ -1,5 +1,6 @@
 """A store's directory: where it is, which format it has, and the small files in it."""
 
+import errno
 import os
 import re
 import stat
@@ -101,6 +102,8 @@ class Directory(NamedTuple):
         try:
             os.makedirs(path, mode=0o700, exist_ok=True)
         except OSError as error:
+            if error.errno == errno.ENOSPC:
+                raise
             raise InvalidArgument(f"cannot use {path} as a directory: {error.strerror}") from error
         form.inspect(path, group)  # someone else may have come first
         path = os.path.realpath(path)

@@ -38,10 +38,7 @@ class Reclaimer:
     def release(self, storage_id: int, reference: Literal["names", "holds"]) -> None:
         """Drop one name or one lease's hold, and take the storage back if that was all."""
         sql = "SELECT names + holds, size, file FROM storages WHERE id = ?"
-        rows = self._catalog.rows(sql, (storage_id,))
-        if not rows:  # a damaged name can still be deleted
-            return
-        [(references, size, file)] = rows
+        [(references, size, file)] = self._catalog.rows(sql, (storage_id,))
         can_probe = file is None and len(self._catalog.effects.files) < SWEEP_LENGTH
         if references == 1 and can_probe and self._reclaim(storage_id, size, file):
             return
