@@ -49,12 +49,13 @@ class Session(NamedTuple):
         capacity: int | str | None,
         disk_dir: StrPath | None,
         deterministic: bool,
+        group: str | int | None = None,
     ) -> "Session":
         from tensorwell_core.store.engine import Engine  # it needs Linux, and HTTP clients do not
 
         disk_dir = disk_dir or os.environ.get("TENSORWELL_DISK_DIR")
         engine = Engine.open(
-            path, capacity=capacity, disk_dir=disk_dir, deterministic=deterministic
+            path, capacity=capacity, disk_dir=disk_dir, group=group, deterministic=deterministic
         )
         return Session(
             engine, Address(engine.store_id, engine.site.directory.path, None, deterministic)

@@ -31,6 +31,8 @@ _QUIET_WATCH_SECONDS = 5.0
 # resource exhausted, internal and unavailable.
 _TRANSIENT = (1, 2, 4, 8, 13, 14)
 _UNAUTHENTICATED = 16
+# Invalid arguments by their code, yet a new login cures them.
+_STALE_LOGIN = ("revision of auth store is old", "user name is empty")
 
 
 class Entry(NamedTuple):
@@ -199,7 +201,9 @@ class Etcd:
         # A streaming call, such as a keep-alive, nests its failure.
         failure = answer["error"] if isinstance(answer.get("error"), dict) else answer
         code, message = failure.get("code", failure.get("grpc_code")), failure.get("message")
-        if self._token and (code == _UNAUTHENTICATED or "revision of auth store" in str(message)):
+        if self._user and (
+            code == _UNAUTHENTICATED or any(text in str(message) for text in _STALE_LOGIN)
+        ):
             self._token = None
             raise _Retry(message)
         if code in _TRANSIENT:
