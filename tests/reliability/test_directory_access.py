@@ -163,6 +163,31 @@ def test_a_process_from_before_the_sharing_shares_what_it_makes(commons):
 
 
 @needs_root
+def test_a_member_who_cannot_reach_the_disk_directory_harms_nothing(commons):
+    def hold_a_temporary():
+        become(ANN, TEAM)
+        temporary = tw.open(commons / "store").ones(3, device="disk")
+        os.kill(os.getpid(), signal.SIGSTOP)
+        return temporary.fill_(2).tolist()
+
+    def visit():
+        with tw.open(commons / "store") as store:
+            store.put("x", DATA)
+            assert store.usage().disk
+            for call in (lambda: store["disk"], lambda: store.ones(1, device="disk")):
+                with pytest.raises(tw.TensorwellError, match="open to this user"):
+                    call()
+
+    home = make(commons.parent / "home", ANN, ANN, 0o700)
+    ann(use, commons / "store", group=TEAM, disk_dir=home / "disk")
+    with Child(hold_a_temporary) as holder:
+        assert holder.wait() == "stopped"
+        bob(visit)
+        holder.send(signal.SIGCONT)
+        assert holder.result() == [2, 2, 2]
+
+
+@needs_root
 def test_another_group_takes_the_place_of_the_first(commons):
     ann(use, commons / "store", group=TEAM)
     as_user(BOB, TEAM, OTHER_TEAM)(refused, commons / "store", "only its owner", group=OTHER_TEAM)

@@ -125,6 +125,30 @@ def test_a_killed_call_happens_wholly_or_not_at_all(trial, stride):
     assert step > 50
 
 
+@strides(17)
+@pytest.mark.timeout(600)
+def test_a_kill_while_a_store_is_made_and_adopts_its_disk(stride):
+    def open_store(folder):
+        return tw.open(folder / "store", disk_dir=folder / "disk", capacity="8MiB")
+
+    def open_and_die(folder, step):
+        with at_step(step, lambda: os.kill(os.getpid(), signal.SIGKILL)):
+            open_store(folder)
+
+    for step in itertools.count(1, stride):
+        with shared_folder() as folder:
+            shutil.copytree(ROOT / "tests/fixtures/disk-format-1", folder / "disk")
+            with Child(open_and_die, folder, step) as child:
+                fate = child.wait()
+            with open_store(folder) as store:
+                assert len(contents(store)) == 6
+                store.put("x", SMALL, device="disk")
+                assert store.put("y", LARGE).tobytes() == LARGE.tobytes()
+        if fate == "done":
+            break
+    assert step > 50
+
+
 def interrupt():
     raise KeyboardInterrupt
 

@@ -12,7 +12,7 @@ import pytest
 from processes import fingerprint, site_of
 
 import tensorwell as tw
-from harness import ROOT
+from harness import ROOT, run_python
 from tensorwell_core.store import disk_records, schema
 from tensorwell_core.store.checking import check
 
@@ -141,11 +141,31 @@ def test_a_damaged_record_is_named_and_nothing_is_removed(old_disk, directory, t
         assert_common_contents(store, "disk")
 
 
-def test_two_stores_cannot_share_a_disk_directory(old_disk, directory):
-    tw.open(directory, disk_dir=old_disk).close()
+def test_a_disk_directory_passes_between_stores_but_is_never_shared(old_disk, directory):
     second = directory.parent / "second"
-    with pytest.raises(tw.Conflict, match="uses this disk directory"):
+    with tw.open(directory, disk_dir=old_disk) as store:
+        store.put("in memory", 1)
+    with tw.open(directory), pytest.raises(tw.Conflict, match="uses this disk directory"):
         tw.open(second, disk_dir=old_disk)
-    shutil.rmtree(directory)
     with tw.open(second, disk_dir=old_disk) as store:
+        store.put("the second's", 2, device="disk")
+        before = fingerprint(old_disk)
+        with tw.open(directory) as first, site_of(directory) as site:
+            assert list(first) == ["in memory"]
+            assert check(site).damaged == []
+        assert fingerprint(old_disk) == before
+    with tw.open(directory, disk_dir=old_disk) as store:
         assert_common_contents(store, "disk")
+        assert store["the second's"].item() == 2
+
+
+def test_a_process_that_missed_the_handover_removes_nothing(old_disk, directory):
+    with tw.open(directory) as early:
+        run_python("tw.open(sys.argv[1], disk_dir=sys.argv[2])", directory, old_disk)
+        with tw.open(directory.parent / "second", disk_dir=old_disk) as store:
+            early.delete("matrix")
+            early.delete("views/row")
+            early.usage()
+            with pytest.raises(tw.TensorwellError, match="another store has it"):
+                early.put("x", 1, device="disk")
+            assert_common_contents(store, "disk")

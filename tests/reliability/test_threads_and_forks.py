@@ -9,7 +9,7 @@ import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 import pytest
@@ -118,6 +118,23 @@ def test_an_inherited_array_outlives_its_name_and_its_parents_handle(store):
         child.send(signal.SIGCONT)
         assert child.result() == {7}
     assert not store.usage().held
+
+
+def test_processes_that_make_a_store_at_once_get_the_same_one(directory):
+    def join(number):
+        os.kill(os.getpid(), signal.SIGSTOP)
+        with tw.open(directory, disk_dir=directory.parent / "disk") as store:
+            store.put(str(number), number, device="disk")
+
+    with ExitStack() as stack:
+        children = [stack.enter_context(Child(join, number)) for number in range(8)]
+        assert {child.wait() for child in children} == {"stopped"}
+        for child in children:
+            child.send(signal.SIGCONT)
+        for child in children:
+            child.result()
+    with tw.open(directory) as store:
+        assert [store[name].item() for name in store] == [*range(8)]
 
 
 def test_starting_programs_among_busy_threads(store):

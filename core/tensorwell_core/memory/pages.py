@@ -77,7 +77,7 @@ class Memory:
 
     def expect(self, nbytes: int) -> None:
         """Refuse what would wake the OOM killer: past a cgroup's limit, tmpfs reports no error."""
-        self._unchecked += nbytes + PAGESIZE  # its inode and its rows take memory too
+        self._unchecked += nbytes or PAGESIZE  # even an empty storage has an inode and rows
         if self._unchecked >= MiB:
             room = host.memory_room()
             if nbytes > room.free:

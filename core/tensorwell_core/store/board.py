@@ -21,6 +21,7 @@ class Board(ctypes.Structure):
     """Bytes of shared memory in all storages, pooled ones included."""
     capacity: int
     disk_adopted: int
+    """The counter when the store took its disk directory, or zero if it has none."""
     clustered: int
     """Whether its service last started as a node of a cluster."""
     awaited_until: float

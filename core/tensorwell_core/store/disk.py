@@ -2,7 +2,7 @@
 
 The catalog notes which of the directory's records are behind, and `settle` writes them outside the
 catalog's lock, since syncing is slow. Whoever comes next finishes what a killed process left. A new
-store adopts the records that it finds.
+store adopts the records that it finds, unless the store that has them is open in some process.
 """
 
 import os
@@ -13,27 +13,29 @@ from tensorwell_core.errors import (
     AlreadyExists,
     Conflict,
     InvalidArgument,
-    TensorwellError,
     Unavailable,
 )
 from tensorwell_core.handle import GroupHandle, Handle
 from tensorwell_core.memory import locks, pages
+from tensorwell_core.memory.region import Region
 from tensorwell_core.names import Binding
 from tensorwell_core.store import tables
 from tensorwell_core.store.catalog import Catalog
-from tensorwell_core.store.directory import Directory, read_note
+from tensorwell_core.store.directory import Directory
 from tensorwell_core.store.disk_records import FORMAT, Record, Records
 from tensorwell_core.store.namespace import Namespace
-from tensorwell_core.store.pins import pin_of
+from tensorwell_core.store.pins import disk_missing, pin_of
 from tensorwell_core.store.schema import SELECT_UNNAMED, to_handle
 
 _ON_DISK = "FROM storages WHERE file IS NOT NULL"
 
 
 class Disk:
-    def __init__(self, catalog: Catalog, namespace: Namespace) -> None:
+    def __init__(self, catalog: Catalog, namespace: Namespace, store_id: str) -> None:
         self._catalog = catalog
         self._namespace = namespace
+        self._store_id = store_id
+        self._hold: tuple[int, Region] | None = None
         self._link = Path(catalog.directory / "disk")  # so that every process finds it
         self._records = Records(Directory(str(self._link), catalog.directory.rights))
         catalog.recoveries.append(self.remove_strays)
@@ -44,7 +46,23 @@ class Disk:
 
     @property
     def is_reachable(self) -> bool:
-        return not self.is_used or self._records.exist()
+        """Whether this process sees the directory, and it is still this store's."""
+        adoption = self._catalog.board.disk_adopted
+        if not adoption:
+            return True
+        if self._hold is None or self._hold[0] != adoption:
+            with suppress(FileNotFoundError, PermissionError):
+                self._hold = (adoption, self._records.hold(self._catalog.lock_timeout))
+        return self._records.exist() and not self._was_taken_over()
+
+    def enter(self) -> None:
+        """When a process opens the store: hold the directory, or forget one that was lost."""
+        if not self.is_reachable and self._was_taken_over():
+            self.leave()
+            self._catalog.write(self._forget_if_taken_over)
+
+    def leave(self) -> None:
+        self._hold = None
 
     def use(self, path: str) -> None:
         rights = self._catalog.directory.rights
@@ -53,6 +71,7 @@ class Disk:
             Records(directory).create()
             if not (self.is_used and _leads_to(self._link, directory)):
                 self._catalog.write(self._adopt, directory)
+        self.enter()
 
     def open_to(self, group: int) -> None:
         if self._records.exist():
@@ -64,7 +83,7 @@ class Disk:
                 "the disk device needs a directory: disk_dir=, --disk-dir or TENSORWELL_DISK_DIR"
             )
         if not self.is_reachable:
-            raise TensorwellError("the disk directory is missing: is it mounted at the same path?")
+            raise disk_missing()
         return self._records.new_file(label)
 
     def flush(self, handle: Handle) -> None:
@@ -100,7 +119,7 @@ class Disk:
 
     def unsettle_faulty_records(self) -> list[str]:
         """Inside a transaction: the names whose record was removed or changed from outside."""
-        if not self._records.exist():
+        if not (self.is_used and self.is_reachable):
             return []
         sql = """SELECT name, id, file FROM names JOIN storages ON id = storage
                  WHERE file IS NOT NULL AND role != 'member'
@@ -145,19 +164,48 @@ class Disk:
                 return Record(to_handle(rows[0]), entry)
         return None
 
+    def _was_taken_over(self) -> bool:
+        return self._records.owner not in (None, self._store_id)
+
+    def _forget_if_taken_over(self) -> None:
+        if self._was_taken_over():
+            self._forget()
+            self._catalog.effects.on_commit.append(self._detach)
+
+    def _forget(self) -> None:
+        """Drop the rows, and leave the files alone."""
+        for table in ("names", "holds"):
+            self._catalog.rows(f"DELETE FROM {table} WHERE storage IN (SELECT id {_ON_DISK})")
+        self._catalog.rows(f"DELETE {_ON_DISK}")
+        self._catalog.rows("DELETE FROM unsettled")
+
+    def _detach(self) -> None:
+        self._catalog.board.disk_adopted = 0
+        self._link.unlink(missing_ok=True)
+
     def _adopt(self, directory: Directory) -> None:
         catalog = self._catalog
-        if catalog.rows(f"SELECT 1 {_ON_DISK} LIMIT 1"):
-            if _leads_to(self._link, directory):
-                catalog.board.disk_adopted = True  # its adopter was killed, or has just finished
+        if catalog.rows(f"SELECT 1 {_ON_DISK} LIMIT 1") and not self._was_taken_over():
+            if _leads_to(self._link, directory):  # its adopter was killed, or has just finished
+                catalog.board.disk_adopted = catalog.board.next_number()
                 return
             if self._records.exist() or catalog.rows(f"SELECT 1 {_ON_DISK} AND names + holds"):
                 raise Conflict(
                     "this store has tensors in another disk directory; delete them first"
                 )
-            catalog.rows(f"DELETE {_ON_DISK}")
-        self._take_over(directory)
-        records = list(self._records)
+        self._forget()
+        records = Records(directory)
+        with records.passing_to(self._store_id):
+            self._adopt_records(list(records))
+        if (group := directory.rights.group) is not None:
+            with suppress(PermissionError):  # it is someone else's, who has let us in
+                records.open_to(group)
+        self._detach()
+        self._link.symlink_to(directory.path)
+        catalog.effects.on_commit.append(self._finish_adoption)
+
+    def _adopt_records(self, records: list[Record]) -> None:
+        catalog = self._catalog
         versions = [record.named.version for record in records]
         catalog.board.counter = max([catalog.board.counter, *versions])
         ids: dict[str | None, int] = {}
@@ -168,25 +216,6 @@ class Disk:
                 tables.insert_storage(catalog, storage, layout, storage.end, 0, deterministic=True)
             self._adopt_name(record, ids[storage.file])
         catalog.rows("DELETE FROM unsettled")
-        catalog.effects.on_commit.append(self._finish_adoption)
-
-    def _take_over(self, directory: Directory) -> None:
-        """Two stores in one disk directory would remove each other's files."""
-        home = self._catalog.directory
-        names = directory.make_folder("names")
-        user = read_note(names.path, "store")
-        if user and user != home.path and _leads_to(Path(user, "disk"), directory):
-            raise Conflict(
-                f"the store in {os.path.dirname(user)} uses this disk directory: give each store "
-                "its own, or remove that store"
-            )
-        self._catalog.board.disk_adopted = False
-        self._link.unlink(missing_ok=True)
-        names.make_file("store", os.fsencode(home.path), replace=True)
-        self._link.symlink_to(directory.path)
-        if home.rights.group is not None:
-            with suppress(PermissionError):  # it is someone else's, who has let us in
-                self.open_to(home.rights.group)
 
     def _adopt_name(self, record: Record, storage_id: int) -> None:
         record.named.storage.id = storage_id
@@ -201,7 +230,7 @@ class Disk:
             raise Conflict(f"the disk directory also has {binding.name!r}: {error}") from error
 
     def _finish_adoption(self) -> None:
-        self._catalog.board.disk_adopted = True
+        self._catalog.board.disk_adopted = self._catalog.board.next_number()
         self.remove_strays()
 
 

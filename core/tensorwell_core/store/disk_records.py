@@ -6,15 +6,16 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from tensorwell_core import documents
-from tensorwell_core.errors import TensorwellError
+from tensorwell_core.errors import Conflict, TensorwellError, Timeout
 from tensorwell_core.handle import GroupHandle, Handle
 from tensorwell_core.limits import MiB
 from tensorwell_core.memory import descriptors, locks, pages
+from tensorwell_core.memory.region import Region
 from tensorwell_core.store import access
 from tensorwell_core.store.directory import Directory, Format, read_note
 
@@ -23,6 +24,7 @@ FORMAT = Format("disk directory", ".format", 1)
 _STORAGE_FILE = re.compile(r"[\w.-]+\.tw-([0-9a-f]{6})[0-9a-f]{10}\.safetensors")
 # Space set aside so that a tensor that fitted can also be named.
 _BALLAST_BYTES = MiB
+_HANDOVER_SECONDS = 0.25
 
 
 class Record(NamedTuple):
@@ -57,10 +59,37 @@ class Records:
         self._folder = Path(root / "names")
 
     def exist(self) -> bool:
-        return self._folder.is_dir()
+        return os.path.isdir(self._folder)
 
     def create(self) -> None:
         self._root.make_folder("names").make_file("tag", os.urandom(3).hex().encode())
+        self._root.make_file(".ballast")
+
+    @property
+    def owner(self) -> str | None:
+        """The store that adopted them last."""
+        return read_note(self._folder, "store")
+
+    def hold(self, seconds: float) -> Region:
+        """Keep other stores from adopting them, for as long as the result lives: Note [Pins]."""
+        with descriptors.open_file(str(self._folder / "tag")) as file:
+            locks.flock(file.fileno(), fcntl.LOCK_SH, seconds, "the disk directory")
+            return Region(file.fileno(), 0, shared=False)
+
+    @contextmanager
+    def passing_to(self, owner: str) -> Iterator[None]:
+        """Two stores in one disk directory would remove each other's files."""
+        with descriptors.open_file(str(self._folder / "tag")) as file:
+            try:
+                if self.owner != owner:
+                    locks.flock(file.fileno(), fcntl.LOCK_EX, _HANDOVER_SECONDS, "it")
+            except Timeout:
+                raise Conflict(
+                    "another store that is open uses this disk directory: close that store and "
+                    "stop its service, or give each store its own"
+                ) from None
+            yield
+            self._root.make_folder("names").make_file("store", owner.encode(), replace=True)
 
     def new_file(self, label: str) -> str:
         """A name with the tag of these records, since only such a file is ours to remove."""
@@ -84,8 +113,10 @@ class Records:
 
     def write(self, name: str, record: Record) -> None:
         """Its file reaches the disk first. `sync` makes the record itself durable."""
-        _sync(self._root / str(record.storage.storage.file))
-        _sync(self._root.path)
+        path = self._root / str(record.storage.storage.file)
+        with suppress(FileNotFoundError), descriptors.open_file(path) as file:
+            os.fsync(file)
+        _sync_folder(self._root.path)
         try:
             self._replace(self._path(name), record.encode())
         except OSError as error:
@@ -99,7 +130,7 @@ class Records:
         self._path(name).unlink(missing_ok=True)
 
     def sync(self) -> None:
-        _sync(str(self._folder))
+        _sync_folder(str(self._folder))
 
     def remove_strays(self, known: set[str]) -> int:
         """Remove files of ours that are not `known`, recorded or held. Returns their bytes."""
@@ -150,13 +181,12 @@ def _read(path: Path) -> Record | None:
         ) from error
 
 
-def _sync(path: str) -> None:
-    with suppress(FileNotFoundError):
-        fd = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(fd)
-        finally:
-            os.close(fd)
+def _sync_folder(path: str) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
 
 
 def _remove_unpinned(path: str) -> int:

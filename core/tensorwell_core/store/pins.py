@@ -1,10 +1,11 @@
 """Turning what the catalog says into a storage that cannot go away. See Note [Pins]."""
 
 import fcntl
+import os
 from functools import partial
 from weakref import ref
 
-from tensorwell_core.errors import InvalidArgument, NotFound
+from tensorwell_core.errors import InvalidArgument, NotFound, TensorwellError, Unauthorized
 from tensorwell_core.handle import Handle, Storage
 from tensorwell_core.memory import descriptors, locks
 from tensorwell_core.memory.pin import Pin, damaged, file_size
@@ -28,6 +29,10 @@ class Pins:
     def disk_path(self, file: str) -> str:
         return self._catalog.directory / f"disk/{file}"
 
+    def sees_disk(self) -> bool:
+        """Another container or user may lack the disk directory, and so cannot judge its files."""
+        return os.path.isdir(self.disk_path("names"))
+
     def pin(self, handle: Handle, sequence: int, *, shared: bool) -> bool:
         """Pin what a lookup found after reading `sequence`. False if it was freed meanwhile.
 
@@ -41,7 +46,11 @@ class Pins:
         path = self.path(storage.id, storage.file)
         try:
             file = descriptors.open_file(path)
-        except FileNotFoundError:
+        except (FileNotFoundError, PermissionError) as error:
+            if storage.file is not None and not self.sees_disk():
+                raise disk_missing() from None
+            if isinstance(error, PermissionError):
+                raise Unauthorized("this user may not open that tensor's file") from None
             if self._catalog.board.unchanged_since(sequence) or self._is_lost(storage):
                 raise damaged(handle.name) from None
             return False
@@ -113,6 +122,13 @@ class Pins:
             is_held = not locks.try_flock(file.fileno(), fcntl.LOCK_EX)
             fcntl.flock(file, fcntl.LOCK_UN)  # a child between fork and exec has a copy
         return is_held
+
+
+def disk_missing() -> TensorwellError:
+    return TensorwellError(
+        "the disk directory is missing, or another store has it now: is it mounted at the same "
+        "path, and open to this user?"
+    )
 
 
 def pin_of(handle: Handle) -> Pin:

@@ -100,7 +100,7 @@ class Reclaimer:
         return freed
 
     def _reclaim(self, storage_id: int, size: int, file: str | None) -> bool:
-        if storage_id in self._pins.live:
+        if storage_id in self._pins.live or (file is not None and not self._pins.sees_disk()):
             return False
         path = self._pins.path(storage_id, file)
         effects = self._catalog.effects

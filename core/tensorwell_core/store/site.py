@@ -52,7 +52,7 @@ class Site:
         self.names = Namespace(
             catalog, self.pins, self.reclaimer, self.receipts, self.janitor.remind
         )
-        self.disk = Disk(catalog, self.names)
+        self.disk = Disk(catalog, self.names, store_id)
         self.leases = Leases(catalog, self.reclaimer)
         self.allocator = Allocator(
             catalog,
@@ -75,6 +75,8 @@ class Site:
             directory = Directory.prepare(path, FORMAT, group)
             key = (directory.path, _identify(directory))
             site = _sites.get(key) or _sites.setdefault(key, Site(directory, key[1]))
+        site.directory.rights.refresh()
+        site.disk.enter()
         site.users += 1
         return site
 
@@ -89,7 +91,7 @@ class Site:
             self.janitor.stop()
             self.leave()
             self.janitor.stop()
-            self.catalog.disconnect()
+            self._let_go()
 
     def leave(self) -> None:
         """Give back the pool: there may be nobody left to notice that it is idle."""
@@ -189,7 +191,11 @@ class Site:
             return self._is_untidy()
         finally:
             if not self.users:  # it was closed meanwhile
-                self.catalog.disconnect()
+                self._let_go()
+
+    def _let_go(self) -> None:
+        self.disk.leave()
+        self.catalog.disconnect()
 
 
 def _identify(directory: Directory) -> str:
