@@ -197,6 +197,14 @@ def test_a_group_is_loaded_and_saved(cli, store, tmp_path, device):
     assert cli("load", tmp_path / "m.npz", "again", "--json").json["members"] == 2
 
 
+@on_one_path
+def test_a_checkpoint_in_shards(cli, store, tmp_path):
+    store.put_group("a", {key: np.ones(100) for key in "xyz"})
+    assert cli("save", "a", tmp_path / "m.safetensors.index.json", "--shard-size", "1K").status == 0
+    assert len(list(tmp_path.glob("*.safetensors"))) == 3
+    assert cli("load", tmp_path, "b", "--json").json["members"] == 3
+
+
 def test_a_group_goes_through_a_pipe(cli, store):
     tied = np.arange(100_000.0)
     members = {"small": GRID, "in": tied, "none": np.zeros(0, "int8"), "out": tied}

@@ -63,6 +63,24 @@ def test_an_interrupted_put_changes_nothing(flags, store, stop):
     assert (store.read("x").tolist(), store.usage().held) == ([1], 0)
 
 
+def test_an_interrupted_save_keeps_the_old_file(flags, store, tmp_path):
+    store.link("x", store.ones(1).expand(200, MiB))
+    (file := tmp_path / "x.npy").write_text("old")
+    with start("save", "x", file, *flags) as process:
+        eventually(lambda: any(draft.stat().st_size for draft in tmp_path.glob(".*")), 60)
+        process.terminate()
+    assert (process.returncode, list(tmp_path.iterdir())) == (-signal.SIGTERM, [file])
+    assert file.read_text() == "old"
+
+
+def test_closed_streams_cause_no_traceback(flags):
+    script = '"$0" put x "$@" <&- >&-'
+    done = subprocess.run(
+        ["sh", "-c", script, EXECUTABLE, *flags], capture_output=True, check=False
+    )
+    assert (done.returncode, done.stderr) == (1, b"tensorwell: standard input is empty\n")
+
+
 def test_a_waiting_reader_blocks_no_writer_and_gets_no_mixture(flags, store):
     x = store.zeros(6 * MiB, name="x")
     with start("get", "x", "-f", "raw", *flags) as process:

@@ -63,6 +63,7 @@ def test_with_neither_it_is_the_users_own_folder(monkeypatch):
 def test_places_that_cannot_be_meant(directory, dead_url):
     assert "--dir is empty" in invoke("rm", "x", "--dir", "").refusal(2)
     assert "--url is empty" in invoke("rm", "x", "--url", "").refusal(2)
+    assert "give --url" in invoke("rm", "x", "--token", "t").refusal(2)
     assert "not both" in invoke("ls", "--dir", directory, "--url", dead_url).refusal(2)
     assert "needs --dir" in invoke("ls", "--url", dead_url, "--disk-dir", "d").refusal(2)
     assert "cannot reach" in invoke("ls", "--url", dead_url).refusal()

@@ -21,6 +21,9 @@ class _Terminated(KeyboardInterrupt):
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, _terminate)
+    for stream in ("stdin", "stdout", "stderr"):
+        if getattr(sys, stream) is None:  # it was closed, as with >&-
+            setattr(sys, stream, open(os.devnull, "r+"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     status = run(sys.argv[1:])
@@ -29,7 +32,7 @@ def main() -> NoReturn:
         signal.signal(stop, signal.SIG_DFL)
         signal.raise_signal(stop)
     try:
-        print(end="", flush=True)
+        sys.stdout.flush()
     except OSError:  # it would fail once more, and loudly, as the interpreter exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     sys.exit(status)
@@ -44,7 +47,7 @@ def run(arguments: list[str]) -> int:
             complete(*arguments[1:])
         else:
             dispatch(arguments)
-        print(end="", flush=True)
+        sys.stdout.flush()
     except typer.Exit as leaving:
         return leaving.exit_code
     except KeyboardInterrupt as stop:

@@ -23,7 +23,6 @@ _tensorwell() {
 }
 complete -o default -F _tensorwell tensorwell""",
     "zsh": """\
-#compdef tensorwell
 _tensorwell() {
     local line="${words[1,CURRENT-1]} $QIPREFIX$PREFIX"
     local -a offers=(${(f)"$($words[1] __complete $line 2>/dev/null)"})

@@ -45,10 +45,10 @@ def check(target: Target, as_json: AsJson = False) -> None:
             with target.service() as service:
                 report = service.json("POST", "/v1/check", timeout=_CHECK_SECONDS)
         else:
-            from tensorwell_core.store import checking
+            from tensorwell_core.store.checking import check as check_site
 
             with target.site() as site:
-                report = asdict(checking.check(site))
+                report = asdict(check_site(site))
     if as_json:
         output.print_json(report)
     else:

@@ -17,7 +17,7 @@ from tensorwell_core import dtypes
 from tensorwell_core.backend import member_streams
 from tensorwell_core.dtypes import Array
 from tensorwell_core.formats import npy, safetensors
-from tensorwell_core.formats.files import save_file
+from tensorwell_core.formats.files import SHARD_BYTES, save_file
 from tensorwell_core.formats.progress import Streams, with_progress
 from tensorwell_core.kernels import copying
 from tensorwell_core.layout import Layout, contiguous
@@ -68,7 +68,7 @@ def get(
         raise Misuse("a file's suffix gives its format; for another, redirect standard output")
     with target.open(check_name(name)) as store:
         if file != "-" and index is None:
-            _save(store, name, file)
+            store.save(name, file)
             return
         found = entries.find(store, name)
         if isinstance(found, tw.Group):
@@ -85,7 +85,15 @@ def get(
 
 
 @on_target
-def save(target: Target, name: Name, file: Destination, as_json: AsJson = False) -> None:
+def save(
+    target: Target,
+    name: Name,
+    file: Destination,
+    shard_size: Annotated[
+        str, typer.Option(metavar="SIZE", help="Of the shards beside a *.safetensors.index.json.")
+    ] = f"{SHARD_BYTES / 1e9:g}GB",
+    as_json: AsJson = False,
+) -> None:
     """The file is replaced whole or not at all, with one version. On standard output, a tensor is
     .npy and a group is safetensors.
     """
@@ -99,21 +107,12 @@ def save(target: Target, name: Name, file: Destination, as_json: AsJson = False)
             else:
                 _send(store, found, name, "npy")
             return
-        _save(store, name, file)
+        store.save(name, file, shard_size=shard_size)
     nbytes = os.path.getsize(os.path.expanduser(file))
     if as_json:
         output.print_json({"name": name, "file": file, "nbytes": nbytes})
     else:
         print(f"{output.printable(file)}: {format_size(nbytes)}")
-
-
-def _save(store: tw.Store, name: str, file: str) -> None:
-    try:
-        store.save(name, file)
-    except OSError as error:
-        if error.filename:
-            error.filename = file  # rather than the temporary beside it
-        raise
 
 
 def _send(store: tw.Store, selection: Selection, name: str, format: Format) -> None:

@@ -49,6 +49,8 @@ class Target:
             raise Misuse("give --dir or --url, not both")
         if "dir" not in given:
             given.setdefault("url", os.environ.get("TENSORWELL_URL") or None)
+            if not given["url"] and given.keys() & {"token", "ca"}:
+                raise Misuse("--token and --ca are for a service: give --url too")
         if given.get("url") and "disk_dir" in given:
             raise Misuse("--disk-dir needs --dir: a service has its own disk directory")
         return Target(**given)
