@@ -22,7 +22,7 @@ DOCUMENTED_URL = "http://127.0.0.1:8470"
 
 
 def pages(wanted):
-    return pytest.mark.parametrize("page", filter(wanted, PAGES), ids=lambda page: page.name)
+    return pytest.mark.parametrize("page", [*filter(wanted, PAGES)], ids=lambda page: page.name)
 
 
 @pages(lambda page: BLOCK.search(page.read_text()))
