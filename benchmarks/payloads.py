@@ -11,6 +11,7 @@ from tensorwell_core.dtypes import Array
 # A prime, so that a chunk that lands in the wrong place cannot hold the right values by chance.
 _PERIOD = 262_139
 _STEP = 1 << 20
+_ROUNDING = 0.02  # how far bfloat16 may move a mean, in deviations
 
 
 class WrongBytes(Exception):
@@ -70,8 +71,7 @@ def expect_same_distribution(actual: Array, expected: Array) -> None:
     _expect_form(actual, expected)
     for end in (slice(_STEP), slice(-_STEP, None)):
         ours, theirs = (array.reshape(-1)[end].astype(np.float64) for array in (actual, expected))
-        rounding = 0.15 if actual.itemsize == 1 else 0.02
-        tolerance = theirs.std() * (6 / math.sqrt(ours.size) + rounding)
+        tolerance = theirs.std() * (6 / math.sqrt(ours.size) + _ROUNDING)
         expect(abs(ours.mean() - theirs.mean()) <= tolerance * math.sqrt(2), "the mean is off")
         expect(abs(ours.std() - theirs.std()) <= tolerance, "the deviation is off")
 

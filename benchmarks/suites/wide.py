@@ -34,8 +34,8 @@ def _operation(operation: Operation, given: Input) -> Case:
         replace(system, modules=needs).doing(performing.in_store, name, given, awaited=mode)
         for system, mode in _INTERFACES
     ]
-    rivals = [NUMPY.doing(performing.in_library, name, given, "numpy")]
-    if operation.torch and given not in operation.torch_lacks:
+    rivals = [] if needs else [NUMPY.doing(performing.in_library, name, given, "numpy")]
+    if operation.torch:
         rivals.append(TORCH.doing(performing.in_library, name, given, "torch"))
     return _case(f"{name}: {given.name}", ours, rivals, _PACE)
 

@@ -31,9 +31,8 @@ class Operation:
     torch: Call | Way | None = None
     inputs: tuple[Input, ...] = EVERY
     check: Callable[[Any, Any], None] = expect_same
-    torch_lacks: tuple[Input, ...] = ()
     needs_torch: bool = False
-    """Whether Tensorwell's own call does."""
+    """Whether Tensorwell's own call does. If so, NumPy only says what the result must be."""
 
     def way(self, library: str) -> Way:
         way: Call | Way = getattr(self, library)

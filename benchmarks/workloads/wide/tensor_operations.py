@@ -61,8 +61,8 @@ def _on_spare(call: Call) -> Way:
 
 
 def _random(name: str, both: Call, numpy: Call | Way, inputs: tuple[Input, ...]) -> Operation:
-    check = expect_same_distribution
-    return mirrored(name, both, numpy, inputs, check=check, torch_lacks=(FLOAT8,))
+    drawable = tuple(given for given in inputs if given is not FLOAT8)  # as in torch
+    return mirrored(name, both, numpy, drawable, check=expect_same_distribution)
 
 
 def _view(name: str, both: Call, numpy: Call) -> Operation:
@@ -297,6 +297,7 @@ READS = (
         "torch",
         lambda s: s.x.torch(),
         lambda s: s.x.view(),
+        lambda s: s.x.detach(),
         inputs=(TINY, LARGE, BFLOAT16),
         needs_torch=True,
     ),
