@@ -280,8 +280,10 @@ def create_database(directory: Directory) -> None:
 
 def _remove(paths: list[str]) -> None:
     for path in paths:
-        with suppress(FileNotFoundError):
+        try:  # noqa: SIM105 (this is in every put, and suppress takes microseconds)
             os.unlink(path)
+        except FileNotFoundError:
+            pass
 
 
 # Note [Fork]

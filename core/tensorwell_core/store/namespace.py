@@ -22,10 +22,11 @@ from tensorwell_core.store.catalog import Catalog
 from tensorwell_core.store.pins import Pins
 from tensorwell_core.store.receipts import Receipts
 from tensorwell_core.store.reclaimer import SWEEP_LENGTH, Reclaimer
-from tensorwell_core.store.schema import SELECT_HANDLE, to_handle
+from tensorwell_core.store.schema import SELECT_HANDLE, Row, to_handle
 from tensorwell_core.store.tables import UNDER_PREFIX
 
 _MEMBERS_WITHIN_BALLAST = 200
+_RECENT_NAMES = 1024
 
 _SELECT_BY_NAME = SELECT_HANDLE + "WHERE name = ?"
 _EXPIRING = "FROM names WHERE expires IS NOT NULL AND role != 'member'"
@@ -47,6 +48,7 @@ class Namespace:
         self._reclaimer = reclaimer
         self._receipts = receipts
         self._remind = remind
+        self._recent: dict[str, tuple[int, list[Row]]] = {}
 
     def find(self, name: str) -> Handle | None:
         """What a name means now, be it a tensor or a group. The handle keeps nothing alive."""
@@ -91,7 +93,7 @@ class Namespace:
         """Give `handle` the name. Its storage's count of names includes this one already."""
         self._catalog.keep_ballast()
         for old in self._displaced(binding, kind_of(handle)):
-            self._unbind(old)
+            self._unbind(old, keep_row=old.name == binding.name)  # the insert replaces it
         handle.name, handle.bound = binding.name, self._catalog.board.next_number()
         if binding.ttl is not None:
             handle.expires = time.time() + binding.ttl
@@ -113,10 +115,11 @@ class Namespace:
         self._unbind(handle)
         self._receipts.record(handle)
 
-    def _unbind(self, handle: Handle) -> None:
+    def _unbind(self, handle: Handle, *, keep_row: bool = False) -> None:
         if handle.role == "member":
             raise in_a_group(handle.name)
-        self._catalog.rows("DELETE FROM names WHERE name = ?", (handle.name,))
+        if not keep_row:
+            self._catalog.rows("DELETE FROM names WHERE name = ?", (handle.name,))
         if handle.role == "group":
             self._catalog.rows(f"DELETE FROM names WHERE {UNDER_PREFIX}", (handle.name,))
             if self._catalog.rows("SELECT changes()")[0][0] > _MEMBERS_WITHIN_BALLAST:
@@ -138,7 +141,15 @@ class Namespace:
         return expires
 
     def _row(self, name: str) -> Handle | None:
-        rows = self._catalog.rows(_SELECT_BY_NAME, (name,))
+        """Until the next transaction of any process, a look-up's answer stays true."""
+        sequence = self._catalog.board.sequence
+        seen_at, rows = self._recent.get(name, (None, []))
+        if seen_at != sequence:
+            rows = self._catalog.rows(_SELECT_BY_NAME, (name,))
+            if not sequence & 1:
+                if len(self._recent) >= _RECENT_NAMES:
+                    self._recent.clear()
+                self._recent[name] = (sequence, rows)
         return to_handle(rows[0]) if rows else None
 
     def _displaced(self, binding: Binding, kind: Kind) -> list[Handle]:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from types import TracebackType
 from typing import Any, Self
 
@@ -91,10 +90,14 @@ class Snapshot:
 
     def _check_file(self) -> None:
         """Reading past the end of a file that was cut short since it was mapped raises SIGBUS."""
-        with suppress(FileNotFoundError):  # a removed one is whole for as long as it is mapped
-            lock, path = self._lock, pin_of(self.handle).path
-            if (lock.file_size() if lock else os.stat(path).st_size) < self.handle.storage.end:
-                raise damaged(self.handle.name)
+        try:
+            size = (
+                self._lock.file_size() if self._lock else os.stat(pin_of(self.handle).path).st_size
+            )
+        except FileNotFoundError:
+            return  # a removed file is whole for as long as it is mapped
+        if size < self.handle.storage.end:
+            raise damaged(self.handle.name)
 
     def _enter(self, site: Site, source: Handle | str, wait: float) -> Handle:
         """Take the gate, and return the handle as it is while no writer is at work."""
