@@ -194,7 +194,7 @@ class TensorMethods(Generic[V, R]):
         """Add one row, or several, after whatever any process has appended so far."""
         return self._apply(in_place.Append, source=rows)
 
-    def reserve_(self, nbytes: int, *, deterministic: bool | None = None) -> R:
+    def reserve_(self, nbytes: int | str, *, deterministic: bool | None = None) -> R:
         """Allocate now, so that growing up to `nbytes` allocates nothing."""
         return self._apply(in_place.Reserve, nbytes=nbytes, deterministic=deterministic)
 

@@ -345,7 +345,7 @@ def run_chains(store, count):
     run_state_machine_as_test(lambda: Machine(store), settings=seeded)
 
 
-@pytest.mark.parametrize(("path", "count"), [("embedded", 120), ("http", 6)])
+@pytest.mark.parametrize(("path", "count"), [("embedded", 150), ("http", 6)])
 def test_random_chains(store, count):
     run_chains(store, count)
 

@@ -147,6 +147,7 @@ def test_lists_keep_their_values_or_are_refused(store):
         ([1j], "imaginary"),
         ([[1], []], "equal length"),
         (["1"], "number"),
+        ([["x" * 2_000_000] + [0] * 500_000], "number"),
     ]:
         with refused(cause):
             store.tensor(data, "uint8")

@@ -80,7 +80,7 @@ class ResizeAs(_Resizing, op="resize_as"):
 class Reserve(_Growing, op="reserve"):
     """Allocate at least this many bytes now, so that growing up to them allocates nothing."""
 
-    nbytes: f.Version
+    nbytes: f.ByteCount
 
     def run(self, engine: "Engine") -> Handle:
         with self.edit(engine) as edit:

@@ -1,6 +1,7 @@
 """Python numbers and nested lists as arrays and back, with the dtypes that PyTorch infers."""
 
 import math
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from tensorwell_core.dtypes import Array, DType
 from tensorwell_core.errors import InvalidArgument, quote
 from tensorwell_core.kernels import copying
 from tensorwell_core.layout import Layout, contiguous
+from tensorwell_core.limits import MAX_RANK
 from tensorwell_core.rules import scalars
 
 LITERAL = (list, tuple, range, bool, int, float, complex)
@@ -20,8 +22,9 @@ _INFERRED = {"f": dtypes.FLOAT32, "c": dtypes.COMPLEX64}
 def widest(data: Any) -> Array:
     """The values with nothing rounded away."""
     try:
-        array = np.asarray(data)
-        if array.dtype.kind in "OU" or _lost_integers(data, array):
+        # NumPy would make every element as wide as the longest string.
+        array = np.asarray(data, object if _has_text(data) else None)
+        if array.dtype.kind == "O" or _lost_integers(data, array):
             array = _parsed(np.array(data, dtype=object))
     except (ValueError, TypeError, RuntimeError) as error:
         if isinstance(error, InvalidArgument):
@@ -75,6 +78,18 @@ def _json_values(values: Any) -> Any:
     if isinstance(values, list):
         return [_json_values(value) for value in values]
     return scalars.to_json(scalars.parse(values))
+
+
+def _has_text(data: Any) -> bool:
+    level = [data]
+    for _ in range(MAX_RANK + 1):
+        kinds = set(map(type, level))
+        if any(issubclass(kind, str | bytes) for kind in kinds):
+            return True
+        if not any(issubclass(kind, list | tuple) for kind in kinds):
+            break
+        level = list(chain.from_iterable(row for row in level if isinstance(row, list | tuple)))
+    return False
 
 
 def _first_leaf(data: Any) -> Any:
