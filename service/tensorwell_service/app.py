@@ -32,6 +32,7 @@ _DESCRIPTION = """
 Tensors in shared memory, with PyTorch's semantics. Send `Authorization: Bearer TOKEN`. Errors are
 problem documents. A write with an `Idempotency-Key` header is applied only once.
 """
+_BUSIEST_FIRST = (tensors, batch, data, health, groups, clients, nodes, operations, dashboard)
 
 
 class Api(FastAPI):
@@ -50,10 +51,10 @@ class Api(FastAPI):
         )
         self.settings = settings
         self.tally = Tally()
-        # Routes are tried in order, so the busiest come first. One flat list is a tenth faster
-        # than `include_router`.
-        for routes in (tensors, batch, data, health, groups, clients, nodes, operations, dashboard):
-            self.router.routes += routes.router.routes
+        # One flat list is a tenth faster than `include_router`.
+        self.router.routes[:0] = [
+            route for module in _BUSIEST_FIRST for route in module.router.routes
+        ]
         for route in self.router.routes:
             if isinstance(route, APIRoute):
                 route.responses = route.responses | schemas.PROBLEMS

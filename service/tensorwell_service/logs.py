@@ -42,10 +42,12 @@ class _Text(logging.Formatter):
 
 
 def _event(record: logging.LogRecord) -> dict[str, Any]:
+    """After its first line, asyncio prints objects, which may hold a request."""
+    message = record.getMessage().strip()
     event = {
         "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
         "level": record.levelname.lower(),
-        "message": record.getMessage().strip(),
+        "message": message.partition("\n")[0] if record.name == "asyncio" else message,
         **getattr(record, "fields", {}),
         "pid": record.process,
     }

@@ -3,6 +3,8 @@
 It is one plain ASGI layer, since each microsecond here is a percent of a small request.
 """
 
+from __future__ import annotations  # or those of the closures are evaluated for each request
+
 import asyncio
 import json
 import logging

@@ -6,9 +6,7 @@ import math
 import resource
 import secrets
 import signal
-import socket
 import ssl
-import sys
 from contextlib import closing
 from os.path import dirname, realpath
 
@@ -36,17 +34,12 @@ _KEEP_ALIVE_SECONDS = 75
 def serve(settings: Settings) -> None:
     logs.configure(settings.log_format, settings.log_level)
     _raise_descriptor_limit()
-    # uvicorn takes these over while it serves, and raises them again once it has drained.
-    for stop in STOP_SIGNALS:
-        signal.signal(stop, lambda number, frame: sys.exit(0))
     context, names = None, []
     if settings.tls_cert:
         context = tls.server_context(settings.tls_cert, settings.tls_key)
         names = tls.certified_names(context, settings.tls_cert)
     if settings.etcd:
-        etcd.tls_context(
-            settings
-        )  # so that a bad certificate is one line, and not a worker's crash
+        etcd.tls_context(settings)  # refuses a bad certificate in one line, before any worker
     if settings.uds and realpath(dirname(settings.uds)) == realpath(locate(settings.dir)):
         Engine.open(settings.dir, group=settings.group).close()  # the socket needs its folder
     # Listen first: a second service that was started by mistake must leave the store as it is.
@@ -54,24 +47,18 @@ def serve(settings: Settings) -> None:
         if not settings.uds:
             settings = settings.model_copy(update={"port": listener.getsockname()[1]})
         settings, capacity = _prepare_store(settings)
-        config = _uvicorn_config(settings, context)
+        server = uvicorn.Server(_uvicorn_config(settings, context))
+        # From before the banner, and for when uvicorn raises the signal again after draining.
+        for stop in STOP_SIGNALS:
+            signal.signal(stop, server.handle_exit)
         gc.freeze()  # later collections skip the imports, and workers go on sharing their pages
         log.info("serving", extra=fields(at=address(settings), workers=settings.workers))
         print(banner(settings, capacity, names), flush=True)
-        try:
-            _run(config, listener, settings)
-        finally:
-            log.info("stopped")
-
-
-def _run(config: uvicorn.Config, listener: socket.socket, settings: Settings) -> None:
-    def work() -> None:
-        uvicorn.Server(config).run([listener])
-
-    if settings.workers > 1:
-        supervise(work, settings.workers, listener, settings.drain_seconds)
-    else:
-        work()
+        if settings.workers > 1:
+            supervise(server, settings.workers, listener, settings.drain_seconds)
+        else:
+            server.run([listener])
+    log.info("stopped")
 
 
 def _uvicorn_config(settings: Settings, context: ssl.SSLContext | None) -> uvicorn.Config:

@@ -9,10 +9,10 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
+import uvicorn
 from uvicorn.config import STARTUP_FAILURE
 
 from tensorwell_core.errors import Unavailable
@@ -26,41 +26,42 @@ _RESTART_PAUSE_SECONDS = 0.1
 
 
 def supervise(
-    work: Callable[[], None], count: int, listener: socket.socket, drain_seconds: float
+    server: uvicorn.Server, count: int, listener: socket.socket, drain_seconds: float
 ) -> None:
-    """Keep `count` processes at `work`, until a signal's handler raises."""
+    """Keep `count` copies of `server` running, until a signal tells ours to exit."""
     workers: list[BaseProcess] = []
+    signalled, alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(alarm)
     try:
-        while True:
-            # A signal between a fork and the append would leave a worker that nobody stops.
-            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-            while len(workers) < count:
-                workers.append(_fork(work))
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-            wait([worker.sentinel for worker in workers])
-            time.sleep(_RESTART_PAUSE_SECONDS)
+        while not server.should_exit:
             for dead in [worker for worker in workers if not worker.is_alive()]:
                 workers.remove(dead)
                 if dead.exitcode == STARTUP_FAILURE:
                     raise Unavailable("a worker could not start; the log says why")
                 log.error("replacing a worker", extra=fields(worker=dead.pid, exit=dead.exitcode))
+            while len(workers) < count:
+                workers.append(_fork(server, listener))
+            wait([signalled, *(worker.sentinel for worker in workers)])
+            wait([signalled], _RESTART_PAUSE_SECONDS)
     finally:
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         listener.close()  # or new connections would queue for nobody
         _stop(workers, time.monotonic() + drain_seconds + _GRACE_SECONDS)
 
 
-def _fork(work: Callable[[], None]) -> BaseProcess:
+def _fork(server: uvicorn.Server, listener: socket.socket) -> BaseProcess:
     supervisor = os.getpid()
 
     def run() -> None:
+        signal.set_wakeup_fd(-1)
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)  # an orphan would keep the port
         if os.getppid() == supervisor:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-            work()
+            server.run([listener])
 
     worker = multiprocessing.get_context("fork").Process(target=run)
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # Python drops a new child's signals
     worker.start()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     return worker
 
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import socket
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -70,7 +71,7 @@ def test_sigterm_finishes_transfers_ends_waits_and_takes_no_more(watch, workers)
     assert server.events(level="error") == []
 
 
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_draining_has_an_end(watch, workers):
     server = watch("--drain-seconds", 0.2, "--stall-seconds", 600, "--workers", workers)
     with begin_upload(server, "x") as stalled:
@@ -104,7 +105,7 @@ def test_counts_are_whole_with_several_workers_and_across_their_deaths(watch):
             for _ in range(5):
                 assert http.get("/healthz").is_success
                 asked += 1
-            assert http.get("/openapi").status_code == 404  # by now the others are counted
+            http.get("/readyz")  # answered only after the last of those was counted
 
     def counted():
         with server.http() as http:
@@ -136,6 +137,7 @@ def test_counts_are_whole_with_several_workers_and_across_their_deaths(watch):
     assert [path for path in left if not path.name.startswith("catalog.db")] == []
 
 
+@pytest.mark.slow
 def test_workers_that_cannot_start_end_the_service(directory):
     breaking = "from tensorwell_service.context import Service; Service.__init__ = None"
     with (directory.parent / "log").open("w+") as log:
@@ -157,3 +159,18 @@ def test_a_full_store_is_ready_and_a_removed_one_is_not(watch):
         assert (response.status_code, http.get("/healthz").status_code) == (503, 200)
     assert "removed" in response.json()["detail"]
     assert str(server.directory) not in response.text
+
+
+@pytest.mark.slow
+def test_a_service_that_was_frozen_lets_clients_renew_before_it_reaps(watch):
+    server = watch("--lease-seconds", 2)
+    with server.http() as http, tw.open(server.directory) as store:
+        storage = http.post("/v1/tensors", json={"name": "x", "shape": [4]}).json()["storage"]
+        assert http.put("/v1/leases/ours", json={"hold": {"x": storage["id"]}}).is_success
+        server.process.send_signal(signal.SIGSTOP)
+        store.delete("x")
+        time.sleep(3.2)
+        server.process.send_signal(signal.SIGCONT)
+        thawed = time.monotonic()
+        eventually(lambda: store.usage().held == 0)
+        assert time.monotonic() - thawed > 1.9

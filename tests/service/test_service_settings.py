@@ -82,6 +82,12 @@ def test_a_refusal_is_one_line_and_creates_nothing(directory):
     assert not directory.exists()
 
 
+@pytest.mark.slow
+def test_a_bad_authority_for_etcd_is_refused_before_the_start(directory):
+    flags = ("--etcd", "https://127.0.0.1:1", "--advertise", "127.0.0.1:1", "--etcd-ca", __file__)
+    assert "--etcd-ca" in refusal(directory, *flags)
+
+
 def test_the_manual_has_every_setting_with_its_default():
     names = list(Settings.model_fields)
     page = (ROOT / "docs/service.md").read_text()

@@ -117,7 +117,7 @@ def test_the_read_only_token_is_refused_on_exactly_the_routes_that_write(guarded
             assert contents(owner) == before, (method, path)
             as_writer = http.request(**request)
             assert as_writer.is_success, (method, path, as_writer.text)
-            writes = contents(owner) != before or path.endswith(":reserve")
+            writes = contents(owner) != before or path.endswith((":reserve", "/check"))
             assert as_reader.status_code == (403 if writes else as_writer.status_code), path
         assert http.post("/v1/claims/x", headers=READER).status_code == 403
         for method, path in OUTSIDE_THE_DOCUMENT:

@@ -158,13 +158,8 @@ async function showBody(response, output) {
 
 function curl(url, { method, body }) {
   const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-  const words = [
-    "curl",
-    "-X",
-    method,
-    '-H "Authorization: Bearer $(tensorwell token)"',
-    quote(url.href),
-  ];
+  const words = ["curl", "-X", method, quote(url.href)];
+  if (token.get()) words.push('-H "Authorization: Bearer $(tensorwell token)"');
   if (body) words.push("--data-binary", quote(body.name ? `@${body.name}` : body));
   return words.join(" ");
 }
