@@ -17,7 +17,7 @@ from tensorwell_core import dtypes
 from tensorwell_core.backend import member_streams
 from tensorwell_core.dtypes import Array
 from tensorwell_core.formats import npy, safetensors
-from tensorwell_core.formats.files import SHARD_BYTES, save_file
+from tensorwell_core.formats.files import save_file
 from tensorwell_core.formats.progress import Streams, with_progress
 from tensorwell_core.kernels import copying
 from tensorwell_core.layout import Layout, contiguous
@@ -91,7 +91,7 @@ def save(
     file: Destination,
     shard_size: Annotated[
         str, typer.Option(metavar="SIZE", help="Of the shards beside a *.safetensors.index.json.")
-    ] = f"{SHARD_BYTES / 1e9:g}GB",
+    ] = "5GB",
     as_json: AsJson = False,
 ) -> None:
     """The file is replaced whole or not at all, with one version. On standard output, a tensor is
