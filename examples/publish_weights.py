@@ -13,8 +13,8 @@ STEPS, READERS = 50, 3
 def train(store: tw.Store) -> None:
     weights = {f"layer{n}.weight": np.zeros((256, 256), np.float32) for n in range(8)}
     for step in range(1, STEPS + 1):
-        for layer in weights.values():
-            layer += 1
+        for name in weights:
+            weights[name] += 1
         store.put_group("examples/policy", weights | {"step": step})
         time.sleep(0.01)
 

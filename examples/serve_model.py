@@ -27,7 +27,8 @@ def load() -> torch.nn.Module:
     from transformers import AutoModel
 
     model = AutoModel.from_pretrained(MODEL)
-    # Where no dtype is converted, Transformers leaves the weights in the mapped file.
+    # Transformers 5 leaves weights that it need not convert in the mapped file, which the kernel
+    # shares too. Cloning makes them private, as another dtype or torch.load would.
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()
     return model

@@ -63,7 +63,7 @@ class Pending(Step[T], Reference, TensorMethods["Pending[T]", "Pending[T]"]):
 class Steps(StoreMethods[Pending[T]]):
     """Operations that run in order, and stop at the first failure. Earlier ones stay applied.
 
-    Arrays are read when the batch runs, not when they are passed.
+    Arrays are copied when they are passed, so a loop may reuse its buffer.
     """
 
     def __init__(self, session: Session) -> None:
@@ -83,24 +83,35 @@ class Steps(StoreMethods[Pending[T]]):
     def delete(self, name: str) -> Step[None]:
         return Step(self, self._add(entries.Delete, {"name": name}))
 
+    def __setitem__(self, name: str, data: DataLike) -> None:
+        self.put(name, data)
+
+    def __delitem__(self, name: str) -> None:
+        self.delete(name)
+
     def _apply(self, operation: type[TensorOperation], /, **arguments: Any) -> Pending[T]:
         return Pending(self, self._add(operation, arguments))
 
     def _add(self, operation: type[Operation[Any]], arguments: dict[str, Any]) -> int:
-        if self._has_run:
-            raise InvalidArgument("this batch has run; start another")
+        self._check_open()
         check_batch_length(len(self._operations) + 1)
         token = _building.set(self)
         try:
-            self._operations.append(_operands.build(self._session.backend, operation, arguments))
+            built = _operands.build(self._session.backend, operation, arguments, copy=True)
         finally:
             _building.reset(token)
+        self._operations.append(built)
         return len(self._operations) - 1
+
+    def _check_open(self) -> None:
+        if self._has_run:
+            raise InvalidArgument("this batch has run; start another")
 
     def _wrap(self, tensor: Tensor) -> T:
         raise NotImplementedError
 
     def _run(self) -> None:
+        self._check_open()
         operations, self._operations, self._has_run = self._operations, [], True
         targets = [operation.target for operation in operations]
         outcome = self._session.backend.run_batch(operations)

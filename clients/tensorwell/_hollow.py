@@ -107,12 +107,19 @@ class Hollowing(TorchDispatchMode):  # type: ignore[misc]
         targets = tensors_in([arguments.get(name) for name in names])
         if not (differs or any(map(_is_large, targets))):
             return call(operator, arguments)
+        expected = None
+        if (
+            schema.returns
+            and names != ["self"]
+            and (expected := predict(operator, arguments)) is None
+        ):
+            raise InvalidArgument(f"build calls {operator} on weights; use its form without out=")
         if self.is_first:
             result = call(operator, arguments)
-        elif names == ["self"]:
+        elif expected is None:
             result = arguments["self"] if schema.returns else None
         else:
-            result = _skip_with_outputs(operator, arguments, targets)
+            result = _outputs(operator, expected, targets)
         self._mark(targets + tensors_in(result))
         return result
 
@@ -203,18 +210,15 @@ def _untouched(like: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=like.dtype).set_(storage, 0, like.shape, like.stride())
 
 
-def _skip_with_outputs(operator: Any, arguments: Arguments, targets: list[torch.Tensor]) -> Any:
+def _outputs(operator: Any, expected: Any, targets: list[torch.Tensor]) -> Any:
     """For `out=`, which may resize, and for operators that both write and return new tensors."""
-    expected = predict(operator, arguments)
-    if expected is None and operator._schema.returns:
-        raise InvalidArgument(f"build calls {operator} on weights; use its form without out=")
     outputs = tensors_in(expected)
     if not all(returned.alias_info for returned in operator._schema.returns):
         return tree_map_only(torch.Tensor, _untouched, expected)
     for target, output in zip(targets, outputs, strict=False):
         if target.shape != output.shape:
             target.resize_(output.shape)
-    return None if not outputs else targets[0] if len(outputs) == 1 else tuple(targets)
+    return targets[0] if len(outputs) == 1 else tuple(targets)
 
 
 def _as_note(operator: Any, value: object) -> torch.Tensor:

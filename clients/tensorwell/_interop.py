@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tensorwell import _dlpack
 from tensorwell._types import DataLike
 from tensorwell_core import arrays, dtypes
 from tensorwell_core.dtypes import Array, DType
@@ -30,12 +31,7 @@ def to_array(value: DataLike) -> Array:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise InvalidArgument("a tensor has no mask; pass the masked array's filled() values")
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
-        try:
-            return np.from_dlpack(value)
-        except (BufferError, RuntimeError) as error:
-            if "torch" not in sys.modules:
-                raise InvalidArgument(f"NumPy cannot read this DLPack tensor: {error}") from error
-            return _from_torch(sys.modules["torch"].from_dlpack(value))
+        return _dlpack.to_array(value)
     array = np.asarray(value)
     if array.dtype.kind in "OSU" and not isinstance(value, np.ndarray):
         raise InvalidArgument(f"expected a tensor, an array or numbers, not {type(value).__name__}")
@@ -47,6 +43,8 @@ def destination(out: DataLike) -> Array | None:
     if out is None or isinstance(out, np.ndarray):
         return out
     if is_torch(out) and out.is_cpu and not (out.is_conj() or out.is_neg()):
+        if any(size > 1 and not step for size, step in zip(out.shape, out.stride(), strict=True)):
+            raise InvalidArgument("out is expanded, so its elements share memory")
         return _from_torch(out)
     raise InvalidArgument(
         f"out must be a NumPy array or a CPU torch tensor, not {type(out).__name__}"
@@ -78,12 +76,12 @@ def to_torch(array: Array, layout: Layout) -> "torch.Tensor":
     dtype = getattr(torch, layout.dtype.name, None)
     if not isinstance(dtype, torch.dtype):
         raise InvalidArgument(f"torch has no dtype {layout.dtype}")
-    if is_numpys_own(layout.dtype):
+    if _is_numpys_own(layout.dtype):
         return torch.from_numpy(array)
     return torch.from_numpy(array.view(_CARRIERS[array.itemsize])).view(dtype)
 
 
-def is_numpys_own(dtype: DType) -> bool:
+def _is_numpys_own(dtype: DType) -> bool:
     return dtype.numpy.isbuiltin != 2  # 2 marks one that a package registered
 
 
@@ -92,7 +90,7 @@ def _from_torch(tensor: Any) -> Array:
     if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided:
         raise InvalidArgument("only a dense torch tensor with data can be stored")
     dtype = dtypes.resolve(tensor.dtype)
-    if is_numpys_own(dtype):
+    if _is_numpys_own(dtype):
         array: Array = tensor.numpy(force=True)
         return array
     plain = tensor.detach().cpu().resolve_conj().resolve_neg()

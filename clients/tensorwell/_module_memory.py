@@ -48,7 +48,9 @@ class Block:
             offset = (_span(tensor)[0] - self.begin) // tensor.itemsize
             with torch.inference_mode(tensor.is_inference()):
                 moved = torch.empty(0, dtype=tensor.dtype, device="cpu")
-                tensor.data = moved.set_(storage, offset, tensor.shape, tensor.stride())
+                moved.set_(storage, offset, tensor.shape, tensor.stride())
+                moved = moved.conj() if tensor.is_conj() else moved
+                tensor.data = moved._neg_view() if tensor.is_neg() else moved
         self.begin, self.end = 0, self.end - self.begin
 
     def move_out(self) -> None:
@@ -59,7 +61,8 @@ class Block:
         return bytes_of(self.tensors[0].untyped_storage())[self.begin : self.end]
 
     def _is_whole(self, tensor: torch.Tensor) -> bool:
-        return tensor.is_contiguous() and _span(tensor) == (self.begin, self.end)
+        is_plain = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+        return is_plain and _span(tensor) == (self.begin, self.end)
 
 
 def blocks_of(module: torch.nn.Module, is_own: Callable[[torch.Tensor], bool]) -> list[Block]:
@@ -137,6 +140,4 @@ def _checked(name: str, tensor: torch.Tensor) -> torch.Tensor:
         raise InvalidArgument(
             f"{name!r} is on the {tensor.device} device: build the module on the CPU"
         )
-    if tensor.is_conj() or tensor.is_neg():
-        tensor.data = tensor.data.resolve_conj().resolve_neg()
     return tensor

@@ -26,12 +26,13 @@ def once(
     timeout: float | None,
 ) -> Group:
     key = None if key is None else fields.key(key)
-    deadline = time.monotonic() + (math.inf if timeout is None else fields.seconds(timeout))
+    seconds = math.inf if timeout is None else fields.seconds(timeout)
+    deadline, seen = time.monotonic() + seconds, 0
     while True:
         group = _current(store, prefix)
         if group is not None and group.key == key:
             return group
-        seen, group = 0 if group is None else group.version, None  # let an old version go
+        seen, group = seen if group is None else group.version, None  # let an old version go
         with store._backend.claim(prefix) as ours:
             if ours:
                 group = _current(store, prefix)
@@ -41,9 +42,9 @@ def once(
                 return store.put_group(prefix, loader(), key=key)
         left = deadline - time.monotonic()
         if left <= 0:
-            raise Timeout(f"another process was still loading {prefix!r} after {timeout:g} s")
+            raise Timeout(f"another process was still loading {prefix!r} after {seconds:g} s")
         with suppress(Timeout):
-            store.wait(prefix, seen, min(left, _TAKEOVER_SECONDS))
+            seen = store.wait(prefix, seen, min(left, _TAKEOVER_SECONDS))
 
 
 def _current(store: "Store", prefix: str) -> Group | None:

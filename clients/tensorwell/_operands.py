@@ -25,10 +25,14 @@ class Reference:
         raise NotImplementedError
 
 
-def build(backend: Backend, operation: type[Op], arguments: dict[str, Any]) -> Op:
+def build(
+    backend: Backend, operation: type[Op], arguments: dict[str, Any], *, copy: bool = False
+) -> Op:
+    """With `copy`, the operation keeps none of the caller's arrays."""
     for name, kind in operation.operands.items():
         if (value := arguments.get(name)) is not None:
-            arguments[name] = _convert(backend, value, kind)
+            value = _convert(backend, value, kind)
+            arguments[name] = value.copy() if copy and isinstance(value, np.ndarray) else value
     return operation.of(**arguments)
 
 
@@ -56,7 +60,7 @@ def _members(backend: Backend, members: Mapping[Any, Any]) -> dict[Any, Any]:
     converted: dict[object, Any] = {}
     result = {}
     for key, value in values.items():
-        identity = _interop.identity(value)
+        identity = _identity(value)
         if identity not in converted:
             try:
                 converted[identity] = _convert(backend, value, "data")
@@ -64,3 +68,12 @@ def _members(backend: Backend, members: Mapping[Any, Any]) -> dict[Any, Any]:
                 raise InvalidArgument(f"{quote(key)}: {error}") from None
         result[key] = converted[identity]
     return result
+
+
+def _identity(value: Any) -> object:
+    """Equal for tied members, also where each is converted to a copy of its own."""
+    if isinstance(value, Reference):
+        home, ref = value._locate()
+        if isinstance(ref, Handle):
+            return home.store_id, ref.storage.id, ref.storage.start, ref.layout
+    return _interop.identity(value)

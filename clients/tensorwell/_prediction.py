@@ -70,7 +70,8 @@ def _elementwise(operator: Any, arguments: Arguments) -> torch.Tensor | None:
 
 
 def _keeps_shape(operator: Any) -> bool:
-    return torch.Tag.pointwise in operator.tags or operator._schema.name.endswith("_like")
+    is_elementwise = torch.Tag.pointwise in operator.tags or operator._schema.name.endswith("_like")
+    return is_elementwise and not operator._schema.is_mutable
 
 
 def _on_meta(arguments: Arguments) -> Arguments:

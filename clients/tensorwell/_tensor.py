@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tensorwell import _interop, _operands
+from tensorwell import _dlpack, _interop, _operands
 from tensorwell._metadata import TensorInfo
 from tensorwell._operands import Reference
 from tensorwell._session import Address, Session
@@ -26,8 +26,6 @@ from tensorwell_core.rules import literals
 
 if TYPE_CHECKING:
     import torch
-
-_DLPACK_CPU = (1, 0)
 
 
 class Tensor(TensorInfo, Reference, TensorMethods["Tensor", "Tensor"]):
@@ -89,6 +87,9 @@ class Tensor(TensorInfo, Reference, TensorMethods["Tensor", "Tensor"]):
     def __float__(self) -> float:
         return float(self.item())
 
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
     def __index__(self) -> int:
         if self.numel() != 1 or self._handle.layout.dtype.kind not in ("bool", "int", "uint"):
             raise TypeError("only a tensor of one integer can be an index")
@@ -101,13 +102,13 @@ class Tensor(TensorInfo, Reference, TensorMethods["Tensor", "Tensor"]):
 
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
         """Copy-on-write, as `torch()` is, since a consumer may write whatever it is told."""
+        if copy is False and not self._session.backend.maps_memory:
+            raise BufferError("over HTTP, an array is always a copy")
         array = self._array("copy_on_write", copy=bool(copy))
-        if _interop.is_numpys_own(self._handle.layout.dtype):
-            return array.__dlpack__(**options)
-        return _interop.to_torch(array, self._handle.layout).__dlpack__(**options)
+        return _dlpack.to_capsule(array, self._handle.layout.dtype, options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CPU
+        return _dlpack.CPU
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _revive, (self._session.address, documents.of_handle(self._handle))

@@ -14,7 +14,8 @@ from hypothesis import given
 from tensorwell_core.dtypes import UINT8, resolve
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.formats import npy, npz
-from tensorwell_core.formats.files import open_file, save_file, with_progress
+from tensorwell_core.formats.files import open_file, save_file
+from tensorwell_core.formats.progress import with_progress
 from tensorwell_core.layout import contiguous
 from tensorwell_core.limits import MiB
 from tensorwell_core.stream import Stream

@@ -71,9 +71,11 @@ def test_round_trip(members, metadata):
         assert (ours.layout, values[key]) == (member.layout, joined(member.chunks()))
         assert ours.begin % member.layout.dtype.itemsize == 0
         for other in members:
-            assert (contents.entries[other] is ours) == (members[other] is member)
+            is_tied = other == key or (members[other] is member and member.layout.numel > 0)
+            assert (contents.entries[other] is ours) == is_tied
     theirs = dict(reference.deserialize(data))
-    assert len(theirs) == len(set(members.values()))
+    distinct = {member if member.layout.numel else key for key, member in members.items()}
+    assert len(theirs) == len(distinct)
     assert all(fields["data"] == values[key] for key, fields in theirs.items())
 
 

@@ -1,13 +1,15 @@
 """Checkpoints as Hugging Face lays them out: a directory, and an index that names the shards."""
 
+import json
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import BinaryIO
 
 from tensorwell_core.errors import InvalidArgument, quote
 from tensorwell_core.formats.reading import check_member_count, json_object, text_mapping
-from tensorwell_core.formats.safetensors import dropped_aliases
+from tensorwell_core.formats.safetensors import dropped_aliases, find_ties
 from tensorwell_core.limits import MAX_SAFETENSORS_HEADER_BYTES
 from tensorwell_core.stream import Stream
 
@@ -57,6 +59,50 @@ def read_index(file: BinaryIO, open_shard: Callable[[str], dict[str, Stream]]) -
         ties = dropped_aliases(metadata, members)
         members |= {alias: members[key] for alias, key in ties.items()}
     return members
+
+
+def split(
+    index_name: str, members: Mapping[str, Stream], shard_bytes: int
+) -> dict[str, dict[str, Stream]]:
+    """Members by the name of their shard. Ties stay together, and no tensor is cut."""
+    shards: list[dict[str, Stream]] = []
+    homes: dict[Stream, dict[str, Stream]] = {}
+    room = 0
+    for key, member in members.items():
+        if member not in homes:
+            if not shards or member.layout.nbytes > room:
+                shards.append({})
+                room = shard_bytes
+            homes[member], room = shards[-1], room - member.layout.nbytes
+        homes[member][key] = member
+    stem = f"{index_name[: -len(INDEX_SUFFIX)]}-{os.urandom(4).hex()}"
+    return {
+        f"{stem}-{number:05}-of-{len(shards):05}.safetensors": shard
+        for number, shard in enumerate(shards, 1)
+    }
+
+
+def index_of(shards: Mapping[str, Mapping[str, Stream]]) -> bytes:
+    weight_map: dict[str, str] = {}
+    total = 0
+    for name, shard in shards.items():
+        ties = find_ties(shard)
+        weight_map |= {key: name for key in shard if key not in ties}
+        total += sum(member.layout.nbytes for member in set(shard.values()))
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    return json.dumps(index, indent=2).encode()
+
+
+def own_shards(index: Path) -> set[str]:
+    """Those of its shards that `split` named. Any others are the user's, and never removed."""
+    try:
+        document = json_object(index.read_bytes(), "the index")
+        names = text_mapping(document.get("weight_map"), "its weight_map").values()
+    except (FileNotFoundError, InvalidArgument):
+        return set()
+    stem = re.escape(index.name[: -len(INDEX_SUFFIX)])
+    ours = re.compile(stem + r"-[0-9a-f]{8}-\d+-of-\d+\.safetensors")
+    return set(filter(ours.fullmatch, names))
 
 
 def _inside(name: str) -> str:

@@ -11,12 +11,13 @@ from typing import BinaryIO
 
 from tensorwell_core.errors import InvalidArgument, quote
 from tensorwell_core.formats import checkpoints, npy, npz, safetensors
-from tensorwell_core.formats.progress import with_progress
 from tensorwell_core.formats.reading import CHUNK_BYTES, check_length, exactly
+from tensorwell_core.sizes import parse_size
 from tensorwell_core.stream import Chunk, Stream
 
-__all__ = ["open_file", "save_file", "with_progress"]
+SHARD_BYTES = 5 * 10**9
 
+_SUFFIXES = f"the suffix must be .safetensors, {checkpoints.INDEX_SUFFIX}, .npy or .npz"
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -27,7 +28,7 @@ def open_file(path: str | os.PathLike[str]) -> Iterator[Stream | dict[str, Strea
     Headers and lengths are checked on entry. Until exit, the streams can be read again and in any
     order, and show the files that were opened even if others have replaced them.
     """
-    path = _path(path)
+    path = check_path(path)
     with ExitStack() as opened:
         with _naming(path):
             contents = _read(checkpoints.find(path) if path.is_dir() else path, opened)
@@ -55,9 +56,7 @@ def _read(path: Path, opened: ExitStack) -> Stream | dict[str, Stream]:
             "never loaded: use a .safetensors file, or pass the result of "
             "torch.load(path, weights_only=True) to put_group"
         )
-    raise InvalidArgument(
-        f"the suffix must be .safetensors, {checkpoints.INDEX_SUFFIX}, .npy or .npz"
-    )
+    raise InvalidArgument(_SUFFIXES)
 
 
 def _open(path: Path, opened: ExitStack) -> BinaryIO:
@@ -104,15 +103,40 @@ class _Body:
 
 
 def save_file(
-    path: str | os.PathLike[str], contents: Stream | Mapping[str, Stream], key: str
+    path: str | os.PathLike[str],
+    contents: Stream | Mapping[str, Stream],
+    key: str,
+    shard_size: int | str = SHARD_BYTES,
 ) -> None:
     """Replace the file whole or not at all. A single stream goes into a container under `key`.
 
     Safetensors holds tied data once, under its first key, as `safetensors.torch.save_model` does.
+    The path of an index asks for a checkpoint in shards of up to `shard_size`.
     """
-    path = _path(path)
+    path = check_path(path)
     with _naming(path):
-        write = _writer(path.suffix.lower(), contents, key)
+        if path.name.lower().endswith(checkpoints.INDEX_SUFFIX):
+            members = {key: contents} if isinstance(contents, Stream) else contents
+            _save_checkpoint(path, members, parse_size(shard_size))
+        else:
+            _replace(path, _writer(path.suffix.lower(), contents, key))
+
+
+def _save_checkpoint(path: Path, members: Mapping[str, Stream], shard_bytes: int) -> None:
+    """The shards get new names, so that replacing the index replaces all of them at once."""
+    shards = checkpoints.split(path.name, members, shard_bytes)
+    writers = {name: _writer(".safetensors", shard, "") for name, shard in shards.items()}
+    replaced = checkpoints.own_shards(path)
+    try:
+        for name, write in writers.items():
+            _replace(path.with_name(name), write)
+        _replace(path, lambda file: file.writelines([checkpoints.index_of(shards)]))
+    finally:
+        for name in {*replaced, *shards} - checkpoints.own_shards(path):
+            path.with_name(name).unlink(missing_ok=True)
+
+
+def _replace(path: Path, write: Callable[[BinaryIO], None]) -> None:
     temporary = path.with_name(f".{path.name[:40]}.{os.urandom(8).hex()}.tmp")
     try:
         with temporary.open("xb") as file:
@@ -122,6 +146,10 @@ def save_file(
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
+    except OSError as error:
+        if error.filename == str(temporary):  # which the caller has never heard of
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -136,7 +164,7 @@ def _writer(
         # Transformers refuses metadata that names no format.
         _, chunks = safetensors.write(members, {"format": "pt"}, extended=False)
     elif suffix != ".npy":
-        raise InvalidArgument("the suffix must be .safetensors, .npy or .npz")
+        raise InvalidArgument(_SUFFIXES)
     elif isinstance(contents, Stream):
         chunks = _npy_chunks(npy.header(contents.layout.dtype, contents.layout.shape), contents)
     else:
@@ -149,7 +177,7 @@ def _npy_chunks(header: bytes, stream: Stream) -> Iterator[Chunk]:
     yield from exactly(stream.chunks(), stream.layout.nbytes, "the tensor's data")
 
 
-def _path(path: str | os.PathLike[str]) -> Path:
+def check_path(path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
         raise InvalidArgument(f"expected the path of a file, not {quote(path)}")
     return Path(os.path.expanduser(os.fsdecode(path)))

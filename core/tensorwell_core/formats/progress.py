@@ -54,4 +54,4 @@ def _counted(stream: Stream, advance: Callable[[int], None]) -> Stream:
                 furthest = position
             yield chunk
 
-    return Stream(stream.layout, chunks)
+    return Stream(stream.layout, chunks, stream.position)

@@ -196,11 +196,15 @@ def write(
 
 
 def find_ties(members: Mapping[str, Stream]) -> dict[str, str]:
-    """For each key that repeats a stream, the first key that has it."""
+    """For each key that repeats a stream, the first key that has it. Empty ones never tie."""
     first: dict[Stream, str] = {}
     for key, member in members.items():
         first.setdefault(member, key)
-    return {key: first[member] for key, member in members.items() if first[member] != key}
+    return {
+        key: first[member]
+        for key, member in members.items()
+        if first[member] != key and member.layout.nbytes
+    }
 
 
 def _alignment(dtype: DType) -> int:

@@ -1,0 +1,1 @@
+from workflows.peers import peer  # noqa: F401

@@ -1,0 +1,58 @@
+import os
+import re
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+from harness import ROOT
+
+
+def needs(package):
+    return pytest.mark.skipif(not find_spec(package), reason=f"needs {package}")
+
+
+@pytest.fixture
+def path():
+    return "http"
+
+
+@pytest.fixture
+def run(server, store):
+    def run_example(name, *arguments):
+        settings = {"TENSORWELL_DIR": str(server.directory), "TENSORWELL_URL": server.url}
+        command = [sys.executable, ROOT / "examples" / name, *arguments]
+        return subprocess.check_output(command, env=os.environ | settings, text=True)
+
+    return run_example
+
+
+@needs("torch")
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        pytest.param(["--tiny"], id="tiny"),
+        pytest.param([], id="real", marks=[pytest.mark.slow, needs("transformers")]),
+    ],
+)
+def test_serve_model(run, arguments):
+    output = run("serve_model.py", *arguments)
+    weights, shared, private = map(int, re.findall(r"(\d+) MiB", output))
+    assert private - shared > 2 * weights  # three copies fewer, less some noise
+
+
+@needs("torch")
+def test_data_loader(run):
+    assert "2 workers read 10000 samples" in run("data_loader.py")
+
+
+def test_publish_weights(run):
+    assert run("publish_weights.py").count("reached step 50") == 3
+
+
+def test_replay_buffer(run):
+    output = run("replay_buffer.py")
+    assert "3 actors appended 3000 rows" in output
+    assert output.endswith("average 1.00\n")

@@ -1,0 +1,170 @@
+"""torch, DLPack and other libraries' arrays."""
+
+import array as typed
+import gc
+
+import numpy as np
+import pytest
+
+import tensorwell as tw
+from tensorwell_core.dtypes import BUILT_IN
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+class OnlyDLPack:
+    def __init__(self, source):
+        self.__dlpack__, self.__dlpack_device__ = source.__dlpack__, source.__dlpack_device__
+
+
+class OldDLPack:
+    """From before the protocol had versions."""
+
+    def __init__(self, source):
+        self._source = source
+
+    def __dlpack__(self, stream=None):
+        return self._source.__dlpack__()
+
+
+class OnlyArray:
+    def __array__(self, dtype=None, copy=None):
+        return np.arange(3, dtype=np.int8)
+
+
+def sample(dtype):
+    raw = np.arange(12 * dtype.itemsize, dtype=np.uint8) % (2 if dtype.name == "bool" else 100)
+    return raw.view(dtype.numpy).reshape(3, 4)
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf support is experimental")
+@pytest.mark.parametrize("dtype", BUILT_IN, ids=str)
+def test_every_dtype_goes_to_torch_and_back(store, torch, dtype):
+    data = sample(dtype)
+    tensor = store.put("x", data)
+    for index in (np.s_[:], np.s_[1:, ::2], np.s_[2, 1], np.s_[:0]):
+        view = tensor[index]
+        for theirs in (view.torch(), view.torch(copy=True), torch.from_dlpack(view)):
+            assert (theirs.dtype, theirs.shape) == (getattr(torch, dtype.name), view.shape)
+            for given in (theirs, OnlyDLPack(theirs)):
+                back = store.put("y", given)
+                assert (back.dtype, back.tobytes()) == (dtype.numpy, data[index].tobytes())
+    if store.shared_memory:
+        mapped = [tensor.torch(), tensor.torch(writable=True), torch.from_dlpack(tensor)]
+        tensor.numpy(writable=True).view(np.uint8)[0, 0] = 1
+        assert [each.view(torch.uint8)[0, 0].item() for each in mapped] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("wrapper", [OnlyDLPack, OldDLPack])
+def test_dlpack_needs_no_torch(store, wrapper):
+    for dtype in BUILT_IN:
+        back = store.put("y", wrapper(store.put("x", sample(dtype)).t()))
+        assert (back.dtype, back.tobytes()) == (dtype.numpy, sample(dtype).T.tobytes())
+
+
+def test_a_complex_element_is_a_python_number(store):
+    assert complex(store.put("x", [1 + 2j])) == 1 + 2j
+
+
+def test_dlpack_options(store):
+    tensor = store.put("x", [1, 2])
+    private = np.from_dlpack(tensor, copy=True, device="cpu")
+    tensor.fill_(0)
+    assert private.tolist() == [1, 2]
+    if store.shared_memory:
+        assert np.from_dlpack(tensor, copy=False).tolist() == [0, 0]
+    else:
+        with pytest.raises(BufferError, match="always a copy"):
+            np.from_dlpack(tensor, copy=False)
+
+
+def total(store):
+    return store["x"].numpy().sum()
+
+
+def test_a_torch_write_reaches_nobody_else(store, peer, torch):
+    tensor = store.zeros(1 << 20, name="x")
+    earlier = tensor.numpy()
+    for theirs in (tensor.torch(), torch.from_dlpack(tensor)):
+        assert theirs.sum() == 0
+        assert theirs.add_(1).sum() == 1 << 20
+    assert earlier.sum() == tensor.torch().sum() == peer(total).result() == 0
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_ignoring_the_read_only_flag_neither_crashes_nor_stores(store, peer, torch):
+    array = store.zeros(1 << 20, name="x").numpy()
+    with pytest.raises(ValueError, match="WRITEABLE"):
+        array.flags.writeable = True
+    torch.from_numpy(array).add_(1)
+    assert store.read("x").sum() == peer(total).result() == 0
+
+
+def test_a_writable_tensor_is_the_shared_memory(store, peer, torch):
+    tensor = store.zeros(8, name="x")
+    with pytest.raises(tw.InvalidArgument, match="not both"):
+        tensor.torch(writable=True, copy=True)
+    if store.shared_memory:
+        tensor[::2].torch(writable=True).add_(1)
+        assert peer(total).result() == 4
+    else:
+        with pytest.raises(tw.InvalidArgument, match="needs shared memory"):
+            tensor.torch(writable=True)
+
+
+def test_a_torch_tensor_outlives_its_name_and_store(open_store, torch):
+    with open_store() as store:
+        theirs = store.full((1 << 18,), 3.0, name="x").torch()
+        store.delete("x")
+    gc.collect()
+    open_store().zeros(1 << 18)
+    assert theirs.unique().tolist() == [3]
+
+
+def test_put_takes_torch_tensors_as_they_come(store, torch):
+    square = torch.arange(6.0).reshape(2, 3)
+    with torch.inference_mode():
+        inferred = square + 1
+    for given in (
+        square.t(),
+        square[:, ::2].bfloat16().t(),
+        square[0].expand(4, 3),
+        torch.nn.Parameter(square),
+        torch.nn.Parameter(square.bfloat16()) * 2,
+        torch.complex(square, square).conj(),
+        torch.complex(square, square).conj().imag,
+        torch.arange(24).reshape(1, 2, 3, 4).to(memory_format=torch.channels_last),
+        inferred,
+    ):
+        stored = store.put("x", given)
+        assert stored.is_contiguous()
+        assert torch.equal(stored.torch(), given)
+        assert torch.equal(store.zeros_like(given).copy_(given).torch(), given)
+
+
+def test_torch_tensors_without_plain_values_are_refused(store, torch):
+    for given in (torch.eye(2).to_sparse(), torch.empty(2, device="meta")):
+        with pytest.raises(tw.InvalidArgument, match="dense torch tensor with data"):
+            store.put("x", given)
+    with pytest.raises(tw.InvalidArgument, match="bits8"):
+        store.put("x", torch.empty(2, dtype=torch.bits8))
+
+
+def test_put_takes_other_arrays(store):
+    for given in (OnlyArray(), typed.array("h", [0, 1, 2]), memoryview(b"\0\1\2"), range(3)):
+        assert store.put("x", given).tolist() == [0, 1, 2]
+    with pytest.raises(tw.InvalidArgument, match="mask"):
+        store.put("x", np.ma.array([1, 2], mask=[0, 1]))
+
+
+def test_a_tensor_of_another_store_is_copied(store, directory):
+    with tw.open(directory) as other:
+        foreign = other.put("x", [[1, 2], [3, 4]])
+        assert store.put("x", foreign.t()).tolist() == [[1, 3], [2, 4]]
+        group = store.put_group("g", other.put_group("g", {"a": foreign, "b": foreign})).numpy()
+        assert group["a"] is group["b"]
+        with pytest.raises(tw.InvalidArgument, match="another store"):
+            store.link("y", foreign)

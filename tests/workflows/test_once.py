@@ -1,0 +1,89 @@
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import tensorwell as tw
+from harness import eventually
+from workflows.peers import Barrier, Event
+
+
+def never():
+    raise AssertionError("the loader was called")
+
+
+def start_together(store, barrier):
+    loads = []
+
+    def load():
+        loads.append(time.sleep(0.1))
+        return {"pid": os.getpid()}
+
+    barrier.wait()
+    group = store.once("data", load)
+    return len(loads), group["pid"].item(), group.version
+
+
+def test_one_of_many_processes_loads(peer):
+    barrier = Barrier(4)
+    results = [each.result() for each in [peer(start_together, barrier) for _ in range(4)]]
+    assert sorted(loads for loads, *_ in results) == [0, 0, 0, 1]
+    assert len({(pid, version) for _, pid, version in results}) == 1
+
+
+def test_one_of_many_threads_loads(store):
+    loads = []
+
+    def load():
+        loads.append(time.sleep(0.05))
+        return {"a": 1}
+
+    with ThreadPoolExecutor(6) as pool:
+        versions = set(pool.map(lambda _: store.once("data", load).version, range(6)))
+    assert (len(loads), len(versions)) == (1, 1)
+
+
+def load_badly(store, loading, folder):
+    def load():
+        loading.set()
+        eventually((folder / "fail").exists, 100)
+        raise OSError("the disk is gone")
+
+    with pytest.raises(OSError, match="the disk is gone"):
+        store.once("data", load)
+    time.sleep(100)  # its claim must end without the process ending
+
+
+@pytest.mark.parametrize("end", ["raise", "kill"])
+def test_a_waiter_takes_over(store, peer, tmp_path, end):
+    loading = Event()
+    first = peer(load_badly, loading, tmp_path)
+    assert loading.wait(60)
+    with ThreadPoolExecutor(1) as pool:
+        waiter = pool.submit(store.once, "data", lambda: {"by": 2}, timeout=60)
+        with pytest.raises(tw.Timeout, match="still loading 'data' after 0.05 s"):
+            store.once("data", never, timeout=0.05)
+        assert not waiter.done()
+        first.kill() if end == "kill" else (tmp_path / "fail").touch()
+        assert waiter.result()["by"].item() == 2
+
+
+def test_another_key_reloads(store):
+    old = store.once("data", lambda: {"a": 1}, key="v1")
+    assert store.once("data", never, key="v1").version == old.version
+    new = store.once("data", lambda: {"a": 2}, key="v2")
+    assert (old["a"].item(), new["a"].item(), store.get_group("data").key) == (1, 2, "v2")
+    assert store.once("data", lambda: {"a": 3})["a"].item() == 3
+
+
+def test_a_failed_reload_keeps_the_old_version(store):
+    store.once("data", lambda: {"a": 1}, key="v1")
+    with pytest.raises(tw.InvalidArgument, match="maps keys to tensors"):
+        store.once("data", lambda: [1], key="v2")
+    assert store.once("data", never, key="v1")["a"].item() == 1
+
+
+def test_a_loader_may_load_another_group(store):
+    outer = store.once("outer", lambda: store.once("inner", lambda: {"a": 5}))
+    assert outer["a"].item() == 5

@@ -1,0 +1,219 @@
+import importlib.util
+import json
+from pathlib import Path
+
+import pytest
+
+import tensorwell as tw
+from harness import run_python
+
+torch = pytest.importorskip("torch")
+models = importlib.import_module("workflows.models")
+nn = torch.nn
+
+
+def seeded(build, seed):
+    def run():
+        torch.manual_seed(seed)
+        return build().eval()
+
+    return run
+
+
+@pytest.mark.parametrize("build", models.BUILDS.values(), ids=list(models.BUILDS))
+def test_first_and_later_modules_equal_a_normal_one(store, build):
+    normal = seeded(build, 0)()
+    # With another seed, a later module can have the right values only from the store.
+    for seed in (0, 1):
+        shared = store.share_module("m", seeded(build, seed))
+        with torch.no_grad():
+            assert torch.equal(shared(), normal())
+        assert getattr(shared, "facts", None) == getattr(normal, "facts", None)
+        torch.testing.assert_close(shared.state_dict(), normal.state_dict(), rtol=0, atol=0)
+
+
+def test_ties_flags_classes_and_strides(store):
+    normal = models.Awkward()
+    for model in [store.share_module("m", models.Awkward) for _ in range(2)]:
+        assert model.head.weight is model.embedding.weight
+        assert (type(model.tagged), model.tagged.note) == (models.Tagged, "kept")
+        assert [(type(p), p.requires_grad, p.stride()) for p in model.parameters()] == [
+            (type(p), p.requires_grad, p.stride()) for p in normal.parameters()
+        ]
+        assert list(model.state_dict()) == list(normal.state_dict())
+        assert model.part.data_ptr() == model.plain[8].data_ptr()
+        model().sum().backward()
+        assert (model.head.weight.grad.shape, model.frozen.grad) == ((200, 64), None)
+
+
+def is_in_a_store(tensor):
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        low, high = (int(bound, 16) for bound in line.split()[0].split("-"))
+        if low <= tensor.data_ptr() < high:
+            return "/storages/" in line
+    return False
+
+
+@pytest.mark.parametrize("path", ["embedded", "shared_memory"])
+def test_every_tensor_is_the_shared_copy(store):
+    for model in [store.share_module("m", models.Awkward) for _ in range(2)]:
+        tensors = [*model.parameters(), *model.buffers(), model.part, *model.contained["scales"]]
+        assert all(is_in_a_store(tensor) for tensor in tensors if tensor.numel())
+    assert [key for key in store.get_group("m") if key.startswith("#")] == []
+
+
+def test_a_write_stays_in_its_module(store):
+    first, later = (store.share_module("m", lambda: nn.Linear(100, 100)) for _ in range(2))
+    weight = store.read("m/weight")
+    nn.init.zeros_(first.weight)
+    assert later.weight.tolist() == store["m/weight"].tolist() == weight.tolist()
+
+
+def test_a_state_dict_in_the_store_serves_as_it_is(store):
+    model = nn.Linear(100, 100)
+    store.put_group("m", model.state_dict())
+    assert torch.equal(store.share_module("m", lambda: nn.Linear(100, 100)).weight, model.weight)
+
+
+def pair(*, tied=False, width=100, bias=True):
+    model = nn.Sequential(nn.Linear(width, 100, bias), nn.Linear(100, 100))
+    if tied:
+        model[1].weight = model[0].weight
+    return model
+
+
+def looking():
+    model = pair()
+    model.largest = model[0].weight.max().item()
+    return model
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "cause"),
+    [
+        (pair, lambda: pair(width=90), r"'0.weight' is float32\[100, 90\] here and .*100\] there"),
+        (pair, lambda: pair().double(), "float64.* here and float32.*, and 1 more"),
+        (pair, lambda: pair(bias=False), "the module lacks '0.bias'"),
+        (lambda: pair(bias=False), pair, "the group lacks '0.bias'"),
+        (pair, lambda: pair(tied=True), "'1.weight' is tied to '0.weight' only in the module"),
+        (lambda: pair(tied=True), pair, "'1.weight' is tied to '0.weight' only in the group"),
+        (pair, looking, "only this build needs the values"),
+    ],
+)
+@pytest.mark.parametrize("path", ["embedded"])
+def test_another_structure_needs_another_key(store, first, later, cause):
+    store.share_module("m", first)
+    with pytest.raises(tw.Conflict, match=f"stored as 'm': .*{cause}.*pass a new key"):
+        store.share_module("m", later)
+    store.share_module("m", later, key="v2")
+    assert store.get_group("m").key == "v2"
+
+
+def sparse():
+    model = nn.Module()
+    model.register_buffer("graph", torch.eye(3).to_sparse())
+    return model
+
+
+@pytest.mark.parametrize("path", ["embedded"])
+def test_what_cannot_be_shared_is_refused(store):
+    for build, cause in [
+        (nn.Linear(1, 1), "build must be a function"),
+        (dict, "must return a torch.nn.Module, not dict"),
+        (lambda: nn.Linear(1, 1, device="meta"), "'weight' is on the meta device"),
+        (lambda: nn.LazyLinear(1), "'weight' is still lazy"),
+        (sparse, "'graph' is not a dense tensor"),
+        (lambda: store.share_module("m", pair), "cannot call share_module"),
+    ]:
+        with pytest.raises(tw.InvalidArgument, match=cause):
+            store.share_module("m", build)
+    assert store.list_groups() == []
+
+
+@pytest.mark.parametrize("path", ["embedded"])
+def test_a_failing_build_leaves_torch_as_it_was(store, tmp_path):
+    store.share_module("m", pair)
+    with pytest.raises(ZeroDivisionError):
+        store.share_module("m", lambda: 1 / 0)
+    torch.save(torch.ones(100, 100), tmp_path / "ones.pt")
+    assert torch.load(tmp_path / "ones.pt").sum() == 10_000
+
+
+# Each worker is a fork, so that it has a peak of its own without importing torch again.
+MEASURE = """
+    import json, os, pathlib, traceback
+    import torch
+    sys.path.insert(0, sys.argv[1])
+    from workflows.peers import status
+    torch.set_num_threads(1)
+    folder = pathlib.Path(sys.argv[3])
+
+    def in_a_fork(work):
+        if not (pid := os.fork()):
+            try:
+                work()
+            except BaseException:
+                traceback.print_exc()
+                os._exit(1)
+            os._exit(0)
+        assert os.waitpid(pid, 0)[1] == 0
+
+    def measure(build, call):
+        store = tw.open(sys.argv[2])
+        before = status("RssAnon"), status("VmHWM"), status("RssFile")
+        model = store.share_module("m", build, key=name)
+        kept = status("RssAnon") - before[0]
+        # The code that a fork pages in again is no copy of anything.
+        peak = status("VmHWM") - before[1] - (status("RssFile") - before[2])
+        with torch.no_grad():
+            is_equal = torch.equal(call(model), call(build()))
+        weights = store.get_group("m").nbytes >> 10
+        print(json.dumps([name, kept / weights, peak / weights, is_equal]), flush=True)
+"""
+
+
+def assert_one_copy(program, directory, folder):
+    output = run_python(MEASURE + program, Path(__file__).parent.parent, directory, folder)
+    workers = [json.loads(line) for line in output.splitlines()]
+    assert workers
+    for first, later in zip(workers[::2], workers[1::2], strict=True):
+        (_, first_kept, _, first_equal), (_, _, later_peak, later_equal) = first, later
+        assert (first_equal, later_equal) == (True, True), first
+        assert first_kept < 0.25, first
+        assert later_peak < 0.25, later
+
+
+def test_no_worker_keeps_a_private_copy_and_later_ones_never_have_one(directory, tmp_path):
+    program = """
+    from safetensors.torch import save_file
+    from workflows.models import LOADERS, layers
+
+    def save():
+        state = layers().state_dict()
+        torch.save(state, folder / "weights.pt")
+        save_file(state, folder / "weights.safetensors")
+
+    in_a_fork(save)
+    for name, load in LOADERS.items():
+        for _ in range(2):
+            in_a_fork(lambda: measure(lambda: load(folder), lambda model: model(torch.ones(1024))))
+    """
+    assert_one_copy(program, directory, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
+def test_a_real_model_is_never_private_in_later_workers(directory, tmp_path):
+    program = """
+    from transformers import AutoModel, BertModel
+
+    model_name = "sentence-transformers/all-MiniLM-L6-v2"
+    for name in ("float32", "bfloat16"):
+        for _ in range(2):
+            in_a_fork(lambda: measure(
+                lambda: AutoModel.from_pretrained(model_name, dtype=name),
+                lambda model: model(torch.arange(100, 110)[None])[0],
+            ))
+    """
+    assert_one_copy(program, directory, tmp_path)
