@@ -188,13 +188,14 @@ def open(
     capacity: int | str | None = None,
     deterministic: bool = True,
     disk_dir: StrPath | None = None,
+    group: str | int | None = None,
 ) -> Store:
     """Open the store in a directory on a tmpfs, creating it if need be. It needs no server.
 
     The default is `TENSORWELL_DIR`, or else a private folder in `/dev/shm`. The store remembers
-    its `capacity` and `disk_dir`.
+    its `capacity` and `disk_dir`, and the Unix `group` to which it is opened.
     """
-    return Store(Session.open(dir, capacity, disk_dir, fields.flag(deterministic)))
+    return Store(Session.open(dir, capacity, disk_dir, fields.flag(deterministic), group))
 
 
 def connect(

@@ -51,6 +51,9 @@ class Connection(HttpToolsProtocol):
 
     def shutdown(self) -> None:
         super().shutdown()
+        if self.scheme == "https" and not self._is_serving():
+            # Closing TLS waits for the peer's consent, which an idle client never gives.
+            self.loop.call_later(_LINGER_SECONDS, self.transport.abort)
         self._end()
 
     async def while_open(self, waiting: Awaitable[T]) -> T:

@@ -109,6 +109,14 @@ def test_a_stalled_download_over_tls_is_dropped(tls_server, certificate):
         assert len(read_to_the_end(line)) < LARGE.nbytes / 2
 
 
+def test_an_idle_tls_connection_does_not_hold_up_a_stop(serve, certificate):
+    key = certificate.with_name("key.pem")
+    server = serve("--tls-cert", certificate, "--tls-key", key, "--drain-seconds", 600)
+    with server.connect(shared_memory=False, ca=certificate):
+        server.process.terminate()
+        assert server.process.wait(25) == 0  # TLS itself gives up after 30 s
+
+
 def test_everything_works_on_a_unix_socket_and_across_a_restart(serve, directory):
     server = serve("--uds", directory.with_name("socket"))
     with server.connect(shared_memory=False) as store:

@@ -61,6 +61,13 @@ def test_json_goes_both_ways_exactly(http, dtype, data):
     assert (response.headers["content-type"], response.json()) == ("application/json", data)
 
 
+@pytest.mark.parametrize("shape", [(60_000,), (2, 30_000), (20_000, 3), (1, 3, 20_000)])
+def test_large_json(http, shape):
+    array = np.arange(60_000).reshape(shape)
+    put(http, "x", array)
+    assert http.get("/v1/data/x?format=json").json() == array.tolist()
+
+
 @pytest.mark.parametrize("index", ["1", "0:2,::2", "...,-1", "None,1:", "[2,0,2]", "[0,1],[3,2]"])
 def test_an_index_means_what_it_does_in_numpy(http, index):
     put(http, "x", GRID)

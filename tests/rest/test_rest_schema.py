@@ -28,6 +28,20 @@ def schemathesis(server, folder, *options):
     assert done.returncode == 0, done.stdout[-20_000:] + done.stderr
 
 
+def test_every_json_example_in_the_document_works(http):
+    failures = {}
+    for path, methods in http.get("/openapi.json").json()["paths"].items():
+        body = methods.get("post", {}).get("requestBody", {}).get("content", {})
+        for example in body.get("application/json", {}).get("schema", {}).get("examples", []):
+            http.delete("/v1/tensors/x")
+            if example.get("name") != "x":
+                put(http, "x", GRID[:2, :3])
+            response = http.post(path.replace("{name}", "x"), json=example)
+            if not response.is_success:
+                failures[path] = response.json()["detail"]
+    assert failures == {}
+
+
 def test_a_few_generated_requests_for_every_route(server, http, tmp_path):
     put(http, "x", GRID)
     schemathesis(server, tmp_path, "--phases", "examples,fuzzing", "--max-examples", "3")

@@ -42,6 +42,8 @@ class Find(Operation[Handle | None], op="find"):
 class Link(TensorOperation, op="link"):
     """Give a tensor another name, without a copy."""
 
+    example: ClassVar[dict[str, Any]] = {"name": "alias"}
+
     tensor: f.Ref
     name: f.Name
     ttl: f.Ttl | None = None

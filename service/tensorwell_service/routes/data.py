@@ -15,6 +15,7 @@ from starlette.responses import Response
 
 from tensorwell import protocol
 from tensorwell_core import arrays, dtypes
+from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument, Timeout, quote
 from tensorwell_core.formats import npy, safetensors
 from tensorwell_core.handle import Handle
@@ -44,6 +45,7 @@ _UPLOAD = schemas.binary_body(
 )
 # An index that is any longer takes a while to parse.
 _SHORT_REQUEST_BYTES = 4096
+_JSON_PIECE_ELEMENTS = 1 << 14
 
 
 class ReadQuery(schemas.Parameters):
@@ -169,7 +171,6 @@ async def _download(request: Request, read: queries.Read, format: Format) -> Res
         }
         if format == "json":
             text = await in_thread(request, _as_json, snapshot)
-            snapshot.close()
             return Download(request, len(text), iter([text]), headers)
         head = _file_header(snapshot, format)
         chunks = itertools.chain([head] if head else [], snapshot.stream().chunks())
@@ -205,5 +206,16 @@ def _chunks_from(head: bytes, snapshot: Snapshot, position: int) -> Iterator[Chu
 
 def _as_json(snapshot: Snapshot) -> bytes:
     literals.check_list_size(snapshot.layout, MAX_JSON_ELEMENTS)
-    values = literals.to_json(snapshot.copy_to(arrays.private(snapshot.layout)))
-    return json.dumps(values, separators=(",", ":")).encode() + b"\n"
+    array = snapshot.copy_to(arrays.private(snapshot.layout))
+    snapshot.close()
+    return f"{_nested_lists(array)}\n".encode()
+
+
+def _nested_lists(array: Array) -> str:
+    """In pieces, since the encoder holds the GIL and other requests must run."""
+    if array.size <= _JSON_PIECE_ELEMENTS:
+        return json.dumps(literals.to_json(array), separators=(",", ":"))
+    if step := _JSON_PIECE_ELEMENTS // array[0].size:
+        starts = range(0, len(array), step)
+        return f"[{','.join(_nested_lists(array[at : at + step])[1:-1] for at in starts)}]"
+    return f"[{','.join(map(_nested_lists, array))}]"

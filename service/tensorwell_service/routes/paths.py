@@ -1,5 +1,6 @@
 """What several routes read from a request: its name, its query and its conditions."""
 
+import inspect
 import re
 from collections.abc import Callable, Coroutine
 from typing import Annotated, Any
@@ -33,7 +34,8 @@ class StrictRoute(APIRoute):
     """Refuses what FastAPI would pass over, and so do something else than was asked."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle, takes_query = super().get_route_handler(), bool(self.dependant.query_params)
+        handle = self._call_directly if self._is_plain() else super().get_route_handler()
+        takes_query = bool(self.dependant.query_params)
 
         async def checked(request: Request) -> Response:
             _check_store(request)
@@ -42,6 +44,16 @@ class StrictRoute(APIRoute):
             return await handle(request)
 
         return checked
+
+    def _is_plain(self) -> bool:
+        """FastAPI's search for parameters is a quarter of a small request, and these have none."""
+        signature = inspect.signature(self.endpoint)
+        takes_little = set(signature.parameters) <= {"request", "name"}
+        return takes_little and signature.return_annotation is Response
+
+    async def _call_directly(self, request: Request) -> Response:
+        response: Response = await self.endpoint(request, **request.path_params)
+        return response
 
 
 def _check_store(request: Request) -> None:
