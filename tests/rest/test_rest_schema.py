@@ -11,7 +11,7 @@ CHECKS = (
     "not_a_server_error,status_code_conformance,content_type_conformance,"
     "response_headers_conformance,response_schema_conformance,ignored_auth"
 )
-# 507 is the right answer to a huge shape. A wait and a claim are meant to take their time.
+# 507 is the right answer to a huge shape. Waits and claims are left out: they take their time.
 CONFIG = """
 [checks.not_a_server_error]
 expected-statuses = ["2xx", "3xx", "4xx", "507"]

@@ -18,8 +18,8 @@ from tensorwell_core.stream import Chunk
 
 T = TypeVar("T")
 
-# Long enough for a service to restart.
-RETRY_SECONDS = 10.0
+# Long enough for a service to drain and restart.
+RETRY_SECONDS = 30.0
 _OUTAGES = 3
 # An attempt that lasted this long was being served, so its failure begins another outage.
 _SERVED_SECONDS = 1.0

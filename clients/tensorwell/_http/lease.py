@@ -175,8 +175,13 @@ def _end_with_worker(pid: int) -> None:
             for lease in list(_leases):
                 lease.close()
 
-    if multiprocessing.parent_process():
+    def arrange(_: object = None) -> None:
         multiprocessing.util.Finalize(None, close_all, exitpriority=-100)
+
+    if multiprocessing.parent_process():
+        arrange()
+    else:  # a forkserver's worker unpickles its arguments before it knows that it is one
+        multiprocessing.util.register_after_fork(_leases, arrange)
 
 
 def _before_fork() -> None:
