@@ -130,6 +130,8 @@ class _Inheriting(_Composed):
 class NewEmpty(_Inheriting, Empty, op="new_empty"):
     """`empty`, with another tensor's dtype and device."""
 
+    example: ClassVar[dict[str, Any]] = {}
+
 
 class NewEmptyStrided(_Inheriting, EmptyStrided, op="new_empty_strided"):
     """`empty_strided`, with another tensor's dtype and device."""

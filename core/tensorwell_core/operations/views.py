@@ -52,6 +52,8 @@ class Index(ViewOperation, op="index"):
 class Unflatten(ViewOperation, op="unflatten"):
     """Split one dimension into several."""
 
+    example: ClassVar[dict[str, Any]] = {"sizes": [1, 2]}
+
     dim: f.Dim
     sizes: f.Sizes
 
