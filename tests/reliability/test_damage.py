@@ -153,6 +153,13 @@ def test_the_small_files_are_made_again(directory, disk, lost):
         assert check(site) == Report(3, 0, 3, 0, [], [])
 
 
+def test_a_removed_catalog_does_not_pass_for_an_empty_store(directory):
+    in_child(lambda: tw.open(directory).close())
+    next(directory.glob("*/catalog.db")).unlink()
+    with pytest.raises(tw.TensorwellError, match="catalog was removed"):
+        tw.open(directory)
+
+
 def test_check_leaves_alone_whatever_has_an_owner(store, site):
     store.link("alias", store.put("x", DATA))
     store.put_group("g", {"a": DATA, "b": -DATA}, device="disk")

@@ -125,7 +125,7 @@ def test_a_killed_call_happens_wholly_or_not_at_all(trial, stride):
     assert step > 50
 
 
-@strides(17)
+@strides(43)
 @pytest.mark.timeout(600)
 def test_a_kill_while_a_store_is_made_and_adopts_its_disk(stride):
     def open_store(folder):

@@ -172,22 +172,21 @@ class Catalog:
                             "a signal handler or finalizer cannot change the store while its "
                             "thread is in the middle of doing so"
                         )
-                    if self._lock_file is None:
-                        self._lock_file = self.open_file("board")
-                    lock = self._lock_file.fileno()
                     try:
-                        self.effects = effects
-                        if locks.try_flock(lock, fcntl.LOCK_EX):
+                        self.effects = effects  # from here on, `disconnect` closes nothing
+                        self._lock_file = self._lock_file or self.open_file("board")
+                        if locks.try_flock(self._lock_file.fileno(), fcntl.LOCK_EX):
                             if checkpoint:
                                 self.rows("PRAGMA wal_checkpoint(RESTART)")
                             return self._commit(change, args, kwargs)
                     finally:  # no Python function comes before the unlock: Note [Interrupts]
-                        self.effects = _IDLE
                         try:
                             for file in effects.files:
                                 fcntl.flock(file, fcntl.LOCK_UN)
                         finally:
-                            fcntl.flock(lock, fcntl.LOCK_UN)
+                            self.effects = _IDLE
+                            if self._lock_file:
+                                fcntl.flock(self._lock_file, fcntl.LOCK_UN)
                 patience = patience or locks.Patience(self.lock_timeout, "the catalog")
                 patience.pause()
         finally:
@@ -269,8 +268,14 @@ class Catalog:
 
 def create_database(directory: Directory) -> None:
     """Put an empty catalog in place whole, so that nobody ever opens half of one."""
+    had_one = os.path.exists(directory / "board")
     if os.path.exists(directory / "catalog.db"):
         return
+    if had_one:
+        raise TensorwellError(
+            "the store's catalog was removed from outside Tensorwell, and its names with it: "
+            "remove the directory to start a new store"
+        )
     with _registry_mutex, closing(sqlite3.connect(":memory:", isolation_level=None)) as draft:
         draft.executescript("PRAGMA page_size = 1024;" + SCHEMA)  # a commit logs whole pages
         image = bytearray(draft.serialize())

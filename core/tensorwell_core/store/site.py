@@ -11,7 +11,13 @@ import time
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
-from tensorwell_core.errors import InvalidArgument, TensorwellError, Unauthorized, Unavailable
+from tensorwell_core.errors import (
+    InvalidArgument,
+    OutOfMemory,
+    TensorwellError,
+    Unauthorized,
+    Unavailable,
+)
 from tensorwell_core.handle import Usage
 from tensorwell_core.memory import host, pages
 from tensorwell_core.memory.locks import KeyLock
@@ -120,8 +126,13 @@ class Site:
 
     def settle(self, name: str | None = None) -> None:
         """After a name has changed: make that durable if it is on disk, and free the old file."""
-        if self.disk.is_used and self.disk.settle(name):
-            self.catalog.write(self.reclaimer.sweep)
+        try:
+            if self.disk.is_used and self.disk.settle(name):
+                self.catalog.write(self.reclaimer.sweep)
+        except OutOfMemory as error:  # which would claim that nothing has changed
+            raise Unavailable(
+                f"the change was made, but may not be on disk yet: {error}"
+            ) from error
 
     def tidy(self) -> None:
         """Unbind what has expired, and take back every storage that nobody has."""
@@ -142,18 +153,20 @@ class Site:
 
     def usage(self) -> Usage:
         self.tidy()
-        [(named, held, pooled, disk, tensors, groups)] = self.catalog.rows(
+        [(named, held, pooled, disk)] = self.catalog.rows(
             """SELECT ifnull(sum(size * (file IS NULL AND names > 0)), 0),
                       ifnull(sum(size * (file IS NULL AND names = 0 AND NOT pooled)), 0),
                       ifnull(sum(size * (pooled > 0)), 0),
-                      ifnull(sum(size * (file IS NOT NULL)), 0),
-                      (SELECT count(*) FROM names WHERE role != 'group'),
-                      (SELECT count(*) FROM names WHERE role = 'group')
+                      ifnull(sum(size * (file IS NOT NULL)), 0)
                FROM storages"""
         )
+        sql = "SELECT count(*), ifnull(sum(role = 'group'), 0) FROM names"
+        [(names, groups)] = self.catalog.rows(sql)
         capacity = self.catalog.board.capacity
         free = max(capacity - named - held, 0)
-        return Usage(named + held, named, held, pooled, free, capacity, tensors, groups, disk)
+        return Usage(
+            named + held, named, held, pooled, free, capacity, names - groups, groups, disk
+        )
 
     def _initialise(self) -> None:
         board = self.catalog.board
