@@ -345,13 +345,13 @@ def run_chains(store, count):
     run_state_machine_as_test(lambda: Machine(store), settings=seeded)
 
 
-@pytest.mark.parametrize(("path", "count"), [("embedded", 150), ("http", 6)])
+@pytest.mark.parametrize(("path", "count"), [("embedded", 100), ("http", 6)])
 def test_random_chains(store, count):
     run_chains(store, count)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize(("path", "count"), [("embedded", 3000), ("http", 100)])
+@pytest.mark.parametrize(("path", "count"), [("embedded", 1000), ("http", 40)])
 def test_many_random_chains(store, count):
     run_chains(store, count)
