@@ -42,7 +42,7 @@ lint: dev ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 format: dev ## Sort imports and format the code
 	$(BIN)/ruff check --select I --fix .
