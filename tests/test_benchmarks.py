@@ -333,6 +333,7 @@ def test_the_chart_has_a_bar_and_a_mark_for_each_speedup(blank_page):
     page.publish(run_of(targets=results), blank_page)
     words = {text.strip() for text in ET.parse(blank_page.with_suffix(".svg")).getroot().itertext()}
     assert {"work vs peer", tables.times(3), "target"} <= words
+    assert "](performance.svg)" in blank_page.read_text()
 
 
 def test_cases_are_chosen_by_suite_and_by_name(capsys):

@@ -49,12 +49,13 @@ def draw(bars: Sequence[Bar]) -> str:
         rows, targets = range(len(bars)), [bar.target for bar in bars]
         axes.plot(targets, rows, "|", color="black", markersize=9, mew=1.6, label="target")
         for row, bar in enumerate(bars):
-            end = max(bar.ratio, bar.target, 1)
-            axes.text(end * 1.06, row, times(bar.ratio), va="center")
+            axes.text(
+                1.01, row, times(bar.ratio), va="center", transform=axes.get_yaxis_transform()
+            )
 
         values = [1, *targets, *(bar.ratio for bar in bars)]
         axes.set_xscale("log", base=2)
-        axes.set_xlim(min(values) / 1.2, max(values) * 1.7)
+        axes.set_xlim(min(values) / 1.2, max(values) * 1.2)
         axes.xaxis.set_major_formatter(lambda value, _: times(value))
         axes.set_xlabel("Tensorwell's speed over that of the fastest rival")
         axes.axvline(1, color="#666666", linewidth=0.8)

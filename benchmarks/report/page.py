@@ -14,19 +14,21 @@ class Unpublishable(Exception):
 
 
 def publish(run: Run, page: Path = PAGE) -> None:
-    """The tables of suites that did not run stay as they are. If this raises, everything does."""
+    """The tables of suites that did not run stay as they are. A refusal changes nothing."""
     if run.partial:
         raise Unpublishable("only whole suites are published, without --quick or -k")
     if run.failures:
         raise Unpublishable(f"{run.failures[0].name!r} failed, so nothing is published")
     sections = {suite: tables.for_page(suite, results) for suite, results in run.suites.items()}
     sections["hardware"] = "\n".join(f"- {name}: {text}" for name, text in run.hardware.items())
-    text = page.read_text("utf-8")
+    picture, text = page.with_suffix(".svg"), page.read_text("utf-8")
+    if "targets" in sections:
+        sections["targets"] = f"![Ratios and targets]({picture.name})\n\n{sections['targets']}"
     for name, section in sections.items():
         text = rewrite(text, name, section)
     if "targets" in run.suites:
         drawing = chart.draw(chart.bars_of(tables.verdicts_of(run.suites["targets"])))
-        page.with_suffix(".svg").write_text(drawing, "utf-8")
+        picture.write_text(drawing, "utf-8")
     page.write_text(text, "utf-8")
 
 

@@ -93,7 +93,8 @@ def get_group(client: GroupClient, count: int, nbytes: int) -> Iterator[Trial]:
 
 
 def read_once_elsewhere(client: Shareable, nbytes: int) -> Iterator[Trial]:
-    """Every sample is from a new process, which has connected but has mapped nothing."""
+    """Every sample is from a new process, which has so far got only a tiny tensor."""
+    client.put("tiny", payload(4))
     client.put("x", payload(nbytes))
 
     def take() -> float:
@@ -111,6 +112,7 @@ def read_private_memory(place: Place, nbytes: int) -> Iterator[Trial]:
 
 def _get_and_read(opener: Opener[Client], nbytes: int) -> float:
     client = workers.open_as_guest(opener)
+    client.get("tiny")
     start = perf_counter()
     array = client.get("x")
     _read(array)
