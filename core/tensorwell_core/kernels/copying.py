@@ -13,14 +13,16 @@ from tensorwell_core.kernels.blocks import Tiles, memory_order, pair_up, pieces,
 from tensorwell_core.kernels.casting import cast
 from tensorwell_core.kernels.selection import Selection
 from tensorwell_core.layout import Shape
-from tensorwell_core.limits import KiB, MiB
+from tensorwell_core.limits import GiB, KiB, MiB
 
 Writer: TypeAlias = Callable[[Array], None]
 """Fills an array in logical row-major order, whatever its strides."""
 
 _SMALL = 1 << 15  # elements that are not worth a plan
 _TILE_BYTES = MiB  # of a strided or converting task
-_THREADED_BYTES = 8 * MiB  # of plain copying; below this, waking a helper costs more than it saves
+_THREADED_BYTES = 4 * MiB  # of plain copying; below this, waking a helper costs more than it saves
+# Only a very long memcpy bypasses the cache, which makes it half as fast again.
+_STREAMED_BYTES = 128 * MiB
 _CHUNK_BYTES = 4 * MiB
 _SHORT_ROW = 4
 _CACHE_LINE = 64
@@ -172,7 +174,9 @@ def _shares(length: int, nbytes: int) -> tuple[int, int]:
     if nbytes < _THREADED_BYTES:
         return max(length, 1), 1
     # Enough shares to make up for a late helper, but long ones, on which memset is faster.
-    count = max(min(nbytes // (4 * MiB), 4 * parallel.thread_count()), nbytes // (32 * MiB))
+    count = min(nbytes // (2 * MiB), 4 * (threads := parallel.thread_count()))
+    if nbytes > threads * _STREAMED_BYTES:
+        count = max(threads, nbytes // GiB)
     step = pieces(length, count)
     return step, pieces(length, step)
 

@@ -114,6 +114,10 @@ class StorageLock(RangeLock):
             patience.until(lambda: self._set(mode, _GATE))
         self._set(F_UNLCK, _QUEUE)
 
+    def try_shut_out_writers(self) -> bool:
+        """For a read so short that it can stay in the gate."""
+        return self._set(F_RDLCK, _QUEUE, 2)
+
     def read_up_to(self, end: int) -> None:
         """Trade the gate for the data. No writer is inside, so this cannot fail."""
         if end:

@@ -45,16 +45,19 @@ class Operation(Generic[T]):
     keeps_result: ClassVar[bool] = False
     """Whether its result is a new handle, which must keep its storage alive."""
 
+    def __init__(self, **arguments: Any) -> None:
+        """Defaults stay on the class. A generated method for each would double the import time."""
+        self.__dict__ = arguments
+
     def __init_subclass__(cls, op: str | None = None) -> None:
         super().__init_subclass__()
-        dataclasses.dataclass(kw_only=True, eq=False, repr=False, match_args=False)(cls)
+        cls.__doc__ = cls.__doc__ or cls.__name__  # or dataclass takes its time to write one
+        dataclasses.dataclass(init=False, eq=False, repr=False, match_args=False)(cls)
         if op:
             cls.op, OPERATIONS[op] = op, cls
             fields = dataclasses.fields(cls)  # type: ignore[arg-type]
             cls.kinds = {field.name: _kind(field.type) for field in fields}
-            cls.required = [
-                field.name for field in fields if field.default is field.default_factory
-            ]
+            cls.required = [field.name for field in fields if field.default is dataclasses.MISSING]
             cls.operands = {name: kind.operand for name, kind in cls.kinds.items() if kind.operand}
 
     @classmethod
@@ -70,8 +73,10 @@ class Operation(Generic[T]):
                     parsed[name] = kinds[name].parse(value)
                 except InvalidArgument as error:
                     raise type(error)(f"{name}: {error}") from None
-        if missing := [name for name in cls.required if name not in parsed]:
-            raise InvalidArgument(f"{cls.op} needs {' and '.join(missing)}")
+        for name in cls.required:
+            if name not in parsed:
+                missing = [name for name in cls.required if name not in parsed]
+                raise InvalidArgument(f"{cls.op} needs {' and '.join(missing)}")
         return cls(**parsed)
 
     @property

@@ -1,6 +1,5 @@
 """What operations that allocate share: placement, contents, and the one rule for `out=`."""
 
-from dataclasses import field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorwell_core import blueprint
@@ -25,7 +24,12 @@ Values = bytes | Writer
 
 
 class Seeded(Operation[Any]):
-    seed: f.Seed = field(default_factory=random.draw_seed)
+    seed: f.Seed = 0
+
+    def __init__(self, **arguments: Any) -> None:
+        if "seed" not in arguments:
+            arguments["seed"] = random.draw_seed()
+        super().__init__(**arguments)
 
 
 class Creation(Nameable):

@@ -58,9 +58,10 @@ class Allocator:
         nbytes = plan.layout.end
         if plan.deferred or not plan.device.holds_data:
             nbytes, contents = 0, memoryview(b"")
-        if is_small(nbytes, plan.device):
+        if is_made_at_once(nbytes, plan.device, contents):
             data = painted(contents, nbytes)
             return self._with_room(self._catalog.write, self._create_small, plan, data, publish)
+        self._reclaimer.expects_loose |= not publish
         handle, zeroed = self._with_room(self._reserve, plan, len(plan.header) + nbytes)
         try:
             _write(handle, plan.header, contents, zeroed=zeroed)
@@ -91,11 +92,12 @@ class Allocator:
 
     def _create_small(self, plan: Blueprint, data: memoryview, publish: Publisher | None) -> Handle:
         size = pages.round_up(len(data))
-        self._memory.expect(size)
-        self._reclaimer.sweep(_ROUTINE_SWEEP_LENGTH)
         handle, _ = self._start(plan, size, data, names=int(publish is not None))
         if publish:
             publish(handle)
+        if self._reclaimer.expects_loose or not publish:
+            self._reclaimer.sweep(_ROUTINE_SWEEP_LENGTH)
+            self._reclaimer.expects_loose |= not publish
         return handle
 
     def _reserve(self, plan: Blueprint, nbytes: int) -> tuple[Handle, bool]:
@@ -119,7 +121,7 @@ class Allocator:
         file = self._disk.new_file(plan.label) if plan.device is DISK else None
         storage_id = catalog.board.next_number()
         path = self._pins.path(storage_id, file)
-        may_recycle = size >= POOL_MIN_BYTES and file is None and data is None
+        may_recycle = size >= POOL_MIN_BYTES and file is None
         recycled = self._reclaimer.recycle(size, path) if may_recycle else None
         try:
             with recycled or self._create_file(path) as opened:
@@ -129,8 +131,12 @@ class Allocator:
                 if not recycled:
                     catalog.share(fd)
                 locks.flock(fd, fcntl.LOCK_SH, catalog.lock_timeout, "a new storage")
+                if data is not None:
+                    self._memory.expect(size - file_size(fd) if recycled else size)
                 if data:
                     pages.write(fd, data)
+                    if size >= POOL_MIN_BYTES:
+                        os.ftruncate(fd, size)  # the pool takes only files of whole pages
                 pin = Pin(path, fd, size, shared=data is None)
         except FileNotFoundError:
             raise removed() from None
@@ -220,19 +226,19 @@ class Allocator:
         self._remind()
 
 
-def is_small(nbytes: int, device: Device) -> bool:
-    """Whether a storage is made in one transaction, from contents that are prepared beforehand."""
-    return nbytes < POOL_MIN_BYTES and device is not DISK
+def is_made_at_once(nbytes: int, device: Device, contents: Contents) -> bool:
+    """Whether one transaction makes a storage, from contents that are prepared beforehand.
+
+    Copying less than a huge page holds the lock no longer than a second transaction would.
+    """
+    limit = HUGE_PAGE if isinstance(contents, memoryview) else POOL_MIN_BYTES
+    return nbytes < limit and device is not DISK
 
 
 def _write(handle: Handle, header: bytes, contents: Contents, *, zeroed: bool) -> None:
     pin, start, nbytes = pin_of(handle), len(header), handle.storage.capacity
     if header:
         pin.writable(0, start)[:] = np.frombuffer(header, np.uint8)
-    if isinstance(contents, memoryview) and nbytes < HUGE_PAGE:
-        with pin.open() as file:  # for ordinary pages, this beats mapping them
-            pages.write(file.fileno(), contents, start)
-        return
     if handle.storage.device is SHM and nbytes % HUGE_PAGE:
         pin.region(nbytes).prefault(nbytes - nbytes % HUGE_PAGE, nbytes)
     memory = pin.writable(start, nbytes)

@@ -4,7 +4,7 @@ from types import TracebackType
 from typing import Self
 
 from tensorwell_core import arrays
-from tensorwell_core.binding import check_version
+from tensorwell_core.binding import check_version, has_expired
 from tensorwell_core.blueprint import fill_tail
 from tensorwell_core.dtypes import Array, DType
 from tensorwell_core.errors import Conflict, InvalidArgument, OutOfMemory
@@ -42,6 +42,7 @@ class Edit:
         self._if_version = if_version
         self._appending = appending
         self._relaid = False
+        self._names: int | None = None
 
     def __enter__(self) -> Self:
         self._lock = StorageLock(pin_of(self.handle).open())
@@ -49,7 +50,7 @@ class Edit:
             seconds = self._site.catalog.lock_timeout
             self._lock.enter_gate(seconds, write=True)
             self._sequence = self._site.catalog.board.sequence
-            self.current = look_again(self._site, self.handle)
+            self.current = self._as_we_left_it() or look_again(self._site, self.handle)
             if self._lock.file_size() < self.current.storage.end:
                 raise damaged(self.current.name)
             check_version(self.current.name, self.current.version, self._if_version)
@@ -70,7 +71,9 @@ class Edit:
             raise Conflict(f"someone else changed the shape from {seen} to {now}; refresh() first")
 
     def name_count(self) -> int:
-        return self._column("names")
+        if self._names is None:
+            self._names = self._column("names")
+        return self._names
 
     def bound_bytes(self) -> int:
         """What a bounded tensor may grow to. No other kind needs the look-up."""
@@ -134,11 +137,33 @@ class Edit:
         """Announce the change, and bring the caller's handle up to date."""
         if seed is not None:
             self.current.storage.seed = seed
+        current, layout = self.current, self.current.layout
         if not self._relaid:
-            self.current.layout = self.handle.layout
+            current.layout = self.handle.layout
         self._site.catalog.write(self._announce)
-        self.handle.catch_up(self.current)
+        self.handle.catch_up(current)
+        if current.name or current.role == "tensor":
+            known = Handle(
+                current.storage, layout, current.name, current.bound, current.role, current.expires
+            )
+            self._site.last_edit = (self._sequence + 2, known, self._names)
         return self.handle
+
+    def _as_we_left_it(self) -> Handle | None:
+        """If the store's last transaction was our last call on this tensor, nothing is new."""
+        if last_edit := self._site.last_edit:
+            sequence, known, names = last_edit
+            handle = self.handle
+            if (
+                sequence == self._sequence
+                and known.storage.id == handle.storage.id
+                and (known.name, known.bound, known.role)
+                == (handle.name, handle.bound, handle.role)
+                and not has_expired(known)
+            ):
+                self._site.last_edit, self._names = None, names  # we are about to change it
+                return known
+        return None
 
     def _announce(self) -> None:
         catalog, current, storage = self._site.catalog, self.current, self.current.storage

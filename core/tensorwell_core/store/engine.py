@@ -32,11 +32,12 @@ from tensorwell_core.operations.fields import Earlier, Ref, Source, Template
 from tensorwell_core.rules.indexing import Index
 from tensorwell_core.sizes import parse_size
 from tensorwell_core.store import access, batches, directory, disk_records, tables
-from tensorwell_core.store.allocator import Publisher, is_small
+from tensorwell_core.store.allocator import Publisher, is_made_at_once
 from tensorwell_core.store.directory import StrPath
 from tensorwell_core.store.editing import Edit, look_again
 from tensorwell_core.store.pins import pin_of
-from tensorwell_core.store.reading import Snapshot, catch_up_storage
+from tensorwell_core.store.reading import Snapshot, catch_up_storage, read_unmapped
+from tensorwell_core.store.reclaimer import POOL_MIN_BYTES
 from tensorwell_core.store.site import Site
 from tensorwell_core.stream import Stream
 
@@ -229,7 +230,7 @@ class Engine:
         """A whole copy that nothing else can change. A large one counts against the capacity."""
         layout = source.layout if isinstance(source, Stream) else arrays.layout_of(source)
         contents = self.contents_from(layout, source)
-        if is_small(layout.nbytes, SHM):
+        if layout.nbytes < POOL_MIN_BYTES:
             return arrays.view(np.array(blueprint.painted(contents, layout.nbytes)), layout)
         return self.array(self.create(Blueprint(layout), contents, None), "write")
 
@@ -320,6 +321,10 @@ class Engine:
                 yield snapshot.array
 
     def _read(self, source: Handle | str, index: Index | None, out: Array | None) -> Array:
+        if type(source) is str and index is None and out is None:
+            self._check_open()
+            if (array := read_unmapped(self.site, source)) is not None:
+                return array
         with self.snapshot(source, index) as snapshot:
             destination = arrays.destination(snapshot.layout, out)
             if out is not None and pin_of(snapshot.handle).aliases(out):
@@ -334,7 +339,7 @@ class Engine:
         if binding is None:
             self.site.janitor.remind()
             return self.site.allocator.create(plan, contents, None)
-        if not is_small(plan.layout.end, plan.device):
+        if not is_made_at_once(plan.layout.end, plan.device, contents):
             self.site.names.check(binding, "group" if plan.frozen else "tensor")
         handle = self.site.allocator.create(plan, contents, publish)
         self.site.settle(binding.name)

@@ -6,19 +6,24 @@ from types import TracebackType
 from typing import Any, Self
 
 from tensorwell_core import arrays
+from tensorwell_core.devices import SHM
 from tensorwell_core.dtypes import Array
 from tensorwell_core.handle import Handle
 from tensorwell_core.kernels import copying
 from tensorwell_core.layout import Layout, contiguous
-from tensorwell_core.memory import pages
+from tensorwell_core.memory import descriptors, pages
 from tensorwell_core.memory.locks import StorageLock
 from tensorwell_core.memory.pin import damaged
+from tensorwell_core.memory.region import HUGE_PAGE
 from tensorwell_core.rules import indexing
 from tensorwell_core.rules.indexing import Index
+from tensorwell_core.rules.memory_formats import is_contiguous
 from tensorwell_core.store.pins import pin_of
 from tensorwell_core.store.schema import SELECT_UNNAMED, to_handle
 from tensorwell_core.store.site import Site
 from tensorwell_core.stream import Chunk, Stream
+
+_UNMAPPED_BYTES = HUGE_PAGE
 
 
 class Snapshot:
@@ -119,6 +124,35 @@ class Snapshot:
                 return current
             self._lock.release()
             self._lock = None
+
+
+def read_unmapped(site: Site, name: str) -> Array | None:
+    """A copy of a small tensor, which takes less time to read than to map.
+
+    It gives None for whatever is not plain, and a `Snapshot` then waits or explains. The file needs
+    no pin: it can change hands only in a transaction, and the board tells if there was any.
+    """
+    board = site.catalog.board
+    sequence = board.sequence
+    handle = site.names.find(name)
+    if handle is None or handle.role == "group":
+        return None
+    layout, storage = handle.layout, handle.storage
+    is_plain = storage.device is SHM and storage.allocated and layout.dtype.kind != "opaque"
+    if not (is_plain and 0 < layout.nbytes < _UNMAPPED_BYTES and is_contiguous(layout)):
+        return None
+    array = arrays.private(layout)
+    start = storage.start + layout.offset * layout.dtype.itemsize
+    try:
+        file = descriptors.open_file(site.pins.path(storage.id, None))
+    except OSError:
+        return None
+    with StorageLock(file) as lock:
+        if lock.try_shut_out_writers():
+            length = os.preadv(file.fileno(), [arrays.as_bytes(array).data], start)
+            if length == layout.nbytes and board.unchanged_since(sequence):
+                return array
+    return None
 
 
 def catch_up_storage(site: Site, handle: Handle) -> Handle:

@@ -18,7 +18,7 @@ from tensorwell_core.errors import (
     Unauthorized,
     Unavailable,
 )
-from tensorwell_core.handle import Usage
+from tensorwell_core.handle import Handle, Usage
 from tensorwell_core.memory import host, pages
 from tensorwell_core.memory.locks import KeyLock
 from tensorwell_core.store import access
@@ -71,6 +71,8 @@ class Site:
         )
         self.waiters = Waiters(catalog)
         self.users = 0
+        self.last_edit: tuple[int, Handle, int | None] | None = None
+        """The sequence after an in-place call, its tensor, and that storage's count of names."""
         if not catalog.board.counter:
             catalog.write(self._initialise)
         self.remind_if_untidy()
