@@ -1,5 +1,6 @@
 """What client and service agree on beyond the core's JSON: headers and problem documents."""
 
+import ipaddress
 import re
 from typing import Any
 
@@ -63,3 +64,11 @@ def check_token(token: object) -> str:
     if not isinstance(token, str) or not re.fullmatch(r"[!-~]+", token.strip()):
         raise errors.InvalidArgument("a token is printable ASCII characters, with no spaces")
     return token.strip()
+
+
+def is_loopback(host: str) -> bool:
+    """By its spelling alone: whoever owns a name decides what it resolves to."""
+    try:
+        return host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return False

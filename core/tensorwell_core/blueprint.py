@@ -61,7 +61,7 @@ def copy_of(layout: Layout, source: Array) -> Contents:
 
 
 def pouring(stream: Stream) -> Painter:
-    return lambda memory, zeroed: copying.pour(memory, stream.chunks())
+    return lambda memory, zeroed: stream.pour(memory)
 
 
 def painted(contents: Contents, nbytes: int) -> memoryview:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from tensorwell_core.dtypes import Array
+from tensorwell_core.kernels import copying
 from tensorwell_core.layout import Layout
 
 Chunk: TypeAlias = bytes | memoryview
@@ -21,3 +23,12 @@ class Stream:
     chunks: Callable[[], Iterator[Chunk]]
     position: int = 0
     """Streams that come from one socket must be read in this order."""
+    read_into: Callable[[memoryview], None] | None = None
+    """Instead of `chunks()`, where the bytes can go to their place without a copy: all of them."""
+
+    def pour(self, memory: Array) -> None:
+        """Fill exactly `layout.nbytes` contiguous bytes."""
+        if self.read_into:
+            self.read_into(memory.data)
+        else:
+            copying.pour(memory, self.chunks())

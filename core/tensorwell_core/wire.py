@@ -115,11 +115,11 @@ class Decoder:
     def __init__(
         self,
         attach: Callable[[Handle], Handle],
-        read_span: Callable[[int, int], Iterator[Chunk]] | None = None,
+        attached: Callable[[Layout, int], Stream] | None = None,
     ) -> None:
-        """`read_span(start, length)` gives attached bytes."""
+        """`attached(layout, start)` gives an array that follows the JSON."""
         self._attach = attach
-        self._read_span = read_span
+        self._attached = attached
         self._seen: dict[object, Handle | Stream] = {}
 
     def step(self, document: object) -> Operation[Any]:
@@ -157,10 +157,9 @@ class Decoder:
         return value
 
     def _stream(self, layout: Layout, start: int) -> Handle | Stream:
-        if (read_span := self._read_span) is None:
+        if self._attached is None:
             raise InvalidArgument("this request has no attached data")
-        stream = Stream(layout, lambda: read_span(start, layout.nbytes), start)
-        return self._seen.setdefault((start, layout), stream)
+        return self._seen.setdefault((start, layout), self._attached(layout, start))
 
     def _handle(self, document: Document) -> Handle | Stream:
         try:

@@ -11,7 +11,7 @@ from tensorwell import protocol
 from tensorwell_core.errors import Unauthorized
 from tensorwell_service import dashboard, problems
 from tensorwell_service.cluster import PEER_PATH
-from tensorwell_service.settings import Settings, is_loopback
+from tensorwell_service.settings import Settings
 
 # None of these shows a tensor's name or data.
 OPEN_PATHS = frozenset(("/healthz", "/readyz", "/metrics", "/openapi.json", *dashboard.FILES))
@@ -57,7 +57,7 @@ def _refusal_of_other_sites(scope: Scope, headers: Headers) -> Response | None:
     """
     host = headers.get(b"host", b"localhost").decode("latin-1").lower()
     name, _, port = host.rpartition(":")
-    if not is_loopback(name if port.isdecimal() else host):
+    if not protocol.is_loopback(name if port.isdecimal() else host):
         return _refuse(403, "without tokens, the Host must be localhost or a loopback address")
     origin = headers.get(b"origin")
     is_foreign = origin and origin.decode("latin-1").lower() != f"{scope['scheme']}://{host}"

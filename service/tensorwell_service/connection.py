@@ -4,6 +4,12 @@ Note [Silent peers]
     One timer runs whenever no request is being served: keep-alive between requests, the stall
     time from a head's first byte, and a short linger while the rest of a refused body is dropped.
     Another runs while a response waits for its reader. `Body` times the uploads that are wanted.
+
+Note [Bypass]
+    On its way through the event loop and the parser, a body is copied four times. So the thread
+    that wants a large one, of known length and without TLS, borrows the socket and receives the
+    bytes where they belong. The loop reads nothing meanwhile. Afterwards it drops what the thread
+    left of the body, and a new parser takes the next request.
 """
 
 import asyncio
@@ -19,6 +25,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from tensorwell import protocol
 from tensorwell_core.errors import InvalidArgument, Unavailable, quote
 from tensorwell_core.limits import MAX_HEAD_BYTES
+from tensorwell_service.intake import Intake
 
 T = TypeVar("T")
 
@@ -34,6 +41,8 @@ class Connection(HttpToolsProtocol):
     _in_head = _in_body = False
     _unparsed = 0
     """Bytes since the parser last finished a head or gave a piece of a body."""
+    _unwanted = 0
+    """Bytes that are still to come of a body that bypassed the parser."""
     _reader_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -67,9 +76,41 @@ class Connection(HttpToolsProtocol):
         finally:
             task.cancel()
 
+    # See Note [Bypass].
+
+    def lend(self, nbytes: int) -> Intake | None:
+        """For the last `nbytes` of a body, right after all before them were received."""
+        if self.scheme == "https" or self.transport.is_closing():
+            return None
+        descriptor = self.transport.get_extra_info("socket").fileno()
+        try:
+            intake = Intake(descriptor, nbytes, self._stall_seconds)
+        except OSError:  # no descriptor is left, and the slow way needs none
+            return None
+        self.flow.pause_reading()
+        return intake
+
+    def take_back(self, intake: Intake) -> None:
+        self._unwanted = intake.left
+        self._drop_unwanted(b"")
+
+    def _drop_unwanted(self, data: bytes) -> bytes:
+        dropped = min(self._unwanted, len(data))
+        self._unwanted -= dropped
+        if not self._unwanted and not self.closed.done():
+            self.on_message_complete()
+            self._start_parser()
+        return data[dropped:]
+
+    def _start_parser(self) -> None:
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's has
+
     # Reading requests.
 
     def data_received(self, data: bytes) -> None:
+        if self._unwanted:
+            data = self._drop_unwanted(data)
         self._unparsed += len(data)
         try:
             self.parser.feed_data(data)
@@ -123,7 +164,7 @@ class Connection(HttpToolsProtocol):
         version = self.parser.get_http_version().encode()
         lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)]
         lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
-        self.parser = httptools.HttpRequestParser(self)
+        self._start_parser()
         self.data_received(b"\r\n".join([*lines, b"", rest]))
 
     def _refuse(self, error: Exception) -> None:

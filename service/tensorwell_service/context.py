@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from starlette.requests import Request
 
@@ -12,10 +12,10 @@ from tensorwell import protocol
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.operations import Operation
 from tensorwell_core.store.engine import Engine
-from tensorwell_service.cluster.engine import ClusterEngine
-from tensorwell_service.cluster.member import Member
-from tensorwell_service.cluster.names import ClusterNames
 from tensorwell_service.settings import Settings
+
+if TYPE_CHECKING:
+    from tensorwell_service.cluster.member import Member
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -31,23 +31,28 @@ class Service:
         self.settings = settings
         self.engine = Engine.open(settings.dir, deterministic=settings.deterministic)
         self.site = self.engine.site
-        self.cluster = Member(self.site, settings) if settings.etcd else None
-        self._cluster_names = self.cluster and ClusterNames(self.cluster)
+        self.cluster: Member | None = None
+        self._new_engine: Callable[..., Engine] = partial(Engine, self.site)
+        if settings.etcd:
+            self._join_cluster()
         self.calls = ThreadPoolExecutor(_THREADS, "tensorwell-call")
 
     def engine_for(self, *, read_only: bool, deterministic: bool | None = None) -> Engine:
         deterministic = self.engine.is_deterministic(deterministic)
-        if self._cluster_names:
-            return ClusterEngine(
-                self._cluster_names, deterministic=deterministic, read_only=read_only
-            )
-        return Engine(self.site, deterministic=deterministic, read_only=read_only)
+        return self._new_engine(deterministic=deterministic, read_only=read_only)
 
     def close(self) -> None:
         self.calls.shutdown(wait=False, cancel_futures=True)
         if self.cluster:
             self.cluster.close()
         self.engine.close()
+
+    def _join_cluster(self) -> None:
+        """A service on its own starts sooner without these imports."""
+        from tensorwell_service.cluster import engine, member, names
+
+        self.cluster = member.Member(self.site, self.settings)
+        self._new_engine = partial(engine.ClusterEngine, names.ClusterNames(self.cluster))
 
 
 def service_of(request: Request) -> Service:

@@ -86,6 +86,7 @@ class Reception:
             failure = _Failure(TensorwellError.__name__, bug=error)
 
         seconds = perf_counter() - started
+        cells[BYTES_IN] += scope["state"].get("bypassed_bytes", 0)
         route = scope["route"].path_format if "route" in scope else "none"
         known_method = method if method in _METHODS else "other"
         self._sheet.count(

@@ -20,7 +20,6 @@ from tensorwell_core.store.engine import Engine
 from tensorwell_service import logs, tls
 from tensorwell_service.app import Api
 from tensorwell_service.banner import address, banner
-from tensorwell_service.cluster import etcd
 from tensorwell_service.cluster.copies import set_clustered
 from tensorwell_service.connection import Connection
 from tensorwell_service.listener import BACKLOG, listening
@@ -39,6 +38,8 @@ def serve(settings: Settings) -> None:
         context = tls.server_context(settings.tls_cert, settings.tls_key)
         names = tls.certified_names(context, settings.tls_cert)
     if settings.etcd:
+        from tensorwell_service.cluster import etcd  # with httpx, a tenth of the time to start
+
         etcd.tls_context(settings)  # refuses a bad certificate in one line, before any worker
     if settings.uds and realpath(dirname(settings.uds)) == realpath(locate(settings.dir)):
         Engine.open(settings.dir, group=settings.group).close()  # the socket needs its folder

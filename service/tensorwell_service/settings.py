@@ -1,7 +1,6 @@
 """The service's settings. Each is a flag of `tensorwell serve` and a `TENSORWELL_*` variable."""
 
 import grp
-import ipaddress
 import os
 import re
 from collections.abc import Iterator
@@ -20,7 +19,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from tensorwell.protocol import check_token
+from tensorwell.protocol import check_token, is_loopback
 from tensorwell_core.sizes import parse_size
 
 _NEEDS = {
@@ -30,14 +29,6 @@ _NEEDS = {
     "etcd_password": "etcd_user",
     "etcd_key": "etcd_cert",
 }
-
-
-def is_loopback(host: str) -> bool:
-    """By its spelling alone: whoever owns a name decides what it resolves to."""
-    try:
-        return host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return False
 
 
 def _folded(text: object) -> str:

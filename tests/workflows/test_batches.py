@@ -1,8 +1,8 @@
-import httpx
 import numpy as np
 import pytest
 
 import tensorwell as tw
+from tensorwell._http.transport import Transport
 
 
 def test_later_steps_use_earlier_results(store):
@@ -89,13 +89,13 @@ def test_an_empty_batch_and_one_past_the_limit(store):
 
 @pytest.mark.parametrize("path", ["http"])
 def test_a_batch_is_one_round_trip(store, monkeypatch):
-    requests, send = [], httpx.HTTPTransport.handle_request
+    requests, send = [], Transport.send
 
     def counting(transport, request):
-        requests.append(request.url.path)
+        requests.append(request.target)
         return send(transport, request)
 
-    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", counting)
+    monkeypatch.setattr(Transport, "send", counting)
     with store.batch() as batch:
         reads = [batch.read(batch.put(f"x{n}", np.full(3, n))[1:]) for n in range(50)]
     assert [read.result().tolist() for read in reads] == [[n, n] for n in range(50)]

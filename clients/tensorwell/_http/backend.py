@@ -18,6 +18,7 @@ import numpy as np
 from tensorwell import protocol
 from tensorwell._http.connection import Connection, Retries, checked, read_json
 from tensorwell._http.lease import Hold, Lease
+from tensorwell._http.transport import Request, Response
 from tensorwell_core import arrays, dtypes
 from tensorwell_core.backend import Access, Outcome, waited_in_vain
 from tensorwell_core.documents import Document
@@ -105,12 +106,13 @@ class HttpBackend:
         if index is None and out is None and (prefetched := self._prefetched(source)) is not None:
             return np.array(prefetched, order="C")
 
-        def receive(response: httpx.Response) -> Array:
+        def receive(response: Response) -> Array:
             layout = layout_of(checked(response))
             destination = arrays.destination(layout, out)
             # A download can break off, and a call that raises must leave `out` as it was.
             received = destination if out is None else arrays.private(layout)
-            copying.pour(received, response.iter_raw())
+            response.read_into(arrays.as_bytes(received).data)
+            response.finish()
             if received is not destination:
                 copying.copy(destination, received)
             return destination
@@ -123,7 +125,7 @@ class HttpBackend:
             yield Stream(arrays.layout_of(array), lambda: copying.chunks(array))
             return
         with self._connection.stream(lambda: self._read_request(source, None)) as response:
-            yield Stream(layout_of(response), response.iter_raw)
+            yield Stream(layout_of(response), response.chunks)
 
     def array(self, handle: Handle, access: Access) -> Array:
         if access == "write":
@@ -161,7 +163,7 @@ class HttpBackend:
         if response is None:
             yield False
             return
-        _claim_sockets.add(response.extensions["network_stream"].get_extra_info("socket"))
+        _claim_sockets.add(response.line)
         try:
             yield True
         finally:
@@ -178,7 +180,7 @@ class HttpBackend:
             if steps[position].keeps_result:
                 self._lease.disown(f"{key}/{position}")
 
-    def _batch_request(self, document: Document, encoder: Encoder, key: str) -> httpx.Request:
+    def _batch_request(self, document: Document, encoder: Encoder, key: str) -> Request:
         text = json.dumps(document).encode()
         headers = {
             protocol.IDEMPOTENCY_KEY: key,
@@ -189,7 +191,7 @@ class HttpBackend:
         body = b"".join(map(bytes, chunks)) if encoder.nbytes <= _JOINED_BODY_BYTES else chunks
         return self._connection.request("POST", "/v1/batch", body, headers)
 
-    def _read_request(self, source: Handle | str, index: Index | None) -> httpx.Request:
+    def _read_request(self, source: Handle | str, index: Index | None) -> Request:
         self._check_open()
         document = Encoder().operation(queries.Read(tensor=source, index=index))
         del document["op"]
@@ -225,11 +227,11 @@ class HttpBackend:
 
     def _polls(
         self, name: str, newer_than: int, timeout: float | None
-    ) -> Iterator[tuple[Callable[[], httpx.Request], Retries]]:
+    ) -> Iterator[tuple[Callable[[], Request], Retries]]:
         connection = self._connection
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
 
-        def poll() -> httpx.Request:
+        def poll() -> Request:
             self._check_open()
             seconds = min(max(deadline - time.monotonic(), 0), _POLL_SECONDS)
             path = f"/v1/wait/{quote(name)}?newer_than={newer_than}&timeout={seconds:f}"
@@ -256,7 +258,7 @@ def _greet(connection: Connection, path: str, field: str) -> Document:
     return answer
 
 
-def _read_batch(response: httpx.Response) -> tuple[Document, memoryview]:
+def _read_batch(response: Response) -> tuple[Document, memoryview]:
     """A batch that stopped is a problem document that also has the earlier results."""
     if protocol.JSON_LENGTH not in response.headers:
         checked(response)
@@ -266,13 +268,18 @@ def _read_batch(response: httpx.Response) -> tuple[Document, memoryview]:
     return json.loads(body[:length]), memoryview(body)[length:]
 
 
-def layout_of(response: httpx.Response) -> Layout:
+def layout_of(response: Response) -> Layout:
     shape = tuple(int(size) for size in response.headers[protocol.SHAPE].split(",") if size)
     return contiguous(dtypes.resolve(response.headers[protocol.DTYPE]), shape)
 
 
 def _owners_token(connection: Connection) -> str | None:
-    """The token in our own store's directory, which goes only to the service of that store."""
+    """The token in our own store's directory, which goes only to the service of that store.
+
+    Anyone can learn the store's id and repeat it, so the address must be trusted as well.
+    """
+    if not (connection.is_local or connection.is_at(os.environ.get("TENSORWELL_URL", ""))):
+        return None
     path = directory.locate()
     token = directory.read_note(path, "token")
     if token and _greet(connection, "/healthz", "store")["store"] == directory.read_note(

@@ -12,21 +12,21 @@ from typing import Any, TypeVar
 import httpx
 
 from tensorwell import protocol
+from tensorwell._http.transport import CONNECT_SECONDS, Request, Response, Transport
 from tensorwell_core.errors import InvalidArgument, Timeout, Unavailable, quote
 from tensorwell_core.store.directory import StrPath
 from tensorwell_core.stream import Chunk
 
 T = TypeVar("T")
+R = TypeVar("R", bound=Response | httpx.Response)
 
 # Long enough for a service to drain and restart.
 RETRY_SECONDS = 30.0
 _OUTAGES = 3
 # An attempt that lasted this long was being served, so its failure begins another outage.
 _SERVED_SECONDS = 1.0
-_CONNECT_SECONDS = 5.0
+_LONGEST_SECONDS = 1e6  # a socket counts its timeout in 32 bits of milliseconds
 _GATEWAY_ERRORS = (502, 503, 504)
-# The service keeps idle connections for longer than this, so it is rarely the one to close them.
-_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=60)
 
 
 class Retries:
@@ -60,8 +60,6 @@ class Retries:
 
 
 class Connection:
-    """Talks to httpx's transport directly: its client adds a third to a small request's time."""
-
     def __init__(self, url: str, timeout: float, ca: StrPath | None = None) -> None:
         self._base, self._socket_path = _parse(url)
         ca = ca or os.environ.get("TENSORWELL_CA")
@@ -70,7 +68,22 @@ class Connection:
         self.token: str | None = None
         self.store_id: str | None = None
         self.timeout = timeout
-        self._transports: dict[int, httpx.HTTPTransport] = {}
+        self._host = self._base.netloc.decode()
+        self._prefix = self._base.raw_path.decode().rstrip("/")
+        self._transports: dict[int, Transport] = {}
+
+    @property
+    def is_local(self) -> bool:
+        """Whether its address can only be on this host."""
+        return self._socket_path is not None or protocol.is_loopback(self._base.host)
+
+    def is_at(self, url: str) -> bool:
+        try:
+            base, socket_path = _parse(url)
+        except InvalidArgument:
+            return False
+        ours = (str(self._base).rstrip("/"), self._socket_path)
+        return (str(base).rstrip("/"), socket_path) == ours
 
     def request(
         self,
@@ -79,31 +92,30 @@ class Connection:
         body: bytes | Iterable[Chunk] = b"",
         headers: Mapping[str, str] | None = None,
         timeout: float | None = None,
-    ) -> httpx.Request:
+    ) -> Request:
         """`path` is quoted already. A body in chunks needs its Content-Length in `headers`."""
-        url = self._base.copy_with(raw_path=self._base.raw_path.rstrip(b"/") + path.encode())
-        seconds = min(timeout or self.timeout, 1e8)
-        limits = {"connect": min(seconds, _CONNECT_SECONDS), "read": seconds, "write": seconds}
-        all_headers = {"authorization": f"Bearer {self.token}"} if self.token else {}
+        all_headers = {"host": self._host}
+        if self.token:
+            all_headers["authorization"] = f"Bearer {self.token}"
         if self.store_id:
             all_headers[protocol.STORE] = self.store_id
+        if isinstance(body, bytes) and method != "GET":
+            all_headers["content-length"] = str(len(body))
         all_headers.update(headers or {})
-        content: Any = body  # httpx says bytes, and passes memoryviews through just as well
-        return httpx.Request(
-            method, url, headers=all_headers, content=content, extensions={"timeout": limits}
-        )
+        seconds = min(timeout or self.timeout, _LONGEST_SECONDS)
+        return Request(method, self._prefix + path, all_headers, body, seconds)
 
     def exchange(
         self,
-        make_request: Callable[[], httpx.Request],
-        receive: Callable[[httpx.Response], T],
+        make_request: Callable[[], Request],
+        receive: Callable[[Response], T],
         retries: Retries | None = None,
     ) -> T:
         """Send, and read the answer, until both succeed. `receive` must close the response."""
         retries = retries or self.retries()
         while True:
             try:
-                response = self._transport().handle_request(make_request())
+                response = self._transport().send(make_request())
                 try:
                     return receive(response)
                 except BaseException:
@@ -128,7 +140,7 @@ class Connection:
         )
 
     @contextmanager
-    def stream(self, make_request: Callable[[], httpx.Request]) -> Iterator[httpx.Response]:
+    def stream(self, make_request: Callable[[], Request]) -> Iterator[Response]:
         """A response whose body the caller consumes as it comes, and so cannot have again."""
         with closing(self.exchange(make_request, checked)) as response:
             try:
@@ -136,14 +148,18 @@ class Connection:
             except httpx.TransportError as error:
                 self.retries(0).pause_after(error)
 
-    async def json_async(self, make_request: Callable[[], httpx.Request], retries: Retries) -> Any:
+    async def json_async(self, make_request: Callable[[], Request], retries: Retries) -> Any:
         """On a connection of its own, for requests that mostly wait."""
         import asyncio
 
+        options: dict[str, Any] = {
+            "uds": self._socket_path,
+            "verify": self._tls or _trusting_nobody(),
+        }
         while True:
             try:
-                async with httpx.AsyncHTTPTransport(**self._options) as transport:
-                    response = await transport.handle_async_request(make_request())
+                async with httpx.AsyncHTTPTransport(**options) as transport:
+                    response = await transport.handle_async_request(self._for_httpx(make_request()))
                     await response.aread()
                 return read_json(response)
             except httpx.TransportError as error:
@@ -156,21 +172,29 @@ class Connection:
         if transport := self._transports.pop(os.getpid(), None):
             transport.close()
 
-    def _transport(self) -> httpx.HTTPTransport:
+    def _transport(self) -> Transport:
         """A forked child must not speak on its parent's sockets."""
         pid = os.getpid()
         if pid not in self._transports:
-            self._transports.setdefault(pid, httpx.HTTPTransport(limits=_LIMITS, **self._options))
+            host, port = self._base.raw_host.decode(), self._base.port
+            address = (host, (443 if self._tls else 80) if port is None else port)
+            self._transports.setdefault(pid, Transport(self._socket_path or address, self._tls))
         return self._transports[pid]
 
+    def _for_httpx(self, request: Request) -> httpx.Request:
+        """For one without a body."""
+        url = self._base.copy_with(raw_path=request.target.encode())
+        limits = httpx.Timeout(request.timeout, connect=min(request.timeout, CONNECT_SECONDS))
+        return httpx.Request(
+            request.method, url, headers=request.headers, extensions={"timeout": limits.as_dict()}
+        )
+
     @cached_property
-    def _options(self) -> dict[str, Any]:
-        # Loading certificates is slow, and plain HTTP never uses its context.
-        tls = _trusting(self.ca) if self._base.scheme == "https" else _trusting_nobody()
-        return {"uds": self._socket_path, "verify": tls}
+    def _tls(self) -> ssl.SSLContext | None:
+        return _trusting(self.ca) if self._base.scheme == "https" else None
 
 
-def checked(response: httpx.Response) -> httpx.Response:
+def checked(response: R) -> R:
     if response.status_code < 300:
         return response
     body = response.read()
@@ -186,7 +210,7 @@ def checked(response: httpx.Response) -> httpx.Response:
     )
 
 
-def read_json(response: httpx.Response) -> Any:
+def read_json(response: Response | httpx.Response) -> Any:
     body = checked(response).read()
     try:
         return json.loads(body) if body else None
@@ -203,6 +227,7 @@ def _trusting(ca: str | None) -> ssl.SSLContext:
 
 @cache
 def _trusting_nobody() -> ssl.SSLContext:
+    """httpx wants a context even for plain HTTP, and loading certificates is slow."""
     return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 

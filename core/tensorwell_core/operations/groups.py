@@ -122,7 +122,7 @@ def _write_members(
         if end % pad_to:
             memory[end : end + -end % pad_to] = 0
         if isinstance(source, Stream):
-            copying.pour(memory[start:end], source.chunks())
+            source.pour(memory[start:end])
         elif isinstance(source, Handle):
             with engine.snapshot(source) as snapshot:
                 snapshot.copy_to(arrays.view(memory[start:end], layout))

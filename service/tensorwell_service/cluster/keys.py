@@ -13,12 +13,15 @@ receipts/REQUEST    the result of a write, for a retry to find
 
 import json
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from tensorwell_core import documents
 from tensorwell_core.binding import Kind
 from tensorwell_core.handle import Handle
 from tensorwell_service.cluster.copies import Blob
-from tensorwell_service.cluster.etcd import Entry
+
+if TYPE_CHECKING:
+    from tensorwell_service.cluster.etcd import Entry
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ def holder_key(blob_id: int, node_id: str) -> str:
     return f"blobs/{blob_id}/{node_id}"
 
 
-def to_handle(entry: Entry) -> Handle:
+def to_handle(entry: "Entry") -> Handle:
     handle = documents.to_handle(json.loads(entry.value or ""))
     handle.bound = entry.revision
     return handle
@@ -53,7 +56,7 @@ def of_handle(handle: Handle) -> str:
     return json.dumps(documents.of_handle(handle))
 
 
-def to_blob(entry: Entry) -> Blob | None:
+def to_blob(entry: "Entry") -> Blob | None:
     """None while its put is under way."""
     value = entry.value or ""
     return Blob(*json.loads(value)) if value.startswith("[") else None
@@ -63,6 +66,6 @@ def of_blob(blob: Blob) -> str:
     return json.dumps(blob)
 
 
-def to_node(entry: Entry, own_id: str) -> Node:
+def to_node(entry: "Entry", own_id: str) -> Node:
     node_id = entry.key.removeprefix("nodes/")
     return Node(node_id, **json.loads(entry.value or ""), is_self=node_id == own_id)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import httpx
 
 from tensorwell._http.connection import Connection, checked, read_json
+from tensorwell._http.transport import Response
 from tensorwell_core.errors import TensorwellError, Timeout, Unauthorized, Unavailable
 from tensorwell_core.limits import MiB
 from tensorwell_core.stream import Chunk
@@ -51,12 +52,12 @@ class Peers:
             return str(answer["digest"])
 
     @contextmanager
-    def fetch(self, node: Node, blob_id: int, start: int = 0) -> Iterator[httpx.Response]:
+    def fetch(self, node: Node, blob_id: int, start: int = 0) -> Iterator[Response]:
         with self._download(node, "GET", f"{_path(node, blob_id)}?start={start}") as response:
             yield response
 
     @contextmanager
-    def read(self, node: Node, blob_id: int, request: object) -> Iterator[httpx.Response]:
+    def read(self, node: Node, blob_id: int, request: object) -> Iterator[Response]:
         """What POST /v1/read gives, for a tensor in that blob."""
         body = json.dumps(request).encode()
         with self._download(node, "POST", f"{_path(node, blob_id)}/read", body) as response:
@@ -69,7 +70,7 @@ class Peers:
     @contextmanager
     def _download(
         self, node: Node, method: str, path: str, body: bytes = b""
-    ) -> Iterator[httpx.Response]:
+    ) -> Iterator[Response]:
         with self._talking_to(node) as connection:
             retries = connection.retries(_RETRY_SECONDS)
             response = connection.exchange(

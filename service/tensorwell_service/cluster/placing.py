@@ -95,7 +95,7 @@ class Placement:
             yield self._contents
         elif self.holders:
             with member.peers.fetch(next(iter(self.holders.values())), self.blob.id) as response:
-                yield response.iter_raw()
+                yield response.chunks()
         else:
             yield self._spend_contents()
 

@@ -48,7 +48,7 @@ def pull(member: "Member", blob_id: int) -> Handle:
     def fetch(node: Node, blob: Blob) -> Handle:
         member.check_room(blob.size)
         with member.peers.fetch(node, blob_id) as response:
-            return member.copies.receive(Verifier(blob), response.iter_raw(), "cache")
+            return member.copies.receive(Verifier(blob), response.chunks(), "cache")
 
     with member.site.key_lock() as lock:
         locks.poll(lambda: lock.try_acquire(f"pull {blob_id}"), _LONGEST_PULL_SECONDS, "a pull")
@@ -127,6 +127,6 @@ class RemoteSnapshot(Snapshot):
 
     def _chunks(self) -> Iterator[Chunk]:
         try:
-            yield from self._response.iter_raw()
+            yield from self._response.chunks()
         except httpx.TransportError as error:
             raise Unavailable("the node that holds this version broke off") from error

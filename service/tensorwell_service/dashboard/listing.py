@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorwell_core import documents
 from tensorwell_core.binding import Kind
@@ -14,11 +14,13 @@ from tensorwell_core.names import CLUSTER_PREFIX
 from tensorwell_core.operations import entries
 from tensorwell_core.store.engine import Engine
 from tensorwell_core.store.search import matching
-from tensorwell_service.cluster.member import Member
+
+if TYPE_CHECKING:
+    from tensorwell_service.cluster.member import Member
 
 
 def page(
-    engine: Engine, cluster: Member | None, search: str, kind: Kind, cursor: str, limit: int
+    engine: Engine, cluster: "Member | None", search: str, kind: Kind, cursor: str, limit: int
 ) -> dict[str, Any]:
     site = engine.site
     sources = [filter(None, map(site.names.find, matching(site.catalog, search, kind, cursor)))]

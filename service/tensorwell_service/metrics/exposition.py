@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from prometheus_client import Metric
@@ -12,8 +13,10 @@ from prometheus_client.utils import floatToGoString
 
 from tensorwell_core.errors import OutOfMemory, TensorwellError
 from tensorwell_core.handle import Usage
-from tensorwell_service.cluster.member import Status
 from tensorwell_service.metrics.tally import BOUNDS, Totals
+
+if TYPE_CHECKING:
+    from tensorwell_service.cluster.member import Status
 
 _BUCKETS = [floatToGoString(bound) for bound in (*BOUNDS, np.inf)]  # type: ignore[no-untyped-call]
 
@@ -22,7 +25,7 @@ _BUCKETS = [floatToGoString(bound) for bound in (*BOUNDS, np.inf)]  # type: igno
 class Scrape:
     usage: Usage
     totals: Totals
-    cluster: Status | None
+    cluster: "Status | None"
 
     def encode(self, accept: str) -> tuple[bytes, str]:
         """The body and its content type."""
@@ -82,7 +85,7 @@ def _of_requests(totals: Totals) -> Iterator[Metric]:
     yield seconds
 
 
-def _of_cluster(status: Status) -> Iterator[Metric]:
+def _of_cluster(status: "Status") -> Iterator[Metric]:
     for name, meaning, value in (
         ("connected", "Whether this node reaches etcd.", status.connected),
         ("members", "Nodes in the cluster.", len(status.members)),

@@ -90,7 +90,7 @@ def _run(request: Request, body: Body) -> Response:
                 "a batch with a lease needs an Idempotency-Key, to name its holds"
             )
         apply_news(service, asked.lease.id, asked.lease)
-    decoder = Decoder(engine.attach, lambda start, nbytes: body.span(first + start, nbytes))
+    decoder = Decoder(engine.attach, lambda layout, start: body.stream(layout, first + start))
     steps: list[Operation[Any]] = []
 
     def decoded() -> Iterator[Operation[Any]]:

@@ -134,7 +134,7 @@ async def _upload(
 
 def _contents(body: Body, query: RawQuery) -> Stream:
     if query.shape is not None and query.dtype is not None:
-        stream = Stream(contiguous(dtypes.resolve(query.dtype), _shape(query.shape)), body.rest)
+        stream = body.stream(contiguous(dtypes.resolve(query.dtype), _shape(query.shape)), 0)
     elif query.shape is None and query.dtype is None:
         try:
             stream = npy.stream(npy.read_header(body.read), body.rest)

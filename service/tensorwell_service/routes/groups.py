@@ -1,6 +1,5 @@
 """Groups, each as one safetensors stream."""
 
-from functools import partial
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query
@@ -90,9 +89,7 @@ def _members(body: Body) -> dict[str, Stream]:
     body.expect(contents.nbytes, "the data of this safetensors header")
     first = body.position
     streams = {
-        id(entry): Stream(
-            entry.layout, partial(body.span, first + entry.begin, entry.layout.nbytes), entry.begin
-        )
+        id(entry): body.stream(entry.layout, first + entry.begin)
         for entry in contents.entries.values()
     }
     return {key: streams[id(entry)] for key, entry in contents.entries.items()}

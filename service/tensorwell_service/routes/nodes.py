@@ -1,7 +1,7 @@
 """The cluster's members, and what they ask of each other. cluster/peers.py does the asking."""
 
 from hmac import compare_digest
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from fastapi import APIRouter, Query
 from pydantic import BaseModel
@@ -14,12 +14,14 @@ from tensorwell_core.rules import indexing
 from tensorwell_service.cluster import PEER_PATH
 from tensorwell_service.cluster.copies import Blob, Verifier
 from tensorwell_service.cluster.keys import Node
-from tensorwell_service.cluster.member import Member
 from tensorwell_service.context import in_thread, service_of
 from tensorwell_service.downloads import Download, etag
 from tensorwell_service.routes import data
 from tensorwell_service.routes.paths import StrictRoute
 from tensorwell_service.uploads import Body
+
+if TYPE_CHECKING:
+    from tensorwell_service.cluster.member import Member
 
 router = APIRouter(tags=["cluster"], route_class=StrictRoute)
 
@@ -70,13 +72,13 @@ async def read(request: Request, blob: int) -> Response:
     return await data.read(request)
 
 
-def _member(request: Request) -> Member:
+def _member(request: Request) -> "Member":
     if (member := service_of(request).cluster) is None:
         raise NotFound("this service is not in a cluster: it was started without --etcd")
     return member
 
 
-async def _admit(request: Request) -> Member:
+async def _admit(request: Request) -> "Member":
     member = _member(request)
     membership = member.session.current or await in_thread(request, member.session.membership)
     given = request.headers.get("authorization", "").encode("latin-1")
@@ -88,7 +90,7 @@ async def _admit(request: Request) -> Member:
     return member
 
 
-async def _open(request: Request, member: Member, blob: int) -> Handle:
+async def _open(request: Request, member: "Member", blob: int) -> Handle:
     if (whole := await in_thread(request, member.copies.open, blob)) is None:
         raise NotFound("this node has no copy")
     return whole
