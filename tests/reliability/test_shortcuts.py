@@ -1,0 +1,138 @@
+"""What a process remembers, recycles or skips to be fast must never show in a result."""
+
+import itertools
+import threading
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from processes import at_step, storage_files
+
+import tensorwell as tw
+from harness import KiB, MiB, empty_out, python
+
+POOLED = 200 * KiB
+
+
+@pytest.fixture
+def store(directory):
+    with tw.open(directory) as store:
+        yield store
+        empty_out(store)
+
+
+@contextmanager
+def another_process(directory):
+    """Yields a function that has it run one line, and says whether it had to give up waiting."""
+    code = """
+        import os
+        os.environ["TENSORWELL_LOCK_TIMEOUT"] = "0.02"
+        store = tw.open(sys.argv[1])
+        for line in sys.stdin:
+            try:
+                exec(line)
+                print("done", flush=True)
+            except tw.Timeout:
+                print("timeout", flush=True)
+    """
+    with python(code, directory) as process:
+
+        def run(line):
+            print(line, file=process.stdin, flush=True)
+            answer = process.stdout.readline().strip()
+            assert answer in ("done", "timeout")
+            return answer == "done"
+
+        yield run
+
+
+def test_a_small_read_is_whole_wherever_its_file_changes_hands(store, directory):
+    twos, nines = (f"np.full({POOLED}, {value}, 'uint8')" for value in (2, 9))
+    recycle = f"store.put('x', {twos}); store.put('other', {nines})"
+    seen = set()
+    with another_process(directory) as run:
+        for step in itertools.count(1):
+            store.put("x", np.ones(POOLED, np.uint8))
+            with at_step(step, lambda: run(recycle)) as steps:
+                values = np.unique(store.read("x")).tolist()
+            assert values in ([1], [2]), steps[-1]
+            seen.update(values)
+            if len(steps) < step:
+                break
+    assert seen == {1, 2}
+
+
+def test_a_remembered_name_follows_another_process(store, directory):
+    with another_process(directory) as run:
+        assert "x" not in store
+        for line, expected in (
+            ("store.put('x', [1])", [1]),
+            ("store['x'].append_([2])", [1, 2]),
+            ("store['x'].resize_(1)", [1]),
+            ("store.delete('x'); store.link('x', store.tensor([3, 4])[1:])", [4]),
+        ):
+            assert run(line)
+            assert store.read("x").tolist() == store["x"].tolist() == expected
+        assert run("store.delete('x')")
+        assert "x" not in store
+
+
+@pytest.mark.parametrize(
+    ("line", "error"),
+    [
+        ("store.put('x', [0])", tw.Conflict),
+        ("store.delete('x')", tw.Conflict),
+        ("store.link('alias', store['x'])", tw.InvalidArgument),
+    ],
+)
+def test_a_repeated_append_notices_what_became_of_its_name(store, directory, line, error):
+    x = store.put("x", [1])
+    x.reserve_(KiB).append_([2]).append_([3])
+    with another_process(directory) as run:
+        assert run(line)
+    with pytest.raises(error):
+        x.append_([4])
+    assert x.tolist() == [1, 2, 3]
+
+
+def test_repeated_calls_through_several_handles_of_one_storage(store):
+    x = store.put("x", [1, 2])
+    behind = store["x"]
+    x.reserve_(KiB).append_([3])
+    behind.fill_(0)
+    x[:1].fill_(5)
+    behind.append_([4])
+    assert store.read("x").tolist() == [5, 0, 3, 4]
+    with pytest.raises(tw.Conflict):
+        x.resize_(1)
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+@pytest.mark.parametrize(("old", "new"), [(3 * MiB, 1600 * KiB + 1), (POOLED, POOLED + 5001)])
+def test_a_put_into_a_recycled_file_grows_into_clean_memory(directory, deterministic, old, new):
+    with tw.open(directory, deterministic=deterministic) as store:
+        store.put("old", np.full(old, 9, np.uint8))
+        inode = storage_files(directory)[0].stat().st_ino
+        store.delete("old")
+        x = store.put("x", np.ones(new, np.uint8))
+        assert [file.stat().st_ino for file in storage_files(directory)] == [inode]
+        grown = x.resize_(new + 1).resize_(5 * MiB).numpy()
+        assert (grown[:new] == 1).all()
+        assert (grown[new:] == (255 if deterministic else 0)).all()
+
+
+@pytest.mark.parametrize("length", [1001, POOLED, 3 * MiB + 8])
+def test_growing_past_a_huge_page_loses_no_write_through_a_mapping(store, length):
+    for _ in range(10):
+        x = store.put("x", np.zeros(length, np.uint8))
+        live, tail = x.numpy(), x.numpy(writable=True)[-1000:]
+        grower = threading.Thread(target=x.resize_, args=(6 * MiB,))
+        grower.start()
+        tail += 1
+        rounds = 1
+        while grower.is_alive():
+            tail += 1
+            rounds += 1
+        assert x.shape == (6 * MiB,)
+        assert (live[-1000:] == rounds % 256).all()
+        assert np.array_equal(store.read("x")[:length], live)
