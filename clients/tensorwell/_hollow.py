@@ -10,20 +10,25 @@ Note [Hollow tensors]
     Where `build` looks at such values after all, as with `.item()`, it must see the true ones.
     So the first worker, which computes everything, tracks the same storages and takes a *note*
     of each look. The notes are stored with the weights, and later workers read them in order.
+
+    A storage that another library shares is *exposed*. Its reads go unseen, so it is never hollow:
+    each write to it is made, or noted.
 """
 
+import gc
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from itertools import count, takewhile
+from itertools import count, filterfalse, takewhile
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tensorwell import _saving
 from tensorwell._prediction import Arguments, by_name, call, is_dense, predict, tensors_in
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.limits import KiB
@@ -37,6 +42,7 @@ _NO_LOADING_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
 _aten = torch.ops.aten
 _LOOKS = (_aten._local_scalar_dense.default, _aten.any.default, _aten.all.default)
 _EXPORTS = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__)
+_TEXTS = (torch.Tensor.__repr__, torch.Tensor.__format__)  # these switch dispatch modes off
 _FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray)
 
 
@@ -52,13 +58,15 @@ class Hollowing(TorchDispatchMode):  # type: ignore[misc]
         self.is_first = notes is None
         self.notes: dict[str, torch.Tensor] = {}
         """Those that were taken, or read, so far."""
+        self.saves_are_looks = False
         self._given = notes or {}
         self._looks = 0
         self._hollow: WeakKeyDictionary[torch.UntypedStorage, None] = WeakKeyDictionary()
+        self._exposed: WeakSet[torch.UntypedStorage] = WeakSet()
 
     def run(self, build: Callable[[], Any]) -> Any:
         loading = nullcontext() if self.is_first else torch.serialization.skip_data()
-        with _on_this_thread(), loading, _Exports(self), self:
+        with _on_this_thread(), loading, _saving.watching(self), _Exports(self), self:
             return build()
 
     def is_hollow(self, tensor: torch.Tensor) -> bool:
@@ -66,13 +74,22 @@ class Hollowing(TorchDispatchMode):  # type: ignore[misc]
 
     def fill(self, storage: torch.UntypedStorage) -> None:
         """Give a hollow storage the first worker's bytes, in private memory."""
+        if storage not in self._hollow:
+            return
         with _disable_current_modes():
             memory = bytes_of(storage)
             (values,) = self._note(f"{storage.nbytes()} bytes", lambda: [memory])
             memory.copy_(values)
         del self._hollow[storage]
 
+    def expose(self, storage: torch.UntypedStorage) -> None:
+        self.fill(storage)
+        self._exposed.add(storage)
+
     def fill_the_rest(self) -> None:
+        """A closure, a cache or a helper object may hold tensors that the module does not show."""
+        if self._hollow:
+            gc.collect()  # slow beside torch, but workers must agree on what is left
         for storage in list(self._hollow):
             self.fill(storage)
 
@@ -91,6 +108,8 @@ class Hollowing(TorchDispatchMode):  # type: ignore[misc]
         if operator is _aten.set_.source_Storage_storage_offset:  # how torch.load makes tensors
             self._mark([operator(*args, **kwargs)])
             return args[0]
+        if operator is _aten.lift_fresh.default and not args[0].untyped_storage().resizable():
+            self.expose(args[0].untyped_storage())  # torch.from_numpy
         arguments = by_name(operator, args, kwargs)
         if _touches_no_values(operator) or not _is_for_cpu(arguments):
             return operator(*args, **kwargs)
@@ -105,7 +124,8 @@ class Hollowing(TorchDispatchMode):  # type: ignore[misc]
         schema = operator._schema
         names = [argument.name for argument in schema.arguments if argument.is_write]
         targets = tensors_in([arguments.get(name) for name in names])
-        if not (differs or any(map(_is_large, targets))):
+        exposed = list(filter(self._is_exposed, targets))
+        if not differs and (exposed or not any(map(_is_large, targets))):
             return call(operator, arguments)
         expected = None
         if (
@@ -121,6 +141,10 @@ class Hollowing(TorchDispatchMode):  # type: ignore[misc]
         else:
             result = _outputs(operator, expected, targets)
         self._mark(targets + tensors_in(result))
+        if exposed:
+            notes = self._note(f"what {operator} wrote", lambda: exposed)
+            for target, values in zip(exposed, notes, strict=True):
+                target.copy_(values)
         return result
 
     def _compute(self, operator: Any, arguments: Arguments, differs: bool) -> Any:
@@ -168,8 +192,11 @@ class Hollowing(TorchDispatchMode):  # type: ignore[misc]
         self.notes |= {key: self._given[key] for key in keys}
         return [self._given[key].clone() for key in keys]
 
+    def _is_exposed(self, tensor: torch.Tensor) -> bool:
+        return is_dense(tensor) and tensor.untyped_storage() in self._exposed
+
     def _mark(self, tensors: list[torch.Tensor]) -> None:
-        for tensor in tensors:
+        for tensor in filterfalse(self._is_exposed, tensors):
             if is_dense(tensor) and tensor.is_cpu and tensor.untyped_storage().nbytes():
                 self._hollow[tensor.untyped_storage()] = None
 
@@ -184,8 +211,12 @@ class _Exports(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if function in _EXPORTS and self._hollowing.is_hollow(args[0]):
+        if function in _EXPORTS and is_dense(args[0]):
+            self._hollowing.expose(args[0].untyped_storage())
+        elif function in _TEXTS and self._hollowing.is_hollow(args[0]):
             self._hollowing.fill(args[0].untyped_storage())
+        elif function is torch.Tensor.data_ptr or function is torch.Tensor.untyped_storage:
+            _saving.address_taken(self._hollowing, args[0])
         elif function is torch.Tensor.tolist or (
             function in _FROM_LISTS and args and isinstance(args[0], list | tuple)
         ):
@@ -195,7 +226,6 @@ class _Exports(TorchFunctionMode):  # type: ignore[misc]
     def _true_copy(self, tensor: torch.Tensor) -> torch.Tensor:
         if self._hollowing.is_hollow(tensor):
             tensor = tensor.detach().clone()
-        if self._hollowing.is_hollow(tensor):  # an empty copy is not
             self._hollowing.fill(tensor.untyped_storage())
         return tensor
 

@@ -1,7 +1,6 @@
 """One copy of a module's weights for many processes. See Note [Hollow tensors]."""
 
 import ctypes
-import gc
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
@@ -38,7 +37,7 @@ def share_module(
         for block in blocks:
             if hollowing.is_hollow(block.tensors[0]):
                 block.move_out()  # so that what stays hollow is what a later worker will find
-        _fill_strays(hollowing)
+        hollowing.fill_the_rest()
         return _members(blocks) | hollowing.notes
 
     group = store.once(prefix, load, key)
@@ -73,7 +72,7 @@ def _rebuild(build: Callable[[], Module], group: Group) -> Module:
             more = f", and {len(differences) - 3} more" if len(differences) > 3 else ""
             raise _mismatch(group, "; ".join(differences[:3]) + more)
         _move(blocks, stored)
-        _fill_strays(hollowing)
+        hollowing.fill_the_rest()
     except MissingNote as error:
         raise _mismatch(group, f"only this build needs the values of {error}") from None
     if 0 < len(hollowing.notes) < len(notes):
@@ -88,12 +87,6 @@ def _members(blocks: list[Block]) -> dict[str, torch.Tensor]:
 def _move(blocks: list[Block], stored: dict[str, torch.Tensor]) -> None:
     for block in blocks:
         block.move_to(stored[next(iter(block.members()))])
-
-
-def _fill_strays(hollowing: Hollowing) -> None:
-    """A closure, a cache or a helper object may hold tensors that the module does not show."""
-    gc.collect()
-    hollowing.fill_the_rest()
 
 
 def _differences(ours: dict[str, torch.Tensor], stored: dict[str, torch.Tensor]) -> Iterator[str]:

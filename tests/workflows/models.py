@@ -3,6 +3,7 @@
 import copy
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import nn
@@ -58,7 +59,14 @@ class Nosy(nn.Module):
             len((weight > 0).nonzero()),
             torch.equal(weight, weight.t()),
             int(torch.add(weight.detach(), 1, out=torch.empty(0)).argmax()),
+            repr(weight[5, :3]),
+            f"{torch.rand(2)}",
         ]
+        borrowed, lent = np.zeros((80, 80)), torch.rand(80, 80)
+        arrays = borrowed, lent.numpy()
+        for tensor in (torch.from_numpy(borrowed), lent):
+            tensor.add_(1)[2].normal_()
+        self.facts += [float(array.sum()) for array in arrays]
         table = torch.randn(80, 80)
         self.closure = lambda: table
         self.helper = SimpleNamespace(view=weight.data.t(), small=torch.rand(3))

@@ -1,5 +1,7 @@
 import importlib.util
+import io
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ from harness import run_python
 
 torch = pytest.importorskip("torch")
 models = importlib.import_module("workflows.models")
+safetensors = importlib.import_module("safetensors.torch")
 nn = torch.nn
 
 
@@ -20,8 +23,14 @@ def seeded(build, seed):
     return run
 
 
-@pytest.mark.parametrize("build", models.BUILDS.values(), ids=list(models.BUILDS))
-def test_first_and_later_modules_equal_a_normal_one(store, build):
+# A path only carries the group, and these two between them have every kind of member.
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [("embedded", name) for name in models.BUILDS]
+    + [(path, name) for path in ("shared_memory", "http") for name in ("awkward", "nosy")],
+)
+def test_first_and_later_modules_equal_a_normal_one(store, name):
+    build = models.BUILDS[name]
     normal = seeded(build, 0)()
     # With another seed, a later module can have the right values only from the store.
     for seed in (0, 1):
@@ -139,6 +148,58 @@ def test_a_failing_build_leaves_torch_as_it_was(store, tmp_path):
     assert torch.load(tmp_path / "ones.pt").sum() == 10_000
 
 
+def saving(save, file):
+    def build():
+        model = pair()
+        save(model, file)
+        return model
+
+    return build
+
+
+def save_scripted(model, file):
+    with pytest.warns(DeprecationWarning, match="torch.jit"):
+        scripted = torch.jit.script(model)
+    scripted.save(file)
+
+
+SAVERS = {
+    "torch.save": lambda model, file: torch.save(model.state_dict(), file),
+    "legacy": lambda model, file: torch.save(model, file, _use_new_zipfile_serialization=False),
+    "save_file": lambda model, file: safetensors.save_file(model.state_dict(), file),
+    "save_model": safetensors.save_model,
+    "torchscript": save_scripted,
+}
+
+
+@pytest.mark.parametrize("save", SAVERS.values(), ids=list(SAVERS))
+@pytest.mark.parametrize("path", ["embedded"])
+def test_a_later_build_is_refused_before_it_damages_a_checkpoint(store, tmp_path, save):
+    file = tmp_path / "checkpoint"
+    store.share_module("m", saving(save, file))
+    saved = file.read_bytes()
+    assert store["m/0.weight"].tobytes() in saved
+    assert len(store.get_group("m")) == 4  # saving stored no second copy
+    with pytest.raises(tw.InvalidArgument, match="build saves a checkpoint"):
+        store.share_module("m", saving(save, file))
+    assert file.read_bytes() == saved
+    save(store.share_module("m", pair), file)
+    assert store["m/0.weight"].tobytes() in file.read_bytes()
+
+
+@pytest.mark.parametrize(
+    "save",
+    [torch.save, pickle.dump, lambda model, file: file.write(safetensors.save(model.state_dict()))],
+    ids=["torch.save", "pickle", "safetensors"],
+)
+@pytest.mark.parametrize("path", ["embedded"])
+def test_every_build_saves_true_values_to_an_open_file(store, save):
+    for file in (io.BytesIO(), io.BytesIO()):
+        store.share_module("m", saving(save, file))
+        for name in pair().state_dict():
+            assert store[f"m/{name}"].tobytes() in file.getvalue()
+
+
 # Each worker is a fork, so that it has a peak of its own without importing torch again.
 MEASURE = """
     import json, os, pathlib, traceback
@@ -199,6 +260,24 @@ def test_no_worker_keeps_a_private_copy_and_later_ones_never_have_one(directory,
             in_a_fork(lambda: measure(lambda: load(folder), lambda model: model(torch.ones(1024))))
     """
     assert_one_copy(program, directory, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
+@pytest.mark.parametrize("path", ["embedded"])
+def test_a_refused_save_pretrained_keeps_the_earlier_shards(store, tmp_path):
+    from transformers import BertConfig, BertModel
+
+    def build(shard_size):
+        model = BertModel(BertConfig(vocab_size=500, hidden_size=48, num_hidden_layers=1))
+        model.save_pretrained(tmp_path, max_shard_size=shard_size)
+        return model
+
+    store.share_module("m", lambda: build("1MB"))
+    saved = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    with pytest.raises(tw.InvalidArgument, match="build saves a checkpoint"):
+        store.share_module("m", lambda: build("1GB"))
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == saved
 
 
 @pytest.mark.slow
