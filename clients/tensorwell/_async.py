@@ -93,6 +93,9 @@ class AsyncTensor(TensorInfo, Reference, TensorMethods["AsyncTensor", Later["Asy
     def __iter__(self) -> Iterator["AsyncTensor"]:
         return map(AsyncTensor, self.blocking)
 
+    def __bool__(self) -> bool:
+        raise TypeError("reading may block: use `await tensor.item()`")
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> None:
         raise TypeError("reading may block: use `await tensor.numpy()`")
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from tensorwell._group import Group
 from tensorwell._types import DataLike
-from tensorwell_core.errors import NotFound, Timeout
+from tensorwell_core.errors import InvalidArgument, NotFound, Timeout
 from tensorwell_core.operations import fields
 
 if TYPE_CHECKING:
@@ -25,6 +25,8 @@ def once(
     key: str | None,
     timeout: float | None,
 ) -> Group:
+    if not callable(loader):
+        raise InvalidArgument("loader must be a function that gives the mapping, such as a lambda")
     key = None if key is None else fields.key(key)
     seconds = math.inf if timeout is None else fields.seconds(timeout)
     deadline, seen = time.monotonic() + seconds, 0

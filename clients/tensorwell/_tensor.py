@@ -113,6 +113,10 @@ class Tensor(TensorInfo, Reference, TensorMethods["Tensor", "Tensor"]):
     def __reduce__(self) -> tuple[Any, ...]:
         return _revive, (self._session.address, documents.of_handle(self._handle))
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Tensor":
+        """Or it would go by `__reduce__`, and a write to the copy would change this tensor."""
+        return self.clone()
+
     def _array(self, access: Access, *, copy: bool) -> Array:
         if not copy:
             return self._session.backend.array(self._handle, access)

@@ -151,3 +151,8 @@ def test_the_loop_runs_while_the_service_is_stopped(serve, tmp_path):
         await asyncio.gather(second.close(), store.close())
 
     asyncio.run(main())
+
+
+def test_the_truth_of_a_tensor_must_be_awaited(store):
+    with pytest.raises(TypeError, match="await tensor.item"):
+        bool(tw.AsyncTensor(store.zeros(1)))

@@ -84,6 +84,11 @@ def test_a_failed_reload_keeps_the_old_version(store):
     assert store.once("data", never, key="v1")["a"].item() == 1
 
 
+def test_the_loader_is_a_function(store):
+    with pytest.raises(tw.InvalidArgument, match="loader must be a function"):
+        store.once("data", {"a": 1})
+
+
 def test_a_loader_may_load_another_group(store):
     outer = store.once("outer", lambda: store.once("inner", lambda: {"a": 5}))
     assert outer["a"].item() == 5

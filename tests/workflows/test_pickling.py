@@ -130,3 +130,9 @@ def test_data_loaders_on_every_path_under_every_start_method(store, server, tmp_
     (tmp_path / "loader.py").write_text(LOADER)
     arguments = [tmp_path / "loader.py", server.directory, server.url, server.token]
     subprocess.run([sys.executable, *arguments], check=True)
+
+
+def test_a_deep_copy_is_a_clone(store):
+    x = store.ones(2, name="x")
+    copied = copy.deepcopy({"x": x})["x"].fill_(5)
+    assert (x.tolist(), copied.tolist(), copied.name) == ([1, 1], [5, 5], None)
