@@ -27,6 +27,7 @@ from tensorwell_service.routes import (
     tensors,
 )
 from tensorwell_service.settings import Settings
+from tensorwell_service.shortcut import Shortcut
 
 _DESCRIPTION = """
 Tensors in shared memory, with PyTorch's semantics. Send `Authorization: Bearer TOKEN`. Errors are
@@ -62,7 +63,8 @@ class Api(FastAPI):
 
     def build_middleware_stack(self) -> ASGIApp:
         """Called as each worker starts. Ours goes outermost, where it also sees a 500."""
-        return Reception(super().build_middleware_stack(), self.settings, self.tally.take_sheet())
+        app = Shortcut(super().build_middleware_stack(), self.routes)
+        return Reception(app, self.settings, self.tally.take_sheet())
 
     def openapi(self) -> dict[str, Any]:
         """Tokens are checked before routing, so FastAPI does not know of them."""

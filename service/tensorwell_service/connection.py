@@ -25,6 +25,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from tensorwell import protocol
 from tensorwell_core.errors import InvalidArgument, Unavailable, quote
 from tensorwell_core.limits import MAX_HEAD_BYTES
+from tensorwell_core.stream import Chunk
 from tensorwell_service.intake import Intake
 
 T = TypeVar("T")
@@ -75,6 +76,10 @@ class Connection(HttpToolsProtocol):
             raise Draining("the service is stopping; ask again")
         finally:
             task.cancel()
+
+    @property
+    def awaits_body(self) -> bool:
+        return self._in_body
 
     # See Note [Bypass].
 
@@ -138,6 +143,7 @@ class Connection(HttpToolsProtocol):
             self._in_head, self._in_body = False, True
             self._unset_keepalive_if_required()
             super().on_headers_complete()
+            self.cycle.transport = _Outlet(self.transport, self.loop)  # type: ignore[assignment]
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if self._in_head:  # trailers come after the token and the conditions were read
@@ -222,6 +228,38 @@ class Connection(HttpToolsProtocol):
     def _end(self) -> None:
         if not self.ending.done():
             self.ending.set_result(None)
+
+
+class _Outlet:
+    """What one response is written to. Its head waits for a body that follows at once.
+
+    That saves a system call here, and a packet and a wake-up for the client.
+    """
+
+    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
+        self.is_closing = transport.is_closing
+        self._transport = transport
+        self._loop = loop
+        self._head: bytes | None = None
+
+    def write(self, data: Chunk) -> None:
+        if self._head is None:
+            self._head = bytes(data)
+            self._loop.call_soon(self._flush)
+        elif self._head:
+            head, self._head = self._head, b""
+            self._transport.writelines([head, data])
+        else:
+            self._transport.write(data)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self) -> None:
+        if self._head and not self.is_closing():
+            self._transport.write(self._head)
+        self._head = b""
 
 
 class Draining(Unavailable):

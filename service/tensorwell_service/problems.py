@@ -23,17 +23,13 @@ from tensorwell_core.errors import (
 )
 from tensorwell_service.connection import Draining
 
+EXPECTED = (TensorwellError, RequestValidationError, ValidationError, HTTPException, MemoryError)
+"""Any other exception is a bug."""
+
 
 def install(app: FastAPI) -> None:
-    for kind in (
-        TensorwellError,
-        RequestValidationError,
-        ValidationError,
-        HTTPException,
-        MemoryError,
-        Exception,
-    ):
-        app.add_exception_handler(kind, _handle)
+    for kind in (*EXPECTED, Exception):
+        app.add_exception_handler(kind, answer)
 
 
 def document(request: Request, error: TensorwellError) -> dict[str, Any]:
@@ -54,7 +50,7 @@ def respond(problem: dict[str, Any], headers: dict[str, str] | None = None) -> R
     return Response(text, problem["status"], headers, protocol.PROBLEM_JSON)
 
 
-async def _handle(request: Request, error: Exception) -> Response:
+async def answer(request: Request, error: Exception) -> Response:
     if isinstance(error, TensorwellError):
         response = respond(
             document(request, error), {"retry-after": "1"} if isinstance(error, Draining) else None

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -48,6 +49,7 @@ class Body:
         self.length = None if chunked else int(headers.get("content-length", 0))
         self.position = 0
         self._request = request
+        self._connection = connection_of(request.scope)
         self._stall_seconds = service_of(request).settings.stall_seconds
         self._loop = asyncio.get_running_loop()
         self._arrivals: SimpleQueue[bytes | Intake | TensorwellError | None] = SimpleQueue()
@@ -200,7 +202,7 @@ class Body:
     def _borrow_socket(self) -> bool:
         """See Note [Bypass]."""
         if self.length is not None:
-            self._lent = connection_of(self._request.scope).lend(self.length - self._arrived)
+            self._lent = self._connection.lend(self.length - self._arrived)
         if self._lent:
             self._arrivals.put(self._lent)
         return self._lent is not None
@@ -208,15 +210,16 @@ class Body:
     def _give_back(self, intake: Intake, work: Future[T]) -> None:
         self._request.scope["state"]["bypassed_bytes"] = intake.received
         if work.done():
-            connection_of(self._request.scope).take_back(intake)
+            self._connection.take_back(intake)
         else:  # the service is stopping
             intake.interrupt()
         work.add_done_callback(lambda _: intake.close())
 
     async def _receive(self) -> bool:
         """Queue one piece, or the end, or why there is none. Says whether more will come."""
+        may_stall = self._connection.awaits_body
         try:
-            async with asyncio.timeout(self._stall_seconds):
+            async with asyncio.timeout(self._stall_seconds) if may_stall else nullcontext():
                 message = await self._request.receive()
         except TimeoutError:
             self._arrivals.put(stalled(self._stall_seconds))

@@ -174,3 +174,26 @@ def test_an_abandoned_download_frees_its_tensor(server, local):
         local.delete("x")
         assert local.usage().used >= SIZE
     eventually(lambda: local.usage().used == 0)
+
+
+def test_a_request_may_follow_a_large_body_at_once(server, local):
+    data = np.random.default_rng(0).bytes(3 * MiB + 1)
+    put = head(
+        server, f"PUT /v1/data/x?shape={len(data)}&dtype=uint8", f"Content-Length: {len(data)}"
+    )
+    with dial(server) as line:
+        line.sendall(2 * (put + data) + head(server, "GET /v1/data/x", "Connection: close"))
+        answers = read_to_the_end(line)
+    assert answers.count(b"HTTP/1.1 200 OK\r\n") == 3
+    assert answers.endswith(data)
+
+
+def test_the_rest_of_a_refused_body_is_never_taken_for_a_request(server, local):
+    local.ones(1, name="x")
+    delete = head(server, "DELETE /v1/tensors/x")
+    body = delete * (2 * MiB // len(delete))
+    with dial(server) as line:
+        line.sendall(head(server, "PUT /v1/data/y", f"Content-Length: {len(body)}") + body)
+        assert answer(line)[0] == 400
+        line.sendall(head(server, "GET /v1/tensors/x"))
+        assert answer(line)[1]["name"] == "x"

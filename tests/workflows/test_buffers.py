@@ -153,14 +153,19 @@ def test_a_refused_read_leaves_out_alone(store, index, out, error):
 
 
 def test_a_remote_minibatch_moves_only_its_rows(server, http, monkeypatch):
-    received, receive = [], socket.socket.recv
+    received, recv, recv_into = [], socket.socket.recv, socket.socket.recv_into
 
-    def counting(connection, *args):
-        received.append(receive(connection, *args))
+    def counting_recv(*args):
+        received.append(len(data := recv(*args)))
+        return data
+
+    def counting_recv_into(*args):
+        received.append(recv_into(*args))
         return received[-1]
 
     with server.connect(shared_memory=False) as store:
         store.ones(4096, 1024, name="x")
-        monkeypatch.setattr(socket.socket, "recv", counting)
+        monkeypatch.setattr(socket.socket, "recv", counting_recv)
+        monkeypatch.setattr(socket.socket, "recv_into", counting_recv_into)
         batch = store.read("x", [7, 4000, 12])
-        assert batch.nbytes < sum(map(len, received)) < batch.nbytes + 2000
+        assert batch.nbytes < sum(received) < batch.nbytes + 2000

@@ -221,7 +221,8 @@ class _Message:
             self.status, self.keeps_alive = status, self.parser.should_keep_alive()
 
     def on_body(self, body: bytes) -> None:
-        self.pieces.append(body)
+        if body:  # an empty piece would mean the end
+            self.pieces.append(body)
 
     def on_message_complete(self) -> None:
         self.is_complete = bool(self.status)

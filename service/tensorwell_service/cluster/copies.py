@@ -5,18 +5,20 @@ by a lease that never ends: the replicas', or the cache's, which gives way when 
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Literal, NamedTuple, TypeAlias
 
 from xxhash import xxh3_128
 
 from tensorwell_core import blueprint, dtypes
-from tensorwell_core.blueprint import Blueprint
+from tensorwell_core.blueprint import Blueprint, Painter
 from tensorwell_core.devices import SHM
+from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import Conflict, InvalidArgument, NotFound, Unavailable
 from tensorwell_core.handle import Handle, Storage
 from tensorwell_core.layout import Layout, contiguous
+from tensorwell_core.limits import MiB
 from tensorwell_core.names import CLUSTER_PREFIX
 from tensorwell_core.store.directory import read_note
 from tensorwell_core.store.engine import Engine
@@ -27,6 +29,8 @@ from tensorwell_core.stream import Chunk, Stream
 Role: TypeAlias = Literal["replica", "cache"]
 
 _LEASES: dict[Role, str] = {"cache": CACHE, "replica": "\treplicas"}
+# A piece that has just arrived is still in the cache when it is hashed.
+_PIECE_BYTES = MiB // 2
 
 
 class Blob(NamedTuple):
@@ -61,6 +65,23 @@ class Verifier:
             raise Corrupt("a node's copy does not match its digest")
         self.blob = self.blob._replace(digest=hasher.hexdigest())
 
+    def pouring(self, chunks: Iterable[Chunk]) -> Painter:
+        return blueprint.pouring(Stream(as_bytes(self.blob.size), lambda: self(chunks)))
+
+    def receiving(self, read_into: Callable[[memoryview], None]) -> Painter:
+        """From a socket, with no copy."""
+
+        def pieces(memory: memoryview) -> Iterator[Chunk]:
+            for start in range(0, len(memory), _PIECE_BYTES):
+                read_into(piece := memory[start : start + _PIECE_BYTES])
+                yield piece
+
+        def paint(memory: Array, zeroed: bool) -> None:
+            for _ in self(pieces(memory.data)):
+                pass
+
+        return paint
+
 
 class Copies:
     def __init__(self, site: Site) -> None:
@@ -75,12 +96,11 @@ class Copies:
                     return self._whole(storage_id)
         return None
 
-    def receive(self, verifier: Verifier, chunks: Iterable[Chunk], role: Role) -> Handle:
-        """Store a blob. If there is no room for a large one, none of its chunks is taken."""
-        layout = as_bytes(verifier.blob.size)
-        contents = blueprint.pouring(Stream(layout, lambda: verifier(chunks)))
-        whole = self.engine.create(Blueprint(layout, SHM, "static", frozen=True), contents, None)
-        self.keep(verifier.blob.id, whole, role)
+    def receive(self, blob: Blob, contents: Painter, role: Role) -> Handle:
+        """Store a blob. If there is no room for a large one, none of its bytes is taken."""
+        plan = Blueprint(as_bytes(blob.size), SHM, "static", frozen=True)
+        whole = self.engine.create(plan, contents, None)
+        self.keep(blob.id, whole, role)
         return whole
 
     def keep(self, blob_id: int, whole: Handle, role: Role) -> None:

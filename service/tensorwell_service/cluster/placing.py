@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from tensorwell_core.errors import NotFound, OutOfMemory, TensorwellError, Unavailable
-from tensorwell_core.limits import MiB
+from tensorwell_core.memory.region import HUGE_PAGE
 from tensorwell_core.sizes import format_size
 from tensorwell_core.stream import Chunk
 from tensorwell_service.cluster.copies import Blob, Corrupt, Verifier
@@ -16,7 +16,8 @@ from tensorwell_service.cluster.keys import Node
 if TYPE_CHECKING:
     from tensorwell_service.cluster.member import Member
 
-_BUFFERED_BYTES = MiB
+# A smaller blob is read before its storage is made, so even a node with no room would spend it.
+_BUFFERED_BYTES = HUGE_PAGE
 _PAUSE_SECONDS = 0.1
 # Time for other nodes to hear of a delete that makes room.
 _ROOM_SECONDS = 0.3
@@ -78,7 +79,7 @@ class Placement:
         verifier = Verifier(blob)
         with self._source() as chunks:
             if node.is_self:
-                member.copies.receive(verifier, chunks, "replica")
+                member.copies.receive(blob, verifier.pouring(chunks), "replica")
             elif blob.digest:
                 member.peers.push(node, blob, chunks)
             elif member.peers.push(node, blob, verifier(chunks)) != verifier.blob.digest:

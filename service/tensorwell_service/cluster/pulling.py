@@ -48,7 +48,8 @@ def pull(member: "Member", blob_id: int) -> Handle:
     def fetch(node: Node, blob: Blob) -> Handle:
         member.check_room(blob.size)
         with member.peers.fetch(node, blob_id) as response:
-            return member.copies.receive(Verifier(blob), response.chunks(), "cache")
+            contents = Verifier(blob).receiving(response.read_into)
+            return member.copies.receive(blob, contents, "cache")
 
     with member.site.key_lock() as lock:
         locks.poll(lambda: lock.try_acquire(f"pull {blob_id}"), _LONGEST_PULL_SECONDS, "a pull")
@@ -121,7 +122,7 @@ class RemoteSnapshot(Snapshot):
 
     def copy_to(self, out: Array) -> Array:
         packed = arrays.private(self.layout)
-        copying.pour(packed, self._chunks())
+        self.stream().pour(arrays.as_bytes(packed))
         copying.copy(out, packed)
         return out
 

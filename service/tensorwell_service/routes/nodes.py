@@ -53,7 +53,8 @@ async def receive(request: Request, blob: int, digest: str | None = None) -> dic
     if body.length is None:
         raise InvalidArgument("a blob needs a Content-Length")
     verifier = Verifier(Blob(blob, body.length, digest))
-    await body.feed(lambda: member.copies.receive(verifier, body.rest(), "replica"))
+    contents = verifier.receiving(body.read_into)
+    await body.feed(lambda: member.copies.receive(verifier.blob, contents, "replica"))
     return {"digest": verifier.blob.digest}
 
 

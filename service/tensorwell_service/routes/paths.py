@@ -34,7 +34,7 @@ class StrictRoute(APIRoute):
     """Refuses what FastAPI would pass over, and so do something else than was asked."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = self._call_directly if self._is_plain() else super().get_route_handler()
+        handle = self._call_directly if self.is_plain() else super().get_route_handler()
         takes_query = bool(self.dependant.query_params)
 
         async def checked(request: Request) -> Response:
@@ -45,7 +45,7 @@ class StrictRoute(APIRoute):
 
         return checked
 
-    def _is_plain(self) -> bool:
+    def is_plain(self) -> bool:
         """FastAPI's search for parameters is a quarter of a small request, and these have none."""
         signature = inspect.signature(self.endpoint)
         takes_little = set(signature.parameters) <= {"request", "name"}
