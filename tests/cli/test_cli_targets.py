@@ -130,6 +130,7 @@ def test_nodes_needs_a_service_in_a_cluster(server):
     assert "cluster" in invoke("nodes", "--url", server.url, "--token", server.token).refusal()
 
 
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
 def test_tls_and_a_read_only_token(serve, tmp_path):
     cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
     request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test"
@@ -159,4 +160,9 @@ def test_mistakes_take_one_line_and_status_2(monkeypatch):
     assert "--capacity: a size" in invoke("serve", "--port", 0, "--capacity", "lots").refusal(2)
     monkeypatch.setenv("TENSORWELL_WORKERS", "many")
     assert "TENSORWELL_WORKERS" in invoke("serve", "--port", 0).refusal(2)
-    assert "--dir is empty" in invoke("serve", "--port", 0, "--dir", "").refusal(2)
+
+
+@pytest.mark.parametrize("flag", ["--dir", "--disk-dir", "--uds"])
+@pytest.mark.parametrize("blank", ["", " "])
+def test_serve_refuses_a_blank_path(flag, blank):
+    assert f"{flag} is empty" in invoke("serve", "--port", 0, flag, blank).refusal(2)

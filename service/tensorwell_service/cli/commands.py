@@ -1,6 +1,7 @@
 """The commands. Only the one that runs is imported, so each pays for no other's libraries."""
 
 import inspect
+from collections.abc import Mapping
 from importlib import import_module
 from typing import Annotated, Any
 
@@ -35,6 +36,13 @@ class Misuse(typer.TyperException):
     """The command line is wrong, whatever the store holds."""
 
     exit_code = 2
+
+
+def refuse_blanks(flags: Mapping[str, object]) -> None:
+    """An unset shell variable must not lead to some other store, or to no disk directory."""
+    for name, value in flags.items():
+        if isinstance(value, str) and not value.strip():
+            raise Misuse(f"--{name.replace('_', '-')} is empty")
 
 
 def load_command(name: str) -> Any:

@@ -6,15 +6,14 @@ from typing import Annotated, Any
 import typer
 from pydantic import ValidationError
 
-from tensorwell_service.cli.commands import Misuse
+from tensorwell_service.cli.commands import Misuse, refuse_blanks
 from tensorwell_service.settings import Settings
 
 
 def serve(**flags: Any) -> None:
     """Each flag is also a variable: --disk-dir is TENSORWELL_DISK_DIR."""
     given = {name: value for name, value in flags.items() if value is not None}
-    if given.get("dir") == "":  # an unset shell variable must not lead to some other store
-        raise Misuse("--dir is empty")
+    refuse_blanks(given)
     try:
         settings = Settings(**given)
     except ValidationError as error:

@@ -13,7 +13,7 @@ import typer
 import tensorwell as tw
 from tensorwell_core.names import CLUSTER_PREFIX
 from tensorwell_core.store import directory
-from tensorwell_service.cli.commands import Misuse
+from tensorwell_service.cli.commands import Misuse, refuse_blanks
 from tensorwell_service.cli.output import tell
 
 if TYPE_CHECKING:
@@ -42,9 +42,7 @@ class Target:
     @staticmethod
     def of(flags: dict[str, Any]) -> "Target":
         given = {name: flags[name] for name in _FLAGS if flags.get(name) is not None}
-        for name, value in given.items():
-            if not value.strip():  # an unset shell variable must not lead to some other store
-                raise Misuse(f"--{name.replace('_', '-')} is empty")
+        refuse_blanks(given)
         if "dir" in given and "url" in given:
             raise Misuse("give --dir or --url, not both")
         if "dir" not in given:
