@@ -7,6 +7,7 @@ and must print the lines after it, in which `...` stands for anything. Other blo
 import importlib.util
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -27,6 +28,8 @@ def pages(wanted):
 
 @pages(lambda page: BLOCK.search(page.read_text()))
 def test_examples_run(page, serve, tmp_path):
+    if "curl " in page.read_text() and not shutil.which("curl"):
+        pytest.skip("needs curl")
     server = serve("--capacity", "2GiB", "--disk-dir", tmp_path / "disk")
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",

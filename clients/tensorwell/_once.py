@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from tensorwell._group import Group
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 # How soon a waiter notices that the loader has died.
 _TAKEOVER_SECONDS = 0.2
 
+_loading: ContextVar[tuple[tuple[str, str], ...]] = ContextVar("loading", default=())
+
 
 def once(
     store: "Store",
@@ -27,6 +30,8 @@ def once(
 ) -> Group:
     if not callable(loader):
         raise InvalidArgument("loader must be a function that gives the mapping, such as a lambda")
+    if (loading := (store._backend.store_id, prefix)) in _loading.get():
+        raise InvalidArgument(f"the loader of {prefix!r} calls once() for it, and would never end")
     key = None if key is None else fields.key(key)
     seconds = math.inf if timeout is None else fields.seconds(timeout)
     deadline, seen = time.monotonic() + seconds, 0
@@ -41,7 +46,11 @@ def once(
                 if group is not None and group.key == key:
                     return group
                 group = None
-                return store.put_group(prefix, loader(), key=key)
+                token = _loading.set((*_loading.get(), loading))
+                try:
+                    return store.put_group(prefix, loader(), key=key)
+                finally:
+                    _loading.reset(token)
         left = deadline - time.monotonic()
         if left <= 0:
             raise Timeout(f"another process was still loading {prefix!r} after {seconds:g} s")

@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import shutil
 import ssl
 import subprocess
 import sys
@@ -18,6 +19,8 @@ LARGE = np.arange(4 * MiB, dtype=np.int64)
 
 
 def make_certificate(folder):
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
     command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
     names = "-subj /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"
     subprocess.run([*command.split(), *names.split()], cwd=folder, check=True, capture_output=True)

@@ -43,7 +43,7 @@ CALLS = {
     "resize": (put(SMALL), lambda store: store["x"].resize_(300_000)),
     "append": (put(SMALL), lambda store: store["x"].append_(LARGE)),
     "delete": (put(LARGE), lambda store: store.delete("x")),
-    "read": (put(LARGE), lambda store: store.read("x")),
+    "read": (put(LARGE), lambda store: (store.read("x"), store.read("x", slice(1, None)))),
     "temporary": (fill_the_pool, lambda store: store.zeros(80_000).fill_(1).numpy()),
     "disk put": (put(SMALL, device="disk"), put(-SMALL, device="disk")),
     "disk publish": (publish(SMALL, device="disk"), publish(-SMALL, device="disk")),

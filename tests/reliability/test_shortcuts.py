@@ -1,15 +1,19 @@
 """What a process remembers, recycles or skips to be fast must never show in a result."""
 
+import fcntl
 import itertools
+import os
+import signal
 import threading
-from contextlib import contextmanager
+import time
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
-from processes import at_step, storage_files
+from processes import Child, at_step, storage_files
 
 import tensorwell as tw
-from harness import KiB, MiB, empty_out, python
+from harness import KiB, MiB, empty_out, eventually, python
 
 POOLED = 200 * KiB
 
@@ -136,3 +140,56 @@ def test_growing_past_a_huge_page_loses_no_write_through_a_mapping(store, length
         assert x.shape == (6 * MiB,)
         assert (live[-1000:] == rounds % 256).all()
         assert np.array_equal(store.read("x")[:length], live)
+
+
+def test_small_reads_do_not_starve_a_writer(directory, monkeypatch):
+    def read_on():
+        while True:
+            store.read("x")
+
+    monkeypatch.setenv("TENSORWELL_LOCK_TIMEOUT", "20")
+    with tw.open(directory) as store, ExitStack() as readers:
+        x = store.put("x", np.zeros(2_000_000, np.uint8))
+        for _ in range(8):
+            readers.enter_context(Child(read_on))
+        for value in range(20):
+            time.sleep(0.01)
+            x[0] = value
+
+
+def test_small_puts_take_back_what_a_killed_process_held(directory):
+    def hold():
+        held = store.zeros(8 * MiB, dtype="uint8")
+        os.kill(os.getpid(), signal.SIGKILL)
+        return held
+
+    with tw.open(directory) as store:
+        store.put("x", 0)
+        with Child(hold) as holder:
+            assert holder.wait() == "killed"
+        eventually(lambda: store.put("x", 1).version and len(storage_files(directory)) == 1)
+
+
+def test_a_write_that_times_out_is_announced_later_and_an_append_leaves_no_rows(
+    directory, monkeypatch
+):
+    monkeypatch.setenv("TENSORWELL_LOCK_TIMEOUT", "0.05")
+    with tw.open(directory) as store:
+        x, rows = store.zeros(2, name="x"), store.zeros(1, name="rows").reserve_(64)
+        [board] = directory.glob("store-*/board")
+        with board.open() as stopped_writer:
+            fcntl.flock(stopped_writer, fcntl.LOCK_EX)
+            for write in (lambda: x.fill_(1), lambda: rows.append_([5.0])):
+                with pytest.raises(tw.Timeout):
+                    write()
+        store.wait("x", x.version, timeout=15)
+        assert store.read("x").tolist() == [1, 1]
+        assert rows.resize_(2).stats().unwritten == 1
+
+
+def test_a_refused_put_leaves_the_pool_as_it_was(store, directory):
+    for _ in range(2):
+        store.put("x", np.zeros(POOLED, np.uint8))
+    with pytest.raises(tw.Conflict):
+        store.put("x", np.zeros(POOLED, np.uint8), if_version=0)
+    assert (store.usage().pooled, len(storage_files(directory))) == (POOLED, 2)

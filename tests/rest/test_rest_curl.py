@@ -1,6 +1,7 @@
 """The whole job with curl alone."""
 
 import json
+import shutil
 import subprocess
 
 import numpy as np
@@ -8,6 +9,8 @@ import pytest
 from bodies import GRID
 
 from harness import MiB, python
+
+pytestmark = pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 
 
 def curl(server, path, *arguments, data=None):

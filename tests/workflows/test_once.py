@@ -92,3 +92,8 @@ def test_the_loader_is_a_function(store):
 def test_a_loader_may_load_another_group(store):
     outer = store.once("outer", lambda: store.once("inner", lambda: {"a": 5}))
     assert outer["a"].item() == 5
+
+
+def test_a_loader_that_waits_for_itself_is_refused(store):
+    with pytest.raises(tw.InvalidArgument, match="never end"):
+        store.once("g", lambda: store.once("g", dict))

@@ -151,3 +151,13 @@ def test_expiry_makes_room_with_no_server_and_no_writer_left(directory):
     with tw.open(directory) as store:
         eventually(lambda: "x" not in store)
         assert store.put("y", np.ones(6 * MiB, np.uint8)).nbytes == 6 * MiB
+
+
+def test_closing_a_mapped_store_ends_only_its_own_waits(directory):
+    with tw.open(directory) as other, ThreadPoolExecutor() as pool:
+        with tw.open(directory) as store:
+            ours, theirs = (pool.submit(each.wait, "x", timeout=30) for each in (store, other))
+            time.sleep(0.1)
+        with pytest.raises(tw.Unavailable, match="closed"):
+            ours.result()
+        assert other.put("x", [1]).version == theirs.result()

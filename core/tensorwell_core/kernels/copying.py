@@ -20,7 +20,7 @@ Writer: TypeAlias = Callable[[Array], None]
 
 _SMALL = 1 << 15  # elements that are not worth a plan
 _TILE_BYTES = MiB  # of a strided or converting task
-_THREADED_BYTES = 4 * MiB  # of plain copying; below this, waking a helper costs more than it saves
+_THREADED_BYTES = 8 * MiB  # of plain copying; below this, waking a helper costs more than it saves
 # Only a very long memcpy bypasses the cache, which makes it half as fast again.
 _STREAMED_BYTES = 128 * MiB
 _CHUNK_BYTES = 4 * MiB
@@ -174,7 +174,7 @@ def _shares(length: int, nbytes: int) -> tuple[int, int]:
     if nbytes < _THREADED_BYTES:
         return max(length, 1), 1
     # Enough shares to make up for a late helper, but long ones, on which memset is faster.
-    count = min(nbytes // (2 * MiB), 4 * (threads := parallel.thread_count()))
+    count = min(nbytes // (4 * MiB), 4 * (threads := parallel.thread_count()))
     if nbytes > threads * _STREAMED_BYTES:
         count = max(threads, nbytes // GiB)
     step = pieces(length, count)

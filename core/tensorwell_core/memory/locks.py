@@ -116,7 +116,7 @@ class StorageLock(RangeLock):
 
     def try_shut_out_writers(self) -> bool:
         """For a read so short that it can stay in the gate."""
-        return self._set(F_RDLCK, _QUEUE, 2)
+        return self._set(F_RDLCK, _QUEUE, 2) and self._set(F_UNLCK, _QUEUE)
 
     def read_up_to(self, end: int) -> None:
         """Trade the gate for the data. No writer is inside, so this cannot fail."""

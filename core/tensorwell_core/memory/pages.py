@@ -94,18 +94,16 @@ class Memory:
                 self.expect(end - start)
                 stop = min(end, start - start % HUGE_PAGE + self._step)
                 os.ftruncate(fd, stop)
-                _collapse(fd, region, start, stop)
+                _collapse(fd, region, range(round_up(start, HUGE_PAGE), stop, HUGE_PAGE), stop)
                 os.posix_fallocate(fd, start, stop - start)
                 start = stop
 
 
-def _collapse(fd: int, region: Region, old_end: int, end: int) -> None:
-    """Also where the old end lies, or a file that once was short would be slow for good."""
-    starts = range(old_end - old_end % HUGE_PAGE, end - HUGE_PAGE + 1, HUGE_PAGE)
-
+def _collapse(fd: int, region: Region, starts: range, end: int) -> None:
     def collapse(task: int) -> None:
         for start in starts[task * _HUGE_PAGES_PER_TASK :][:_HUGE_PAGES_PER_TASK]:
-            os.pwrite(fd, b"\0", max(start, old_end))  # it collapses only where a page exists
-            libc.advise(region.address + start, HUGE_PAGE, libc.MADV_COLLAPSE)
+            if start + HUGE_PAGE <= end:
+                os.pwrite(fd, b"\0", start)  # the kernel collapses only where a page exists
+                libc.advise(region.address + start, HUGE_PAGE, libc.MADV_COLLAPSE)
 
     parallel.run(collapse, -(-len(starts) // _HUGE_PAGES_PER_TASK))

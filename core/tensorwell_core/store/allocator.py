@@ -10,7 +10,7 @@ from typing import ParamSpec, TypeAlias, TypeVar
 import numpy as np
 
 from tensorwell_core.blueprint import Blueprint, Contents, painted
-from tensorwell_core.devices import DISK, SHM, Device
+from tensorwell_core.devices import DISK, SHM
 from tensorwell_core.errors import OutOfMemory
 from tensorwell_core.handle import Handle, Storage
 from tensorwell_core.kernels import copying
@@ -58,10 +58,15 @@ class Allocator:
         nbytes = plan.layout.end
         if plan.deferred or not plan.device.holds_data:
             nbytes, contents = 0, memoryview(b"")
-        if is_made_at_once(nbytes, plan.device, contents):
+        # What a sweep frees stays locked until its commit, so only a later one can recycle it.
+        if (nbytes >= POOL_MIN_BYTES or plan.device is DISK) and self._reclaimer.has_loose(
+            pooled=False
+        ):
+            self._catalog.write(self._reclaimer.sweep, _ROUTINE_SWEEP_LENGTH)
+        if nbytes < HUGE_PAGE and plan.device is not DISK:
+            # Writing ordinary pages beats mapping them, and this few need only one transaction.
             data = painted(contents, nbytes)
             return self._with_room(self._catalog.write, self._create_small, plan, data, publish)
-        self._reclaimer.expects_loose |= not publish
         handle, zeroed = self._with_room(self._reserve, plan, len(plan.header) + nbytes)
         try:
             _write(handle, plan.header, contents, zeroed=zeroed)
@@ -95,16 +100,12 @@ class Allocator:
         handle, _ = self._start(plan, size, data, names=int(publish is not None))
         if publish:
             publish(handle)
-        if self._reclaimer.expects_loose or not publish:
+        if size < POOL_MIN_BYTES:
             self._reclaimer.sweep(_ROUTINE_SWEEP_LENGTH)
-            self._reclaimer.expects_loose |= not publish
         return handle
 
     def _reserve(self, plan: Blueprint, nbytes: int) -> tuple[Handle, bool]:
         size = nbytes if plan.device is DISK else pages.round_up(nbytes)
-        # What a sweep frees stays locked until its commit, so only a later one can recycle it.
-        if self._reclaimer.has_loose(pooled=False):
-            self._catalog.write(self._reclaimer.sweep, _ROUTINE_SWEEP_LENGTH)
         handle, recycled = self._catalog.write(self._start, plan, size, None, names=0)
         try:
             self._back(handle, 0, size)
@@ -186,6 +187,13 @@ class Allocator:
                 if before > size:
                     os.ftruncate(fd, size)  # only a recycled file, which nobody else maps
                 elif before < size and handle.storage.device is SHM:
+                    if (
+                        not backed
+                        and before % HUGE_PAGE
+                        and pages.round_up(before, HUGE_PAGE) <= size
+                    ):
+                        # Or a recycled file that once was short would be slow for good.
+                        os.ftruncate(fd, before := before - before % HUGE_PAGE)
                     self._memory.reserve(fd, pin_of(handle).region(size), before, size)
                 # This also closes the holes that a killed process may have left.
                 if backed < size:
@@ -224,15 +232,6 @@ class Allocator:
         handle.storage.keeper = None
         traceback.clear_frames(error.__traceback__)
         self._remind()
-
-
-def is_made_at_once(nbytes: int, device: Device, contents: Contents) -> bool:
-    """Whether one transaction makes a storage, from contents that are prepared beforehand.
-
-    Copying less than a huge page holds the lock no longer than a second transaction would.
-    """
-    limit = HUGE_PAGE if isinstance(contents, memoryview) else POOL_MIN_BYTES
-    return nbytes < limit and device is not DISK
 
 
 def _write(handle: Handle, header: bytes, contents: Contents, *, zeroed: bool) -> None:

@@ -7,8 +7,16 @@ from tensorwell_core import arrays
 from tensorwell_core.binding import check_version, has_expired
 from tensorwell_core.blueprint import fill_tail
 from tensorwell_core.dtypes import Array, DType
-from tensorwell_core.errors import Conflict, InvalidArgument, OutOfMemory
+from tensorwell_core.errors import (
+    Conflict,
+    InvalidArgument,
+    OutOfMemory,
+    TensorwellError,
+    Timeout,
+    Unavailable,
+)
 from tensorwell_core.handle import Handle
+from tensorwell_core.kernels import copying
 from tensorwell_core.layout import Layout
 from tensorwell_core.memory import pages
 from tensorwell_core.memory.locks import StorageLock
@@ -42,6 +50,7 @@ class Edit:
         self._if_version = if_version
         self._appending = appending
         self._relaid = False
+        self._written: Array | None = None
         self._names: int | None = None
 
     def __enter__(self) -> Self:
@@ -131,7 +140,8 @@ class Edit:
         self.allocate()
         if not storage.device.holds_data:
             return None
-        return arrays.view(pin_of(self.handle).writable(storage.start, layout.end), layout)
+        self._written = arrays.view(pin_of(self.handle).writable(storage.start, layout.end), layout)
+        return self._written
 
     def commit(self, seed: int | None = None) -> Handle:
         """Announce the change, and bring the caller's handle up to date."""
@@ -140,7 +150,11 @@ class Edit:
         current, layout = self.current, self.current.layout
         if not self._relaid:
             current.layout = self.handle.layout
-        self._site.catalog.write(self._announce)
+        try:
+            self._site.catalog.write(self._announce)
+        except BaseException as error:
+            self._make_good(error)
+            raise
         self.handle.catch_up(current)
         if current.name or current.role == "tensor":
             known = Handle(
@@ -148,6 +162,22 @@ class Edit:
             )
             self._site.last_edit = (self._sequence + 2, known, self._names)
         return self.handle
+
+    def _make_good(self, error: BaseException) -> None:
+        """Elements were written, and perhaps not announced: rows go, and others are told later."""
+        if self._written is None:
+            return
+        if not self._relaid:
+            self._site.announce_later(self.current.storage.id)
+            if isinstance(error, TensorwellError) and not isinstance(error, Timeout):
+                raise Unavailable(
+                    f"the write was made, but its version is late: {error}"
+                ) from error
+        elif self._appending and isinstance(error, TensorwellError):  # so it did not commit
+            dtype = self.current.layout.dtype
+            copying.fill(
+                self._written, dtype.fill if self._deterministic else bytes(dtype.itemsize)
+            )
 
     def _as_we_left_it(self) -> Handle | None:
         """If the store's last transaction was our last call on this tensor, nothing is new."""

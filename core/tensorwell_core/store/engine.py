@@ -26,13 +26,14 @@ from tensorwell_core.formats import safetensors
 from tensorwell_core.handle import GroupHandle, Handle, Member
 from tensorwell_core.layout import Layout
 from tensorwell_core.memory.pin import Pin
+from tensorwell_core.memory.region import HUGE_PAGE
 from tensorwell_core.names import Binding
 from tensorwell_core.operations import Operation, in_place
 from tensorwell_core.operations.fields import Earlier, Ref, Source, Template
 from tensorwell_core.rules.indexing import Index
 from tensorwell_core.sizes import parse_size
 from tensorwell_core.store import access, batches, directory, disk_records, tables
-from tensorwell_core.store.allocator import Publisher, is_made_at_once
+from tensorwell_core.store.allocator import Publisher
 from tensorwell_core.store.directory import StrPath
 from tensorwell_core.store.editing import Edit, look_again
 from tensorwell_core.store.pins import pin_of
@@ -131,7 +132,7 @@ class Engine:
 
     def wait(self, name: str, newer_than: int, timeout: float | None) -> int:
         self._check_open()
-        future = self.site.waiters.subscribe(name, newer_than)
+        future = self.site.waiters.subscribe(name, newer_than, self)
         try:
             return future.result(timeout and min(timeout, threading.TIMEOUT_MAX))
         except TimeoutError:
@@ -143,7 +144,7 @@ class Engine:
         import asyncio  # slow to import, and loaded already if this runs
 
         self._check_open()
-        future = self.site.waiters.subscribe(name, newer_than)
+        future = self.site.waiters.subscribe(name, newer_than, self)
         if future.done():
             return future.result()
         try:
@@ -160,6 +161,7 @@ class Engine:
     def close(self) -> None:
         if not self._closed:
             self._closed = True
+            self.site.waiters.dismiss(self, Unavailable("this store was closed"))
             self.site.close()
 
     # What operations are made of.
@@ -210,6 +212,15 @@ class Engine:
         seconds = self.site.catalog.lock_timeout if wait is None else wait
         named = source if isinstance(source, str) else self.resolve(source)
         return Snapshot(self.site, named, index, seconds)
+
+    def read_small(
+        self, source: Ref, index: Index | None, below: int = HUGE_PAGE
+    ) -> tuple[Handle, Array] | None:
+        """Quicker than a snapshot, and it never waits. None says to take a snapshot after all."""
+        self._check_open()
+        if type(source) is str and index is None:
+            return read_unmapped(self.site, source, below)
+        return None
 
     def refresh(self, handle: Handle) -> Handle:
         if not handle.storage.frozen:
@@ -321,10 +332,8 @@ class Engine:
                 yield snapshot.array
 
     def _read(self, source: Handle | str, index: Index | None, out: Array | None) -> Array:
-        if type(source) is str and index is None and out is None:
-            self._check_open()
-            if (array := read_unmapped(self.site, source)) is not None:
-                return array
+        if out is None and (small := self.read_small(source, index)):
+            return small[1]
         with self.snapshot(source, index) as snapshot:
             destination = arrays.destination(snapshot.layout, out)
             if out is not None and pin_of(snapshot.handle).aliases(out):
@@ -339,7 +348,7 @@ class Engine:
         if binding is None:
             self.site.janitor.remind()
             return self.site.allocator.create(plan, contents, None)
-        if not is_made_at_once(plan.layout.end, plan.device, contents):
+        if plan.layout.end >= POOL_MIN_BYTES or plan.device is DISK:  # before any work is spent
             self.site.names.check(binding, "group" if plan.frozen else "tensor")
         handle = self.site.allocator.create(plan, contents, publish)
         self.site.settle(binding.name)

@@ -24,7 +24,6 @@ _POOL_MAX_BYTES = 4 * GiB
 _POOL_MAX_FILES = 32
 # Each probe holds a descriptor until its transaction ends.
 SWEEP_LENGTH = 16
-_ALL = 1 << 62
 
 _LOOSE = "FROM storages INDEXED BY loose WHERE names = 0 AND holds = 0"
 
@@ -34,8 +33,6 @@ class Reclaimer:
         self._catalog = catalog
         self._pins = pins
         self._remind = remind
-        self.expects_loose = True
-        """Whether this process has left a storage without a name since a sweep found none."""
         catalog.recoveries.append(self.recover)
 
     def release(self, storage_id: int, reference: Literal["names", "holds"]) -> None:
@@ -48,14 +45,12 @@ class Reclaimer:
         sql = f"UPDATE storages SET {reference} = {reference} - 1 WHERE id = ?"
         self._catalog.rows(sql, (storage_id,))
         if references == 1:
-            self.expects_loose = True
             self._remind()
 
-    def sweep(self, length: int = SWEEP_LENGTH, below: int = _ALL) -> int | None:
+    def sweep(self, length: int = SWEEP_LENGTH, below: int = 1 << 62) -> int | None:
         """Probe the newest unnamed storages. Returns where to go on, if there may be more."""
         sql = f"SELECT id, size, file {_LOOSE} AND pooled = 0 AND id < ? ORDER BY id DESC LIMIT ?"
         rows = self._catalog.rows(sql, (below, length))
-        self.expects_loose &= bool(rows) or below < _ALL
         # The disk directory may still name the file, and a reboot would go by that.
         unsettled = "SELECT 1 FROM unsettled WHERE storage = ? LIMIT 1"
         for storage_id, size, file in rows:

@@ -21,7 +21,7 @@ from tensorwell_core.errors import (
 from tensorwell_core.handle import Handle, Usage
 from tensorwell_core.memory import host, pages
 from tensorwell_core.memory.locks import KeyLock
-from tensorwell_core.store import access
+from tensorwell_core.store import access, tables
 from tensorwell_core.store.allocator import Allocator
 from tensorwell_core.store.catalog import Catalog, create_database
 from tensorwell_core.store.directory import Directory
@@ -71,6 +71,7 @@ class Site:
         )
         self.waiters = Waiters(catalog)
         self.users = 0
+        self._unannounced: set[int] = set()
         self.last_edit: tuple[int, Handle, int | None] | None = None
         """The sequence after an in-place call, its tensor, and that storage's count of names."""
         if not catalog.board.counter:
@@ -126,6 +127,11 @@ class Site:
         if self._is_untidy():
             self.janitor.remind()
 
+    def announce_later(self, storage_id: int) -> None:
+        """For an in-place write whose own transaction failed."""
+        self._unannounced.add(storage_id)
+        self.janitor.remind()
+
     def settle(self, name: str | None = None) -> None:
         """After a name has changed: make that durable if it is on disk, and free the old file."""
         try:
@@ -139,6 +145,9 @@ class Site:
     def tidy(self) -> None:
         """Unbind what has expired, and take back every storage that nobody has."""
         catalog = self.catalog
+        for storage_id in self._unannounced.copy():
+            catalog.write(tables.raise_version, catalog, storage_id)
+            self._unannounced.discard(storage_id)
         if (self.names.next_expiry() or float("inf")) <= time.time():
             while catalog.write(self.names.expire):
                 pass
@@ -192,7 +201,12 @@ class Site:
 
     def _is_untidy(self) -> bool:
         killed_writer = bool(self.catalog.board.sequence & 1)
-        if killed_writer or self.reclaimer.has_loose() or self.disk.is_behind():
+        if (
+            killed_writer
+            or self._unannounced
+            or self.reclaimer.has_loose()
+            or self.disk.is_behind()
+        ):
             return True
         return self.names.next_expiry() is not None
 

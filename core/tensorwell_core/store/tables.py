@@ -50,6 +50,11 @@ def unsettle(catalog: Catalog, name: str | None, storage_id: int) -> None:
     catalog.rows("INSERT INTO unsettled VALUES (?, ?, ?)", row)
 
 
+def raise_version(catalog: Catalog, storage_id: int) -> None:
+    sql = "UPDATE storages SET written = ? WHERE id = ?"
+    catalog.rows(sql, (catalog.board.next_number(), storage_id))
+
+
 def insert_name(catalog: Catalog, handle: Handle, key: str | None = None) -> None:
     storage = handle.storage
     window = (storage.start, storage.capacity) if storage.frozen else (None, None)

@@ -4,8 +4,10 @@ import json
 import os
 import threading
 import time
+from collections.abc import Iterable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from weakref import WeakKeyDictionary
 
 from tensorwell_core.store.catalog import Catalog
 
@@ -24,9 +26,10 @@ class Waiters:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._waiting: dict[Future[int], tuple[str, int]] = {}
+        self._owners: WeakKeyDictionary[Future[int], object] = WeakKeyDictionary()
         self._pid: int | None = None  # where the thread runs: a forked child has none
 
-    def subscribe(self, name: str, newer_than: int) -> Future[int]:
+    def subscribe(self, name: str, newer_than: int, owner: object) -> Future[int]:
         """The first version seen that is newer. Cancel the future to stop waiting."""
         future: Future[int] = Future()
         # No commit is missed: the thread reads the sequence before it takes this mutex.
@@ -39,7 +42,13 @@ class Waiters:
                 threading.Thread(target=self._watch, name="tensorwell-wait", daemon=True).start()
                 self._pid, self._waiting = os.getpid(), {}
             self._waiting[future] = (name, newer_than)
+            self._owners[future] = owner
         return future
+
+    def dismiss(self, owner: object, error: Exception) -> None:
+        with self._catalog.mutex:
+            futures = [future for future in self._waiting if self._owners[future] is owner]
+        _fail(futures, error)
 
     def _watch(self) -> None:
         board = self._catalog.board
@@ -60,9 +69,7 @@ class Waiters:
         try:
             versions = self._versions(list({name for name, _ in waiting.values()}))
         except Exception as error:  # it belongs to the waiters, who would otherwise hang
-            for future in waiting:
-                with suppress(InvalidStateError):
-                    future.set_exception(error)
+            _fail(waiting, error)
             return
         for future, (name, newer_than) in waiting.items():
             if versions.get(name, 0) > newer_than:
@@ -71,3 +78,9 @@ class Waiters:
 
     def _versions(self, names: list[str]) -> dict[str, int]:
         return dict(self._catalog.rows(_VERSIONS, (json.dumps(names), time.time())))
+
+
+def _fail(futures: Iterable[Future[int]], error: Exception) -> None:
+    for future in futures:
+        with suppress(InvalidStateError):
+            future.set_exception(error)
