@@ -136,3 +136,13 @@ def test_a_closed_store_hands_over_its_directory_and_can_take_it_back(directory,
         second.put("x", [2], device="disk")
     with tw.open(directory, disk_dir=disk) as first:
         assert (first.read("x").tolist(), first.read("in memory").tolist()) == ([2], [5])
+
+
+def test_a_store_follows_its_directory_to_another_path(directory, disk):
+    with tw.open(directory, disk_dir=disk) as store:
+        version = store.put("x", [1], device="disk").version
+    moved = disk.rename(disk.with_name("moved"))
+    with tw.open(directory, disk_dir=moved) as store:
+        assert (store["x"].tolist(), store["x"].version) == ([1], version)
+        store.delete("x")
+        eventually(lambda: not data_files(moved))

@@ -184,25 +184,34 @@ class Disk:
         self._link.unlink(missing_ok=True)
 
     def _adopt(self, directory: Directory) -> None:
-        catalog = self._catalog
-        if catalog.rows(f"SELECT 1 {_ON_DISK} LIMIT 1") and not self._was_taken_over():
-            if _leads_to(self._link, directory):  # its adopter was killed, or has just finished
+        catalog, records = self._catalog, Records(directory)
+        files = catalog.rows(f"SELECT file {_ON_DISK}")
+        was_moved = not self._records.exist() and any(
+            os.path.exists(directory / file) for (file,) in files
+        )
+        if was_moved and records.owner == self._store_id:
+            self._point_at(directory)
+        if files and not self._was_taken_over():
+            if _leads_to(self._link, directory):  # moved, or its adopter died or just finished
                 catalog.board.disk_adopted = catalog.board.next_number()
                 return
-            if self._records.exist() or catalog.rows(f"SELECT 1 {_ON_DISK} AND names + holds"):
+            in_use = catalog.rows(f"SELECT 1 {_ON_DISK} AND names + holds")
+            if self._records.exist() or (in_use and not was_moved):
                 raise Conflict(
                     "this store has tensors in another disk directory; delete them first"
                 )
         self._forget()
-        records = Records(directory)
         with records.passing_to(self._store_id):
             self._adopt_records(list(records))
         if (group := directory.rights.group) is not None:
             with suppress(PermissionError):  # it is someone else's, who has let us in
                 records.open_to(group)
+        self._point_at(directory)
+        catalog.effects.on_commit.append(self._finish_adoption)
+
+    def _point_at(self, directory: Directory) -> None:
         self._detach()
         self._link.symlink_to(directory.path)
-        catalog.effects.on_commit.append(self._finish_adoption)
 
     def _adopt_records(self, records: list[Record]) -> None:
         catalog = self._catalog
