@@ -38,7 +38,15 @@ class Directory:
 
     def find(self, name: str) -> Handle | None:
         """The tensor or group of that name, or else the group that it would be a member of."""
-        found = self._etcd.read(*map(self._etcd.get, _keys_at_and_above(name)))
+        etcd = self._etcd
+        found = etcd.read(*map(etcd.get, _keys_at_and_above(name)), *self._later_receipts())
+        if receipts.current_step.get():
+            changed = {handle.name for handle in _handles([found.pop()])}
+            if not changed.isdisjoint((name, *ancestors(name))):
+                raise Unavailable(
+                    f"this batch ran, but its answer was lost, and its look at {name!r} cannot be "
+                    "repeated: later steps changed what it read"
+                )
         return next((h for h in _handles(found) if not rules.has_expired(h)), None)
 
     def page(self, prefix: str, after: str, length: int, kind: Kind) -> list[Handle]:
@@ -152,6 +160,13 @@ class Directory:
         steps = [etcd.delete(key), etcd.delete_under(keys.blob_key(handle.storage.id)), *more]
         return etcd.transact(steps, [etcd.is_at(key, handle.bound)]).succeeded
 
+    def _later_receipts(self) -> list[Clause]:
+        """Those of the steps after the running one, which only an earlier attempt can have left."""
+        if not receipts.current_step.get():
+            return []
+        own = new_receipt_key()
+        return [self._etcd.under(own[: own.rindex("/") + 1], after=own)]
+
     def _lease_for_receipts(self) -> int:
         """One lease serves a minute's receipts."""
         lease, until = self._receipt_lease
@@ -163,9 +178,9 @@ class Directory:
 
 def new_receipt_key() -> str:
     """The same for a client's retry. Without one, it still tells if etcd's answer was lost."""
-    step = receipts.current_step.get()
-    request = repr(step).encode(errors="backslashreplace") if step else os.urandom(16)
-    return f"receipts/{hashlib.sha256(request).hexdigest()[:32]}"
+    request, step = receipts.current_step.get() or (os.urandom(16).hex(), 0)
+    digest = hashlib.sha256(request.encode(errors="backslashreplace")).hexdigest()
+    return f"receipts/{digest[:32]}/{step:08}"
 
 
 def _keys_at_and_above(name: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any, TypeGuard, TypeVar
 
@@ -25,6 +26,9 @@ from tensorwell_service.cluster.names import ClusterNames, latest
 from tensorwell_service.cluster.pulling import RemoteSnapshot
 
 T = TypeVar("T")
+
+# Not the loop's own threads, which /readyz and /metrics need while etcd is silent.
+_lookups = ThreadPoolExecutor(16, "tensorwell-wait")
 
 
 class ClusterEngine(Engine):
@@ -95,7 +99,7 @@ class ClusterEngine(Engine):
         while True:
             changed = self._cluster.member.mirror.subscribe(name)
             try:
-                found = await asyncio.to_thread(self._cluster.find, name)
+                found = await loop.run_in_executor(_lookups, self._cluster.find, name)
                 if found and found.version > newer_than:
                     return found.version
                 with suppress(TimeoutError):

@@ -6,6 +6,7 @@ whatever is zero, false or empty.
 
 import json
 import ssl
+import threading
 import time
 from base64 import b64decode, b64encode
 from collections.abc import Iterator, Sequence
@@ -24,12 +25,15 @@ MAX_CLAUSES = 128
 # An election takes up to two seconds with etcd's defaults.
 _PATIENCE_SECONDS = 3.0
 _ATTEMPT_SECONDS = 1.5
+_OUTAGE_SECONDS = 0.1
 _PAGE_LENGTH = 2000
 # etcd says nothing on a quiet watch, so only a new one proves that its member is still there.
 _QUIET_WATCH_SECONDS = 5.0
 # gRPC's codes for what another attempt may not meet: canceled, unknown, deadline exceeded,
 # resource exhausted, internal and unavailable.
 _TRANSIENT = (1, 2, 4, 8, 13, 14)
+# Exhausted by its code, yet it lasts, and reads go on.
+_QUOTA_IS_FULL = "database space exceeded"
 _UNAUTHENTICATED = 16
 # Invalid arguments by their code, yet a new login cures them.
 _STALE_LOGIN = ("revision of auth store is old", "user name is empty")
@@ -65,7 +69,8 @@ class Etcd:
         self._root = f"/{settings.cluster_name}/".encode()
         self._user, self._password = settings.etcd_user, settings.etcd_password
         self._token: str | None = None
-        self._is_down = False
+        self._outage: str | None = None
+        self._probing = threading.Lock()
         self._http = httpx.Client(
             verify=tls_context(settings),
             # A member that has lost its quorum then says so at once, and ends its watches.
@@ -170,8 +175,19 @@ class Etcd:
         self._http.close()
 
     def _call(self, method: str, request: Clause) -> Any:
-        # While etcd is known to be down, a call must not keep a thread from local names for long.
-        deadline = time.monotonic() + (0.2 if self._is_down else _PATIENCE_SECONDS)
+        """While etcd is down, one thread at a time waits for it: local names need the others."""
+        if outage := self._outage:
+            if not self._probing.acquire(timeout=_OUTAGE_SECONDS):
+                raise Unavailable(outage)
+            try:
+                if self._outage:
+                    return self._insist(method, request, _OUTAGE_SECONDS)
+            finally:
+                self._probing.release()
+        return self._insist(method, request, _PATIENCE_SECONDS)
+
+    def _insist(self, method: str, request: Clause, seconds: float) -> Any:
+        deadline = time.monotonic() + seconds
         while True:
             url = self._urls[0]
             try:
@@ -183,11 +199,11 @@ class Etcd:
             except (httpx.TransportError, _Retry) as error:
                 self._urls = sorted(self._urls, key=lambda other: other == url)
                 if time.monotonic() >= deadline:
-                    self._is_down = True
-                    raise Unavailable(f"etcd is unreachable or has no quorum: {error}") from error
+                    self._outage = outage = f"etcd is unreachable or has no quorum: {error}"
+                    raise Unavailable(outage) from error
                 time.sleep(0.02)
             else:
-                self._is_down = False
+                self._outage = None
                 return answer
 
     def _post(self, url: str, method: str, request: Clause, headers: dict[str, str]) -> Any:
@@ -206,7 +222,7 @@ class Etcd:
         ):
             self._token = None
             raise _Retry(message)
-        if code in _TRANSIENT:
+        if code in _TRANSIENT and _QUOTA_IS_FULL not in str(message):
             raise _Retry(message)
         raise Unavailable(f"etcd refused this node: {message}")
 

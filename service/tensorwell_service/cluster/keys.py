@@ -8,7 +8,7 @@ groups/NAME         blob's, and its revision is its version
 blobs/BLOB          the blob's size and digest; during its put, a marker under the writer's lease
 blobs/BLOB/NODE     "replica" or "cache"
 claims/NAME         who runs the loader of `once`
-receipts/REQUEST    the result of a write, for a retry to find
+receipts/REQUEST/N  the result of the write in step N, for a retry to find
 """
 
 import json

@@ -16,7 +16,7 @@ from tensorwell_core import binding as rules
 from tensorwell_core import documents
 from tensorwell_core.binding import Kind
 from tensorwell_core.devices import SHM
-from tensorwell_core.errors import OutOfMemory
+from tensorwell_core.errors import NotFound, OutOfMemory
 from tensorwell_core.handle import GroupHandle, Handle, Storage
 from tensorwell_core.handle import Member as GroupMember
 from tensorwell_core.layout import Layout
@@ -78,7 +78,7 @@ class ClusterNames:
         prefix = max(prefix, CLUSTER_PREFIX, key=len)
         found = self._directory.page(prefix, after, length, kind)
         if kind == "tensor":
-            found += latest(lambda: list(itertools.islice(self._members(prefix, after), length)))
+            found += itertools.islice(self._members(prefix, after), length)
         return found
 
     def put(self, binding: Binding, layout: Layout, chunks: Iterable[Chunk]) -> Handle:
@@ -138,13 +138,18 @@ class ClusterNames:
             groups.append(enclosing)
         for whole in sorted(groups, key=lambda whole: f"{whole.name}/"):
             if f"{whole.name}0" > after:  # "0" follows "/"
-                with suppress(Lost):
-                    group = self.group(whole)
-                    names = ((f"{whole.name}/{key}", key) for key in sorted(group.members))
-                    wanted = (
-                        key for name, key in names if name > after and name.startswith(prefix)
-                    )
-                    yield from map(group.member, wanted)
+                with suppress(Lost, NotFound):
+                    group = self._group_or_successor(whole)
+                    for key in sorted(group.members):
+                        name = f"{whole.name}/{key}"
+                        if name > after and name.startswith(prefix):
+                            yield group.member(key)
+
+    def _group_or_successor(self, whole: Handle) -> GroupHandle:
+        """A listing that started over for each replaced group might never end."""
+        with suppress(Superseded):
+            return self.group(whole)
+        return latest(lambda: self.group(self.describe(str(whole.name), "group")))
 
     def _read_manifest(self, blob_id: int, start: int) -> tuple[dict[str, GroupMember], str | None]:
         group = documents.to_group(json.loads(pulling.read_tail(self.member, blob_id, start)))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from tensorwell_core.binding import has_expired
 from tensorwell_core.memory.locks import KeyLock
 from tensorwell_service.cluster import keys
-from tensorwell_service.cluster.copies import Role
+from tensorwell_service.cluster.copies import Blob, Role
 from tensorwell_service.cluster.keys import Node
 from tensorwell_service.cluster.mirror import State
 from tensorwell_service.cluster.placing import Placement
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 # Every node hears each announcement, so small changes of free memory are not worth one.
 _ANNOUNCED_FRACTION = 0.02
 _REPAIR_SECONDS = 1.0
+_REST_PER_SECOND = 4
 
 
 class Steward:
@@ -27,6 +28,8 @@ class Steward:
         self._office: KeyLock | None = None
         self._announced_under = 0
         self._settled_at: tuple[int, int] | None = None
+        self._due: dict[Blob, float] = {}
+        self._due_among: set[str] = set()
 
     def work(self) -> None:
         member = self._member
@@ -81,9 +84,8 @@ class Steward:
 
     def _repair(self, state: State, roles: dict[int, Role]) -> bool:
         """Bring the blobs for which this node is first to their count. Says whether all are."""
-        member, is_done = self._member, True
+        member, short = self._member, []
         wanted = min(member.settings.replicas, len(state.nodes))
-        deadline = time.monotonic() + _REPAIR_SECONDS
         for blob_id in roles:
             if not (blob := state.blobs.get(blob_id)):
                 continue
@@ -91,13 +93,30 @@ class Steward:
             if len(replicas) > member.settings.replicas and member.id == _first(blob_id, replicas):
                 self._step_down(blob_id, [other for other in replicas if other != member.id])
             elif len(replicas) < wanted and member.id == _first(blob_id, replicas or caches):
-                placement = Placement(member, blob, (state.nodes[other] for other in replicas))
-                candidates = [state.nodes[other] for other in caches]
-                placement.spread(candidates + placement.ranked(state.nodes.values()))
-                is_done = False
-            if time.monotonic() > deadline and not is_done:
-                break  # new garbage and new members come before more repairs
-        return is_done
+                short.append(blob)
+        self._take_turns(state, short)
+        return not short
+
+    def _take_turns(self, state: State, short: list[Blob]) -> None:
+        """A blob that cannot be repaired must neither hold up the others nor fill the network."""
+        due = self._due if state.nodes.keys() == self._due_among else {}
+        self._due = due = {blob: due.get(blob, 0) for blob in short}
+        self._due_among = set(state.nodes)
+        deadline = time.monotonic() + _REPAIR_SECONDS  # then new garbage and members come first
+        for blob in sorted(short, key=due.__getitem__):
+            if not due[blob] <= (started := time.monotonic()) <= deadline:
+                break
+            try:
+                self._spread(state, blob)
+            finally:
+                ended = time.monotonic()
+                due[blob] = ended + _REPAIR_SECONDS + _REST_PER_SECOND * (ended - started)
+
+    def _spread(self, state: State, blob: Blob) -> None:
+        replicas = (state.nodes[other] for other in state.alive(blob.id, "replica"))
+        caches = [state.nodes[other] for other in state.alive(blob.id, "cache")]
+        placement = Placement(self._member, blob, replicas)
+        placement.spread(caches + placement.ranked(state.nodes.values()))
 
     def _step_down(self, blob_id: int, others: list[str]) -> None:
         """Turn a surplus replica into a cached copy, unless another holder just did the same."""
