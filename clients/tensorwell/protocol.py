@@ -2,6 +2,8 @@
 
 import ipaddress
 import re
+import socket
+from contextlib import suppress
 from typing import Any
 
 from tensorwell_core import errors
@@ -72,3 +74,10 @@ def is_loopback(host: str) -> bool:
         return host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
         return False
+
+
+def skip_pacing_on_loopback(line: socket.socket, host: str) -> None:
+    """Before it has a connection. Where BBR is the default, pacing takes a third of the time."""
+    if is_loopback(host) and hasattr(socket, "TCP_CONGESTION"):
+        with suppress(OSError):  # some sandboxes have no such choice
+            line.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")

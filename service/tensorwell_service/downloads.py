@@ -23,7 +23,7 @@ from tensorwell_service.context import in_thread, service_of
 T = TypeVar("T")
 
 # Up to this, a body is copied and sent in one piece.
-_SMALL_BYTES = 64 * KiB
+SMALL_BYTES = 64 * KiB
 _PIECE_BYTES = MiB
 _WRITER_PATIENCE_SECONDS = 5.0
 _WATCH_SECONDS = 0.25
@@ -37,7 +37,7 @@ class Download(Response):
         self,
         request: Request,
         length: int,
-        chunks: Iterator[Chunk],
+        chunks: Iterator[Chunk] | memoryview,
         headers: Mapping[str, str],
         snapshot: Snapshot | None = None,
         seek: Callable[[int], Iterator[Chunk]] | None = None,
@@ -46,6 +46,8 @@ class Download(Response):
         self._request = request
         self._snapshot = snapshot
         self._lies_ready = snapshot is not None and snapshot.lies_ready
+        if isinstance(chunks, memoryview):
+            self._lies_ready, chunks = True, iter([chunks])
         all_headers = {"accept-ranges": "bytes", "cache-control": "no-store", **headers}
         status, tag = 200, headers["etag"]
         if not _matches(request.headers.get("if-match", tag), tag):
@@ -64,7 +66,7 @@ class Download(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            if self._length > _SMALL_BYTES:
+            if self._length > SMALL_BYTES:
                 await self._stream(connection_of(scope), send)
                 return
             if self._length:
@@ -115,7 +117,7 @@ class Download(Response):
             return memoryview(next(self._chunks))
         joined = bytearray()  # a group of small members should not cost a thread's turn for each
         for chunk in self._chunks:
-            if not joined and len(chunk) >= _SMALL_BYTES:
+            if not joined and len(chunk) >= SMALL_BYTES:
                 np.frombuffer(chunk, np.uint8)[:: mmap.PAGESIZE].max()  # wait here for a disk
                 return memoryview(chunk)
             joined += chunk

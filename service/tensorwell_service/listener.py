@@ -8,6 +8,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from tensorwell.protocol import skip_pacing_on_loopback
 from tensorwell_core.errors import Unavailable
 from tensorwell_service.settings import Settings
 
@@ -37,6 +38,7 @@ def _listen_on_port(host: str, port: int) -> socket.socket:
     listener = socket.create_server(
         (host, port), family=family, backlog=BACKLOG, dualstack_ipv6=host == "::"
     )
+    skip_pacing_on_loopback(listener, host)
     # Connections inherit these, so a claim ends within a minute of its client's host vanishing.
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in (

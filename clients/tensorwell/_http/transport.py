@@ -10,11 +10,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import httptools
 import httpx
 
+from tensorwell.protocol import skip_pacing_on_loopback
 from tensorwell_core.limits import MAX_HEAD_BYTES, KiB, MiB
 from tensorwell_core.stream import Chunk
 
@@ -82,21 +83,20 @@ class Transport:
             self.close()
 
     def _connect(self, seconds: float) -> socket.socket:
-        line = None
         try:
             if isinstance(self._address, str):
-                line = socket.socket(socket.AF_UNIX)
-                line.settimeout(seconds)
-                line.connect(self._address)
-                return line
-            line = socket.create_connection(self._address, seconds)
-            line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                return _dial(socket.AF_UNIX, self._address, seconds)
+            *others, last = socket.getaddrinfo(*self._address, type=socket.SOCK_STREAM)
+            for family, *_, address in others:
+                with suppress(OSError):
+                    line = _dial(family, address, seconds)
+                    break
+            else:
+                line = _dial(last[0], last[-1], seconds)
             if self._tls:
                 return self._tls.wrap_socket(line, server_hostname=self._address[0])
             return line
         except OSError as error:
-            if line:
-                line.close()
             kind = httpx.ConnectTimeout if isinstance(error, TimeoutError) else httpx.ConnectError
             raise kind(str(error)) from error
 
@@ -226,6 +226,20 @@ class _Message:
 
     def on_message_complete(self) -> None:
         self.is_complete = bool(self.status)
+
+
+def _dial(family: int, address: Any, seconds: float) -> socket.socket:
+    line = socket.socket(family)
+    try:
+        if not isinstance(address, str):
+            line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            skip_pacing_on_loopback(line, address[0])
+        line.settimeout(seconds)
+        line.connect(address)
+    except BaseException:
+        line.close()
+        raise
+    return line
 
 
 def _serialized(request: Request) -> Iterator[Chunk]:

@@ -66,6 +66,8 @@ class Read(Operation[Array], op="read"):
     index: f.Index | None = None
 
     def run(self, engine: "Engine") -> Array:
+        if small := engine.read_small(self.tensor, self.index):
+            return small[1]
         with engine.snapshot(self.tensor, self.index) as snapshot:
             check_batch_read(snapshot.layout.nbytes)
             return snapshot.copy_to(arrays.private(snapshot.layout))

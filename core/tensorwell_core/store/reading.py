@@ -14,7 +14,6 @@ from tensorwell_core.layout import Layout, contiguous
 from tensorwell_core.memory import descriptors, pages
 from tensorwell_core.memory.locks import StorageLock
 from tensorwell_core.memory.pin import damaged
-from tensorwell_core.memory.region import HUGE_PAGE
 from tensorwell_core.rules import indexing
 from tensorwell_core.rules.indexing import Index
 from tensorwell_core.rules.memory_formats import is_contiguous
@@ -22,8 +21,6 @@ from tensorwell_core.store.pins import pin_of
 from tensorwell_core.store.schema import SELECT_UNNAMED, to_handle
 from tensorwell_core.store.site import Site
 from tensorwell_core.stream import Chunk, Stream
-
-_UNMAPPED_BYTES = HUGE_PAGE
 
 
 class Snapshot:
@@ -126,7 +123,7 @@ class Snapshot:
             self._lock = None
 
 
-def read_unmapped(site: Site, name: str) -> Array | None:
+def read_unmapped(site: Site, name: str, below: int) -> tuple[Handle, Array] | None:
     """A copy of a small tensor, which takes less time to read than to map.
 
     It gives None for whatever is not plain, and a `Snapshot` then waits or explains. The file needs
@@ -139,7 +136,7 @@ def read_unmapped(site: Site, name: str) -> Array | None:
         return None
     layout, storage = handle.layout, handle.storage
     is_plain = storage.device is SHM and storage.allocated and layout.dtype.kind != "opaque"
-    if not (is_plain and 0 < layout.nbytes < _UNMAPPED_BYTES and is_contiguous(layout)):
+    if not (is_plain and 0 < layout.nbytes < below and is_contiguous(layout)):
         return None
     array = arrays.private(layout)
     start = storage.start + layout.offset * layout.dtype.itemsize
@@ -151,7 +148,7 @@ def read_unmapped(site: Site, name: str) -> Array | None:
         if lock.try_shut_out_writers():
             length = os.preadv(file.fileno(), [arrays.as_bytes(array).data], start)
             if length == layout.nbytes and board.unchanged_since(sequence):
-                return array
+                return handle, array
     return None
 
 

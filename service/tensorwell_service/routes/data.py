@@ -20,7 +20,7 @@ from tensorwell_core.errors import InvalidArgument, Timeout, quote
 from tensorwell_core.formats import npy, safetensors
 from tensorwell_core.handle import Handle
 from tensorwell_core.kernels import copying
-from tensorwell_core.layout import contiguous
+from tensorwell_core.layout import Layout, contiguous
 from tensorwell_core.limits import MAX_JSON_ELEMENTS, MiB
 from tensorwell_core.operations import Operation, copies, in_place, queries
 from tensorwell_core.operations.fields import integers
@@ -30,7 +30,7 @@ from tensorwell_core.stream import Chunk, Stream
 from tensorwell_core.wire import Decoder
 from tensorwell_service import schemas
 from tensorwell_service.context import apply_once, engine_of, in_thread
-from tensorwell_service.downloads import Download, etag
+from tensorwell_service.downloads import SMALL_BYTES, Download, etag
 from tensorwell_service.routes.operations import metadata
 from tensorwell_service.routes.paths import Name, StrictRoute, if_version
 from tensorwell_service.uploads import Body
@@ -157,21 +157,20 @@ def _shape(text: str) -> tuple[int, ...]:
 
 async def _download(request: Request, read: queries.Read, format: Format) -> Response:
     engine = engine_of(request)
+    if format == "raw" and (small := engine.read_small(read.tensor, read.index, SMALL_BYTES)):
+        handle, array = small
+        headers = _headers(handle, handle.layout, format)
+        return Download(request, array.nbytes, arrays.as_bytes(array).data, headers)
     try:
         snapshot = engine.snapshot(read.tensor, read.index, wait=0)
     except Timeout:  # a writer is at work, and the event loop must not wait for it
         snapshot = await in_thread(request, engine.snapshot, read.tensor, read.index)
     try:
         layout = snapshot.layout
-        headers = {
-            "content-type": "application/json" if format == "json" else "application/octet-stream",
-            "etag": etag(snapshot.handle.version),
-            protocol.SHAPE: ",".join(map(str, layout.shape)),
-            protocol.DTYPE: layout.dtype.name,
-        }
+        headers = _headers(snapshot.handle, layout, format)
         if format == "json":
             text = await in_thread(request, _as_json, snapshot)
-            return Download(request, len(text), iter([text]), headers)
+            return Download(request, len(text), memoryview(text), headers)
         head = _file_header(snapshot, format)
         chunks = itertools.chain([head] if head else [], snapshot.stream().chunks())
         seek = partial(_chunks_from, head, snapshot) if _is_view(snapshot, read) else None
@@ -179,6 +178,15 @@ async def _download(request: Request, read: queries.Read, format: Format) -> Res
     except BaseException:
         snapshot.close()
         raise
+
+
+def _headers(handle: Handle, layout: Layout, format: Format) -> dict[str, str]:
+    return {
+        "content-type": "application/json" if format == "json" else "application/octet-stream",
+        "etag": etag(handle.version),
+        protocol.SHAPE: ",".join(map(str, layout.shape)),
+        protocol.DTYPE: layout.dtype.name,
+    }
 
 
 def _file_header(snapshot: Snapshot, format: Format) -> bytes:
