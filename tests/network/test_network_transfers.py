@@ -84,11 +84,11 @@ def test_a_stalled_upload_holds_up_no_writer(server, local):
 def test_many_stalled_uploads_hold_up_no_other(server, local):
     with ExitStack() as stack, server.connect(shared_memory=False, timeout=20) as remote:
         for number in range(100):
-            request = f"PUT /v1/data/{number}?shape={MiB}&dtype=uint8"
+            request = f"PUT /v1/data/{number}?shape={2 * MiB}&dtype=uint8"
             stack.enter_context(dial(server)).sendall(
-                head(server, request, f"Content-Length: {MiB}")
+                head(server, request, f"Content-Length: {2 * MiB}")
             )
-        eventually(lambda: local.usage().used >= 100 * MiB)
+        eventually(lambda: local.usage().used >= 200 * MiB)
         remote.put("x", np.ones(MiB))
     assert list(local) == ["x"]
 
