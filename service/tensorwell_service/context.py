@@ -12,6 +12,7 @@ from tensorwell import protocol
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.operations import Operation
 from tensorwell_core.store.engine import Engine
+from tensorwell_service.cluster import PEER_PATH
 from tensorwell_service.settings import Settings
 
 if TYPE_CHECKING:
@@ -36,13 +37,16 @@ class Service:
         if settings.etcd:
             self._join_cluster()
         self.calls = ThreadPoolExecutor(_THREADS, "tensorwell-call")
+        # Or two nodes whose threads all wait for each other could not answer each other.
+        self.peer_calls = ThreadPoolExecutor(_THREADS, "tensorwell-peer")
 
     def engine_for(self, *, read_only: bool, deterministic: bool | None = None) -> Engine:
         deterministic = self.engine.is_deterministic(deterministic)
         return self._new_engine(deterministic=deterministic, read_only=read_only)
 
     def close(self) -> None:
-        self.calls.shutdown(wait=False, cancel_futures=True)
+        for threads in (self.calls, self.peer_calls):
+            threads.shutdown(wait=False, cancel_futures=True)
         if self.cluster:
             self.cluster.close()
         self.engine.close()
@@ -65,10 +69,15 @@ def engine_of(request: Request, deterministic: bool | None = None) -> Engine:
     return service_of(request).engine_for(read_only=read_only, deterministic=deterministic)
 
 
+def threads_for(request: Request) -> ThreadPoolExecutor:
+    service = service_of(request)
+    return service.peer_calls if request.scope["path"].startswith(PEER_PATH) else service.calls
+
+
 async def in_thread(request: Request, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """For anything that may take long or wait for a lock."""
     work = partial(call, *args, **kwargs)
-    return await asyncio.get_running_loop().run_in_executor(service_of(request).calls, work)
+    return await asyncio.get_running_loop().run_in_executor(threads_for(request), work)
 
 
 def apply_once(request: Request, operation: Operation[T]) -> T:

@@ -16,7 +16,7 @@ from tensorwell_core.layout import Layout
 from tensorwell_core.limits import MAX_JSON_BYTES, KiB, MiB
 from tensorwell_core.stream import Chunk, Stream
 from tensorwell_service.connection import connection_of
-from tensorwell_service.context import service_of
+from tensorwell_service.context import service_of, threads_for
 from tensorwell_service.intake import Intake, cut_off, stalled
 
 T = TypeVar("T")
@@ -67,13 +67,12 @@ class Body:
 
         One that never blocks may run on the event loop, for a body below `inline_below` bytes.
         """
-        service = service_of(self._request)
         if self.length is not None and self.length <= _SMALL_BYTES:
             while await self._receive():
                 pass
             if self.length < inline_below:
                 return consume()
-            return await self._loop.run_in_executor(service.calls, consume)
+            return await self._loop.run_in_executor(threads_for(self._request), consume)
         work, pump = _on_own_thread(consume), asyncio.create_task(self._pump())
         try:
             return await asyncio.wrap_future(work)

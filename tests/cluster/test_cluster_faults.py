@@ -63,9 +63,10 @@ def test_cached_copies_give_way_and_replicas_do_not(etcd):
         eventually(lambda: reader.mapped.usage().held == 20 * MiB)
         local = eventually(lambda: try_to(reader.mapped.zeros, 8 * MiB, dtype="uint8") is not None)
         assert (local, reader.cached()) == (True, 2)
+        in_use = reader.mapped["cluster/3"]
         with pytest.raises(tw.OutOfMemory):
             reader.mapped.zeros(17 * MiB, dtype="uint8")
-        assert reader.replicas() == 1
+        assert (reader.replicas(), reader.cached(), in_use[0].item()) == (1, 1, 3)
         assert np.array_equal(writer.remote.read("cluster/own"), block(9))
 
 
@@ -120,11 +121,12 @@ def test_a_damaged_copy_is_never_passed_on(etcd):
         with file.open("r+b") as storage:
             storage.write(b"\2")
         sound.kill()
-        with pytest.raises(tw.Unavailable, match="digest"):
+        with pytest.raises(tw.Unavailable, match="digest|no node"):
             reader.remote.read("cluster/x")
         sound.start()
         cluster.wait_for_members(3)
         assert np.array_equal(reader.remote.read("cluster/x"), block(1))
+        assert np.array_equal(damaged.remote.read("cluster/x"), block(1))
 
 
 def test_a_node_keeps_its_replicas_from_the_wrong_cluster(etcd):

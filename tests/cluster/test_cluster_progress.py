@@ -24,7 +24,7 @@ def etcd():
 
 @pytest.fixture(scope="module")
 def nodes(etcd):
-    with Cluster(etcd, "--replicas", 1) as cluster:
+    with Cluster(etcd, "--replicas", 1, "--cluster-token", "between-nodes") as cluster:
         yield cluster.grow_to(2)
 
 
@@ -70,7 +70,8 @@ def test_a_repair_that_fails_rests_and_lets_the_others_go_on(etcd):
         with file.open("r+b") as storage:
             storage.write(b"\2")
         holder.remote.put("cluster/sound", [1])
-        newcomer = cluster.add()
+        holder.remote.zeros(1 << 20, name="cluster/too large")
+        newcomer = cluster.add("--capacity", "1MiB")
 
         def refusals():
             with newcomer.http() as http:
@@ -78,7 +79,7 @@ def test_a_repair_that_fails_rests_and_lets_the_others_go_on(etcd):
             failed = (line for line in lines if line.startswith("tensorwell_errors_total{"))
             return sum(float(line.split()[-1]) for line in failed)
 
-        eventually(lambda: newcomer.replicas() == 1 and refusals(), 30)
+        eventually(lambda: (holder.replicas(), newcomer.replicas()) == (2, 1) and refusals(), 30)
         started, before = time.monotonic(), refusals()
         eventually(lambda: refusals() >= before + 3, 30)
         assert time.monotonic() - started > 2
@@ -113,3 +114,23 @@ def test_a_full_etcd_is_not_taken_for_a_lost_one():
             client.transact([client.put("large", "x" * 200_000)])
         assert client.read(client.get("large")) == [[]]
         client.close()
+
+
+def test_nodes_answer_each_other_while_all_their_threads_are_busy(etcd):
+    with Cluster(etcd, "--node-seconds", 20) as cluster, ThreadPoolExecutor(160) as pool:
+        nodes = cluster.grow_to(2)
+        list(pool.map(lambda n: nodes[n % 2].remote.put(f"cluster/{n}", [n]), range(160)))
+        assert [node.replicas() for node in nodes] == [160, 160]
+
+
+def test_the_clusters_token_reads_no_local_tensor(nodes):
+    node = nodes[0]
+    node.remote.put("private", [5])
+    node.remote.put("cluster/held", [1])
+    with node.http() as http:
+        blob = http.get("/v1/tensors/cluster/held").json()["storage"]["id"]
+    [own] = [member["id"] for member in node.members() if member["is_self"]]
+    with node.http(headers={"authorization": "Bearer between-nodes"}) as http:
+        path = f"/v1/peer/{own}/blobs/{blob}"
+        assert http.get(path).content == (1).to_bytes(8, "little")
+        assert http.post(f"{path}/read", json={"tensor": "private"}).status_code == 403

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
+import tempfile
 from contextlib import suppress
 
 from harness import eventually
@@ -21,7 +22,10 @@ FLAGS = [
 
 
 class Browser:
-    def __init__(self, profile):
+    def __init__(self):
+        # Chromium puts a Unix socket there, and pytest's own folders have too long a path for one.
+        self._profile = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        profile = self._profile.name
         self.events = []
         self._unread = b""
         self._last_id = 0
@@ -31,7 +35,7 @@ class Browser:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=os.environ | {"HOME": str(profile), "TMPDIR": str(profile)},
+            env=os.environ | {"HOME": profile, "TMPDIR": profile},
             bufsize=0,
             process_group=0,
         )
@@ -58,7 +62,7 @@ class Browser:
         return self
 
     def __exit__(self, *error):
-        with self._process, suppress(ProcessLookupError):
+        with self._profile, self._process, suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
 
 

@@ -44,9 +44,9 @@ def test_metrics_and_names_with_etcd_and_without(cluster):
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
-def test_the_dashboard_shows_the_members_and_another_nodes_tensor(cluster, tmp_path):
+def test_the_dashboard_shows_the_members_and_another_nodes_tensor(cluster):
     first, second = cluster.nodes
-    with Browser(tmp_path) as browser:
+    with Browser() as browser:
         tab = Tab(browser)
         tab.go(f"{first.url}/#name=cluster/shared")
         tab.type("#token", first.token, enter=True)

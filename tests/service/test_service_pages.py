@@ -15,8 +15,8 @@ NAMES = "#names button"
 
 
 @pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    with Browser(tmp_path_factory.mktemp("chromium")) as browser:
+def browser():
+    with Browser() as browser:
         yield browser
 
 

@@ -41,6 +41,8 @@ _JOINED_BODY_BYTES = 64 * KiB
 # A group up to this size is downloaded whole, rather than in a round trip per member.
 _PREFETCHED_GROUP_BYTES = 16 * MiB
 _POLL_SECONDS = 30.0
+# Enough to reach another worker if one dies, yet a wrong address fails at once.
+_GREETING_SECONDS = 0.1
 _POLL_GRACE_SECONDS = 10.0
 
 
@@ -247,7 +249,7 @@ class HttpBackend:
 def _greet(connection: Connection, path: str, field: str) -> Document:
     """A first request is not retried, so that a wrong address is reported at once."""
     try:
-        answer = connection.json("GET", path, seconds=0)
+        answer = connection.json("GET", path, seconds=_GREETING_SECONDS)
     except Unavailable as error:
         hung_up = isinstance(error.__cause__, httpx.ReadError | httpx.RemoteProtocolError)
         if hung_up and connection.url.startswith("http:"):

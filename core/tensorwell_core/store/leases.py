@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Mapping
 
 from tensorwell_core.store.catalog import Catalog
+from tensorwell_core.store.pins import Pins
 from tensorwell_core.store.reclaimer import Reclaimer
 
 CACHE = "\tcache"
@@ -13,8 +14,9 @@ CACHE = "\tcache"
 class Leases:
     """Each hold has a ticket of its own, so a late release cannot undo a newer hold."""
 
-    def __init__(self, catalog: Catalog, reclaimer: Reclaimer) -> None:
+    def __init__(self, catalog: Catalog, pins: Pins, reclaimer: Reclaimer) -> None:
         self._catalog = catalog
+        self._pins = pins
         self._reclaimer = reclaimer
 
     def update(
@@ -34,13 +36,15 @@ class Leases:
         return dict(self._catalog.rows(sql + " AND ticket = ?", (lease, ticket)))
 
     def shed_cache(self) -> bool:
-        """Release the oldest storage of the cache. False if it is empty."""
-        sql = "SELECT ticket FROM holds WHERE lease = ? ORDER BY storage LIMIT 1"
-        oldest = self._catalog.rows(sql, (CACHE,))
-        for (ticket,) in oldest:
-            self._catalog.write(self._release, CACHE, ticket)
-            self._catalog.write(self._reclaimer.drain_pool)
-        return bool(oldest)
+        """Free the oldest storage that only the cache has. False if there is none."""
+        sql = """SELECT ticket, id FROM holds JOIN storages ON id = storage
+                 WHERE lease = ? AND names + storages.holds = 1 ORDER BY id"""
+        for ticket, storage_id in self._catalog.rows(sql, (CACHE,)):
+            if not self._pins.is_pinned(storage_id):
+                self._catalog.write(self._release, CACHE, ticket)
+                self._catalog.write(self._reclaimer.drain_pool)
+                return True
+        return False
 
     def reap(self) -> None:
         sql = "SELECT id FROM leases WHERE expires <= ?"

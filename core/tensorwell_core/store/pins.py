@@ -112,10 +112,15 @@ class Pins:
     def _is_kept(self, storage: Storage) -> bool:
         """Whether a sweep would spare it. The answer must not depend on when the last one ran."""
         sql = "SELECT 1 FROM storages WHERE id = ? AND (names OR holds)"
-        if storage.id in self.live or self._catalog.rows(sql, (storage.id,)):
+        is_named = bool(self._catalog.rows(sql, (storage.id,)))
+        return is_named or self.is_pinned(storage.id, storage.file)
+
+    def is_pinned(self, storage_id: int, disk_file: str | None = None) -> bool:
+        """By any process."""
+        if storage_id in self.live:
             return True
         try:
-            file = descriptors.open_file(self.path(storage.id, storage.file))
+            file = descriptors.open_file(self.path(storage_id, disk_file))
         except FileNotFoundError:
             return False
         with file:

@@ -59,7 +59,7 @@ class Site:
             catalog, self.pins, self.reclaimer, self.receipts, self.janitor.remind
         )
         self.disk = Disk(catalog, self.names, store_id)
-        self.leases = Leases(catalog, self.reclaimer)
+        self.leases = Leases(catalog, self.pins, self.reclaimer)
         self.allocator = Allocator(
             catalog,
             self.pins,

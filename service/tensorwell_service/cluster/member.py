@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
@@ -11,7 +12,7 @@ from tensorwell_core.errors import TensorwellError
 from tensorwell_core.memory import pages
 from tensorwell_core.store.site import Site
 from tensorwell_service.cluster import keys
-from tensorwell_service.cluster.copies import Blob, Copies
+from tensorwell_service.cluster.copies import Blob, Copies, Corrupt, Verifier
 from tensorwell_service.cluster.directory import Directory
 from tensorwell_service.cluster.etcd import MAX_CLAUSES, Etcd
 from tensorwell_service.cluster.keys import Node
@@ -78,6 +79,17 @@ class Member:
         else:
             self.check_room(blob.size)
         return whole is not None
+
+    def audit(self, blob_id: int) -> None:
+        """Drop a copy that no longer matches its digest, so that a sound one replaces it."""
+        blob, _ = self.directory.locate(blob_id)
+        if blob and (whole := self.copies.open(blob_id)):
+            try:
+                with self.copies.engine.reading(whole) as stream:
+                    deque(Verifier(blob)(stream.chunks()), maxlen=0)
+            except Corrupt:
+                _log.error("a cluster copy no longer matches its digest, and is dropped")
+                self.copies.drop([blob_id])
 
     def check_room(self, size: int) -> None:
         board = self.site.catalog.board

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import httpx
 
@@ -13,7 +13,7 @@ from tensorwell_core.errors import TensorwellError, Timeout, Unauthorized, Unava
 from tensorwell_core.limits import MiB
 from tensorwell_core.stream import Chunk
 from tensorwell_service.cluster import PEER_PATH
-from tensorwell_service.cluster.copies import Blob
+from tensorwell_service.cluster.copies import Blob, Corrupt
 from tensorwell_service.cluster.keys import Node
 from tensorwell_service.cluster.session import Session
 
@@ -40,6 +40,10 @@ class Peers:
         with self._talking_to(node) as connection:
             path = f"{_path(node, blob.id)}/offer?size={blob.size}"
             return bool(connection.json("POST", path, seconds=_RETRY_SECONDS)["held"])
+
+    def ask_for_audit(self, node: Node, blob_id: int) -> None:
+        with suppress(TensorwellError), self._talking_to(node) as connection:
+            connection.json("POST", f"{_path(node, blob_id)}/audit", seconds=_RETRY_SECONDS)
 
     def push(self, node: Node, blob: Blob, chunks: Iterable[Chunk]) -> str:
         """Returns the digest of what the node has stored."""
@@ -89,6 +93,8 @@ class Peers:
         connection.token = self._session.membership().token
         try:
             yield connection
+        except Corrupt:
+            raise
         except (Unavailable, Unauthorized, Timeout, httpx.TransportError) as error:
             self._failed[node.id] = time.monotonic() + _AVOIDED_SECONDS
             cause = error if isinstance(error, TensorwellError) else "the transfer broke off"

@@ -81,7 +81,11 @@ class Placement:
             if node.is_self:
                 member.copies.receive(blob, verifier.pouring(chunks), "replica")
             elif blob.digest:
-                member.peers.push(node, blob, chunks)
+                try:
+                    member.peers.push(node, blob, chunks)
+                except Unavailable:
+                    member.audit(blob.id)  # it may be our bytes that were refused
+                    raise
             elif member.peers.push(node, blob, verifier(chunks)) != verifier.blob.digest:
                 raise Corrupt(f"the node at {node.url} did not get the bytes that were sent")
         self.blob = verifier.blob

@@ -19,7 +19,7 @@ from tensorwell_core.rules.indexing import Index
 from tensorwell_core.store.reading import Snapshot
 from tensorwell_core.stream import Chunk, Stream
 from tensorwell_core.wire import Encoder
-from tensorwell_service.cluster.copies import Blob, Verifier
+from tensorwell_service.cluster.copies import Blob, Corrupt, Verifier
 from tensorwell_service.cluster.keys import Node
 
 if TYPE_CHECKING:
@@ -47,9 +47,13 @@ def pull(member: "Member", blob_id: int) -> Handle:
 
     def fetch(node: Node, blob: Blob) -> Handle:
         member.check_room(blob.size)
-        with member.peers.fetch(node, blob_id) as response:
-            contents = Verifier(blob).receiving(response.read_into)
-            return member.copies.receive(blob, contents, "cache")
+        try:
+            with member.peers.fetch(node, blob_id) as response:
+                contents = Verifier(blob).receiving(response.read_into)
+                return member.copies.receive(blob, contents, "cache")
+        except Corrupt:
+            member.peers.ask_for_audit(node, blob_id)
+            raise
 
     with member.site.key_lock() as lock:
         locks.poll(lambda: lock.try_acquire(f"pull {blob_id}"), _LONGEST_PULL_SECONDS, "a pull")

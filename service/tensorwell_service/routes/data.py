@@ -75,20 +75,23 @@ class PatchQuery(RawQuery):
 )
 async def read(request: Request) -> Response:
     """Raw bytes, for an index too long for a URL or a tensor that has no name."""
+    return await download(request, await parse_read(request), "raw")
+
+
+async def parse_read(request: Request) -> queries.Read:
     body = Body(request)
 
     def parse() -> Any:
         return Decoder(engine_of(request).attach).operation(queries.Read, body.json())
 
-    return await _download(
-        request, await body.feed(parse, inline_below=_SHORT_REQUEST_BYTES), "raw"
-    )
+    parsed: queries.Read = await body.feed(parse, inline_below=_SHORT_REQUEST_BYTES)
+    return parsed
 
 
 @router.get("/v1/data/{name:name}", response_class=Response, responses=schemas.DOWNLOAD)
 async def get_data(request: Request, name: Name, query: Annotated[ReadQuery, Query()]) -> Response:
     """Row-major little-endian bytes, or a file. The index may also hold lists of positions."""
-    return await _download(request, queries.Read.of(tensor=name, index=query.index), query.format)
+    return await download(request, queries.Read.of(tensor=name, index=query.index), query.format)
 
 
 @router.put("/v1/data/{name:name}", response_model=schemas.Metadata, openapi_extra=_UPLOAD)
@@ -155,7 +158,7 @@ def _shape(text: str) -> tuple[int, ...]:
     return integers([int(size) for size in sizes])
 
 
-async def _download(request: Request, read: queries.Read, format: Format) -> Response:
+async def download(request: Request, read: queries.Read, format: Format) -> Response:
     engine = engine_of(request)
     if format == "raw" and (small := engine.read_small(read.tensor, read.index, SMALL_BYTES)):
         handle, array = small

@@ -70,7 +70,15 @@ async def send(request: Request, blob: int, start: Count = 0) -> Response:
 @router.post(_BLOB + "/read", include_in_schema=False)
 async def read(request: Request, blob: int) -> Response:
     await _open(request, await _admit(request), blob)  # or two full nodes could ask each other
-    return await data.read(request)
+    asked = await data.parse_read(request)
+    if not (isinstance(asked.tensor, Handle) and asked.tensor.storage.id == blob):
+        raise Unauthorized("the cluster's token reads only the cluster's tensors")
+    return await data.download(request, asked, "raw")
+
+
+@router.post(_BLOB + "/audit", status_code=204, include_in_schema=False)
+async def audit(request: Request, blob: int) -> None:
+    await in_thread(request, (await _admit(request)).audit, blob)
 
 
 def _member(request: Request) -> "Member":
