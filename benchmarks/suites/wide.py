@@ -16,7 +16,7 @@ _INTERFACES = (
     *((replace(path, label=f"async {path.label}"), True) for path in (SHARED_MEMORY, HTTP)),
 )
 """Each system, and whether its calls are awaited."""
-_PACE = Pace(rounds=5, seconds=0.01, calls=25)
+_PACE = Pace(rounds=3, seconds=0.006, calls=25)
 
 
 def cases(quick: bool) -> Iterator[Case]:
