@@ -190,6 +190,7 @@ def test_real_interrupts_at_random_moments(store, directory):
 
     def work():
         rng, x, kept = random.Random(0), store["x"], []
+        sys.unraisablehook = sys.__unraisablehook__  # pytest's keeps a dropped one's frames
         signal.signal(signal.SIGALRM, interrupt)
         warnings.simplefilter("ignore", ResourceWarning)
         for _ in range(400):
