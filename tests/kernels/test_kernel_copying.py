@@ -263,3 +263,12 @@ def test_scratch_memory_is_bounded(monkeypatch):
     finally:
         tracemalloc.stop()
     assert peak < 12 * MiB
+
+
+@pytest.mark.parametrize("streamed", [0, 7 << 20, 3 << 20, 1 << 30])
+def test_a_long_copy_is_whole_however_it_is_shared(streamed, monkeypatch):
+    monkeypatch.setattr(copying, "_streamed_bytes", lambda: streamed)
+    source = np.arange((9 << 20) // 4 + 1, dtype=np.int32)
+    target = np.zeros_like(source)
+    copying.copy(target, source)
+    assert np.array_equal(target, source)

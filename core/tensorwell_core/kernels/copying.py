@@ -1,7 +1,9 @@
 """Copies, fills and byte streams, on several threads when they are large."""
 
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,8 +23,7 @@ Writer: TypeAlias = Callable[[Array], None]
 _SMALL = 1 << 15  # elements that are not worth a plan
 _TILE_BYTES = MiB  # of a strided or converting task
 _THREADED_BYTES = 8 * MiB  # of plain copying; below this, waking a helper costs more than it saves
-# Only a very long memcpy bypasses the cache, which makes it half as fast again.
-_STREAMED_BYTES = 128 * MiB
+_SC_LEVEL3_CACHE_SIZE = 194
 _CHUNK_BYTES = 4 * MiB
 _SHORT_ROW = 4
 _CACHE_LINE = 64
@@ -174,11 +175,28 @@ def _shares(length: int, nbytes: int) -> tuple[int, int]:
     if nbytes < _THREADED_BYTES:
         return max(length, 1), 1
     # Enough shares to make up for a late helper, but long ones, on which memset is faster.
-    count = min(nbytes // (4 * MiB), 4 * (threads := parallel.thread_count()))
-    if nbytes > threads * _STREAMED_BYTES:
-        count = max(threads, nbytes // GiB)
+    count = max(min(nbytes // (4 * MiB), 4 * parallel.thread_count()), nbytes // (32 * MiB))
     step = pieces(length, count)
     return step, pieces(length, step)
+
+
+def _memcpy_shares(nbytes: int) -> tuple[int, int]:
+    """A copy that bypasses the cache is twice as fast, and so worth an uneven share."""
+    if nbytes >= _THREADED_BYTES and 0 < (streamed := _streamed_bytes()) <= nbytes:
+        even = min(pieces(nbytes, parallel.thread_count()), GiB)
+        if streamed <= 2 * even:
+            step = max(streamed, even)
+            return step, pieces(nbytes, step)
+    return _shares(nbytes, nbytes)
+
+
+@cache
+def _streamed_bytes() -> int:
+    """glibc's memcpy bypasses the cache past three quarters of its last level, at the latest."""
+    if "CS_GNU_LIBC_VERSION" not in getattr(os, "confstr_names", ()):
+        return 0
+    level_3 = os.sysconf(_SC_LEVEL3_CACHE_SIZE)
+    return level_3 * 3 // 4 + MiB if level_3 > 0 else 0
 
 
 def _plan(target: Array, source: Array) -> tuple[Callable[[int], None], int]:
@@ -189,7 +207,7 @@ def _plan(target: Array, source: Array) -> tuple[Callable[[int], None], int]:
         target = target.transpose(order).squeeze()
     if _is_memcpy(target, source):
         into, out_of = _bytes_of(target), _bytes_of(source)
-        step, count = _shares(into.size, into.size)
+        step, count = _memcpy_shares(into.size)
 
         def copy_share(index: int) -> None:
             share = slice(index * step, (index + 1) * step)
