@@ -24,6 +24,9 @@ def describe() -> dict[str, str]:
         "Processor": f"{processor}, {len(os.sched_getaffinity(0))} cores",
         "Memory": format_size(proc_bytes("meminfo", "MemTotal")),
         "Kernel": f"Linux {platform.release()}, shmem_enabled {huge_pages or 'absent'}",
+        "TCP congestion control": Path("/proc/sys/net/ipv4/tcp_congestion_control")
+        .read_text()
+        .strip(),
         "Software": ", ".join([f"Python {platform.python_version()}", *map(_package, _OURS)]),
         "Peers": ", ".join([*map(_package, _PEERS), *map(_program, _SERVERS)]),
     }

@@ -1,5 +1,7 @@
 import os
+import signal
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -97,3 +99,18 @@ def test_a_loader_may_load_another_group(store):
 def test_a_loader_that_waits_for_itself_is_refused(store):
     with pytest.raises(tw.InvalidArgument, match="never end"):
         store.once("g", lambda: store.once("g", dict))
+
+
+def test_an_earlier_fork_keeps_no_claim_alive(store):
+    store.usage()  # leaves a connection for the child to inherit
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        child = os.fork()
+    if not child:
+        time.sleep(60)
+        os._exit(0)
+    try:
+        for key in ("a", "b"):
+            assert store.once("g", lambda: {"x": [1]}, key, timeout=20).key == key
+    finally:
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)

@@ -4,7 +4,6 @@ import itertools
 import json
 import math
 import os
-import socket
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -165,7 +164,6 @@ class HttpBackend:
         if response is None:
             yield False
             return
-        _claim_sockets.add(response.line)
         try:
             yield True
         finally:
@@ -289,15 +287,3 @@ def _owners_token(connection: Connection) -> str | None:
     ):
         return token
     return None
-
-
-_claim_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-
-
-def _drop_inherited_claims() -> None:
-    for inherited in _claim_sockets:
-        inherited.close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_drop_inherited_claims)

@@ -4,6 +4,7 @@ httpx's own transport copies a body several times, 64 KiB at a time, and takes l
 request than the service does. This one raises the same errors.
 """
 
+import os
 import socket
 import ssl
 import time
@@ -11,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import httptools
 import httpx
@@ -25,6 +27,8 @@ _IDLE_SECONDS = 60.0
 _MOST_IDLE = 32
 _PARSED_BYTES = 64 * KiB
 _CHUNK_BYTES = MiB
+
+_lines: WeakSet[socket.socket] = WeakSet()
 
 
 class Request(NamedTuple):
@@ -49,6 +53,7 @@ class Transport:
 
     def send(self, request: Request) -> "Response":
         line = self._reuse() or self._connect(min(request.timeout, CONNECT_SECONDS))
+        _lines.add(line)
         try:
             line.settimeout(request.timeout)
             # A service that refuses a body answers at once, and soon stops receiving.
@@ -292,3 +297,13 @@ def _drop(line: socket.socket) -> None:
 
 def _read_failure(error: OSError) -> httpx.TransportError:
     return (httpx.ReadTimeout if isinstance(error, TimeoutError) else httpx.ReadError)(str(error))
+
+
+def _close_inherited() -> None:
+    """A claim or an upload ends with its connection, which a child's copy would keep open."""
+    for line in _lines:
+        line.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited)
