@@ -36,6 +36,8 @@ def test_the_cluster_holds_more_than_any_node(etcd):
         first = nodes[0]
         for number in range(6):
             first.mapped.put(f"cluster/{number}", block(number))
+            free = {node.url: node.mapped.usage().free for node in nodes}
+            eventually(lambda free=free: {m["url"]: m["free"] for m in first.members()} == free)
         first.remote.put_group("cluster/g", {"a": block(6, 2 * MiB), "b": block(7, MiB)})
         assert replicas(nodes) == 14
         with pytest.raises(tw.OutOfMemory, match="nodes needed"):

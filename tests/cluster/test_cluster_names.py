@@ -201,8 +201,8 @@ def test_a_put_returns_with_two_replicas_and_a_pull_happens_once(nodes):
     assert (sum(node.replicas() for node in nodes), nodes[1].replicas()) == (2, 1)
     [without] = [node for node in nodes if not node.replicas()]
     with ThreadPoolExecutor(8) as pool:
-        arrays = list(pool.map(lambda _: without.mapped["cluster/x"].numpy(), range(8)))
-    assert len({array.ctypes.data for array in arrays}) == 1
+        tensors = list(pool.map(without.mapped.get, ["cluster/x"] * 8))
+    assert len({tensor._handle.storage.id for tensor in tensors}) == 1
     assert (without.cached(), without.mapped.usage().used) == (1, 16 * MiB)
 
 

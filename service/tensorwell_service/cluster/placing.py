@@ -67,10 +67,12 @@ class Placement:
         return len(self.holders) >= wanted
 
     def ranked(self, nodes: Iterable[Node]) -> list[Node]:
-        """Other nodes, at random but favouring free memory, so that writers do not crowd one."""
+        """Other nodes, the emptiest first; a little at random, so that writers do not crowd one."""
         failed_lately = self._member.peers.failed_lately
         others = (node for node in nodes if not node.is_self)
-        return sorted(others, key=lambda node: (failed_lately(node), -node.free * random.random()))
+        return sorted(
+            others, key=lambda node: (failed_lately(node), -node.free * random.uniform(0.8, 1))
+        )
 
     def _give(self, node: Node) -> None:
         member, blob = self._member, self.blob
