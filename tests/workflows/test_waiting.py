@@ -153,11 +153,17 @@ def test_expiry_makes_room_with_no_server_and_no_writer_left(directory):
         assert store.put("y", np.ones(6 * MiB, np.uint8)).nbytes == 6 * MiB
 
 
-def test_closing_a_mapped_store_ends_only_its_own_waits(directory):
-    with tw.open(directory) as other, ThreadPoolExecutor() as pool:
-        with tw.open(directory) as store:
-            ours, theirs = (pool.submit(each.wait, "x", timeout=30) for each in (store, other))
+@pytest.mark.parametrize("awaited", [False, True])
+def test_closing_a_store_ends_only_its_own_waits(open_store, awaited):
+    def wait(store):
+        if awaited:
+            return asyncio.run(tw.AsyncStore(store).wait("x", timeout=30))
+        return store.wait("x", timeout=30)
+
+    with open_store() as other, ThreadPoolExecutor() as pool:
+        with open_store() as store:
+            ours, theirs = pool.submit(wait, store), pool.submit(wait, other)
             time.sleep(0.1)
         with pytest.raises(tw.Unavailable, match="closed"):
-            ours.result()
+            ours.result(timeout=15)
         assert other.put("x", [1]).version == theirs.result()

@@ -2,12 +2,10 @@
 
 import itertools
 import json
-import math
 import os
-import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -15,14 +13,15 @@ import httpx
 import numpy as np
 
 from tensorwell import protocol
-from tensorwell._http.connection import Connection, Retries, checked, read_json
+from tensorwell._http.connection import Connection, checked
 from tensorwell._http.lease import Hold, Lease
 from tensorwell._http.transport import Request, Response
+from tensorwell._http.waiting import Waits
 from tensorwell_core import arrays, dtypes
-from tensorwell_core.backend import Access, Outcome, waited_in_vain
+from tensorwell_core.backend import Access, Outcome
 from tensorwell_core.documents import Document
 from tensorwell_core.dtypes import Array
-from tensorwell_core.errors import Conflict, InvalidArgument, Timeout, Unavailable
+from tensorwell_core.errors import Conflict, InvalidArgument, Unavailable
 from tensorwell_core.handle import GroupHandle, Handle
 from tensorwell_core.kernels import copying
 from tensorwell_core.layout import Layout, contiguous
@@ -39,10 +38,8 @@ T = TypeVar("T")
 _JOINED_BODY_BYTES = 64 * KiB
 # A group up to this size is downloaded whole, rather than in a round trip per member.
 _PREFETCHED_GROUP_BYTES = 16 * MiB
-_POLL_SECONDS = 30.0
 # Enough to reach another worker if one dies, yet a wrong address fails at once.
 _GREETING_SECONDS = 0.1
-_POLL_GRACE_SECONDS = 10.0
 
 
 class HttpBackend:
@@ -69,7 +66,8 @@ class HttpBackend:
         self.store_id: str = self.hello["id"]
         connection.store_id = self.store_id
         self._lease = Lease(connection, self.hello["lease_seconds"])
-        self.close = weakref.finalize(self, self._lease.close)
+        self._waits = Waits(connection)
+        self._end_lease = weakref.finalize(self, self._lease.close)
 
     def run(self, operation: Operation[T]) -> T:
         result: T = self.run_batch([operation]).only()
@@ -141,16 +139,12 @@ class HttpBackend:
         return arrays.read_only(self.read(handle, None, None)) if prefetched is None else prefetched
 
     def wait(self, name: str, newer_than: int, timeout: float | None) -> int:
-        for poll, retries in self._polls(name, newer_than, timeout):
-            with suppress(Timeout):
-                return int(self._connection.exchange(poll, read_json, retries)["version"])
-        raise waited_in_vain(name, newer_than, timeout)
+        self._check_open()
+        return self._waits.wait(name, newer_than, timeout)
 
     async def wait_async(self, name: str, newer_than: int, timeout: float | None) -> int:
-        for poll, retries in self._polls(name, newer_than, timeout):
-            with suppress(Timeout):
-                return int((await self._connection.json_async(poll, retries))["version"])
-        raise waited_in_vain(name, newer_than, timeout)
+        self._check_open()
+        return await self._waits.wait_async(name, newer_than, timeout)
 
     @contextmanager
     def claim(self, name: str) -> Iterator[bool]:
@@ -169,8 +163,12 @@ class HttpBackend:
         finally:
             response.close()
 
+    def close(self) -> None:
+        self._waits.dismiss()  # not at exit, where a daemon thread would print the error
+        self._end_lease()
+
     def _check_open(self) -> None:
-        if not self.close.alive:
+        if not self._end_lease.alive:
             raise Unavailable("this store is closed")
         self._lease.adopt_after_fork()
 
@@ -224,24 +222,6 @@ class HttpBackend:
         return arrays.view(
             hold.contents, source.layout, source.storage.start - hold.whole.storage.start
         )
-
-    def _polls(
-        self, name: str, newer_than: int, timeout: float | None
-    ) -> Iterator[tuple[Callable[[], Request], Retries]]:
-        connection = self._connection
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-
-        def poll() -> Request:
-            self._check_open()
-            seconds = min(max(deadline - time.monotonic(), 0), _POLL_SECONDS)
-            path = f"/v1/wait/{quote(name)}?newer_than={newer_than}&timeout={seconds:f}"
-            silence = seconds + min(connection.timeout, _POLL_GRACE_SECONDS)
-            return connection.request("GET", path, timeout=silence)
-
-        while True:
-            yield poll, connection.retries(outages=math.inf)
-            if time.monotonic() >= deadline:
-                return
 
 
 def _greet(connection: Connection, path: str, field: str) -> Document:

@@ -10,7 +10,7 @@ import ssl
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -39,6 +39,8 @@ class Request(NamedTuple):
     body: bytes | Iterable[Chunk]
     timeout: float
     """The longest silence."""
+    watch: Callable[[socket.socket], AbstractContextManager[object]] = nullcontext
+    """Open until the answer begins, for whoever may have to break off the wait."""
 
 
 class Transport:
@@ -56,9 +58,10 @@ class Transport:
         _lines.add(line)
         try:
             line.settimeout(request.timeout)
-            # A service that refuses a body answers at once, and soon stops receiving.
-            is_whole = all(_send(line, chunk) for chunk in _serialized(request))
-            return Response(line, self._keep if is_whole else _drop)
+            with request.watch(line):
+                # A service that refuses a body answers at once, and soon stops receiving.
+                is_whole = all(_send(line, chunk) for chunk in _serialized(request))
+                return Response(line, self._keep if is_whole else _drop)
         except BaseException:
             line.close()
             raise
