@@ -56,6 +56,22 @@ def test_a_retry_does_not_undo_what_others_did_meanwhile(remote, proxy, local):
     assert local["x"].tolist() == [2]
 
 
+@pytest.mark.parametrize(
+    "change",
+    [lambda store: store.put_group("g", {"theirs": [2]}), lambda store: store.delete_group("g")],
+    ids=["replaced", "deleted"],
+)
+def test_a_retried_put_group_gives_its_own_version(remote, proxy, local, change):
+    first = []
+    proxy.break_next(
+        BATCH, answered=0, then=lambda: (first.append(local.get_group("g")), change(local))
+    )
+    group = remote.put_group("g", {"ours": np.array([1])}, key="k")
+    assert (group.version, group.key, list(group)) == (first[0].version, "k", ["ours"])
+    assert group["ours"].tolist() == [1]
+    assert "g/ours" not in local
+
+
 def test_a_batch_is_applied_once(remote, proxy, local):
     local.zeros(1, 2, name="x")
     local.arange(2, name="other")

@@ -6,7 +6,7 @@ from tensorwell_core import arrays, documents, dtypes
 from tensorwell_core.blueprint import Blueprint
 from tensorwell_core.devices import DISK, SHM
 from tensorwell_core.dtypes import Array
-from tensorwell_core.errors import InvalidArgument
+from tensorwell_core.errors import InvalidArgument, Unavailable
 from tensorwell_core.formats import safetensors
 from tensorwell_core.handle import GroupHandle, Handle, Member
 from tensorwell_core.kernels import copying
@@ -105,7 +105,15 @@ class PutGroup(_GroupOperation, op="put_group"):
         )
 
     def replay(self, engine: "Engine", receipt: Handle) -> GroupHandle:
-        return engine.site.names.get_group(self.prefix)
+        """The version that the first attempt made, whatever has become of the name."""
+        whole = engine.attach_if_present(receipt)
+        if current := engine.site.names.group_of(whole):
+            return current
+        if any(isinstance(data, str) for data in self.members.values()):
+            raise Unavailable(
+                f"{self.prefix!r} was put, but the answer was lost, and that version is gone"
+            )
+        return GroupHandle(whole, self.arrange(engine).members, self.key)
 
 
 def _write_members(

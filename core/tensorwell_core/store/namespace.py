@@ -72,8 +72,12 @@ class Namespace:
 
     def get_group(self, prefix: str) -> GroupHandle:
         while True:
-            if group := tables.select_group(self._catalog, self.get(prefix, "group")):
+            if group := self.group_of(self.get(prefix, "group")):
                 return group
+
+    def group_of(self, whole: Handle) -> GroupHandle | None:
+        """None if that version no longer has the name."""
+        return tables.select_group(self._catalog, whole)
 
     def page(self, prefix: str, after: str, length: int, kind: Kind) -> list[Handle]:
         beyond = prefix + chr(sys.maxunicode)  # not printable, so it follows every name
@@ -169,7 +173,7 @@ class Namespace:
         if name.startswith(CLUSTER_PREFIX) and self._catalog.board.clustered:
             raise InvalidArgument(
                 f"on this node, names under {CLUSTER_PREFIX!r} belong to the cluster: reach them "
-                "with connect(), and put groups below that prefix"
+                "with connect() to a service that has --etcd, and put groups below that prefix"
             )
 
     def _expired_group_above(self, name: str) -> list[Handle]:
