@@ -76,6 +76,15 @@ def test_a_new_store_finds_names_groups_and_views(reboot, disk):
     eventually(lambda: store.usage() and len(data_files(disk)) == 2)
 
 
+def test_no_version_comes_again_after_a_reboot(reboot):
+    versions = [reboot().zeros(2, name="x", device="disk").version]
+    for value in (1, 2):
+        x = reboot()["x"]
+        versions += [x.version, x.fill_(value).flush().version]
+    assert versions == sorted(set(versions))
+    assert versions[-1] < 2**53  # which JavaScript still holds exactly
+
+
 def test_a_tensor_can_exceed_the_capacity(reboot):
     store = reboot()
     store.arange(4 * MiB, name="x", device="disk")

@@ -6,6 +6,7 @@ store adopts the records that it finds, unless the store that has them is open i
 """
 
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -215,8 +216,10 @@ class Disk:
 
     def _adopt_records(self, records: list[Record]) -> None:
         catalog = self._catalog
-        versions = [record.named.version for record in records]
-        catalog.board.counter = max([catalog.board.counter, *versions])
+        if records:
+            # The last store gave out versions that no record has, though fewer than one a µs.
+            versions = (record.named.version for record in records)
+            catalog.board.counter = max(catalog.board.counter, time.time_ns() // 1000, *versions)
         ids: dict[str | None, int] = {}
         for record in records:
             storage, layout = record.storage.storage, record.storage.layout
