@@ -3,6 +3,7 @@
 import os
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -213,6 +214,23 @@ def test_a_full_disk(on_tmpfs, directory):
             store.full(500_000, 7, name="again", device="disk", **BYTES)
             empty_out(store)
             assert not list(disk.glob("tensors/*.safetensors"))
+
+    on_tmpfs(scenario, "size=6m")
+
+
+def test_a_request_that_cannot_fit_takes_none_of_the_disk(on_tmpfs, directory):
+    def scenario(disk):
+        with tw.open(directory, disk_dir=disk / "tensors") as store:
+            store.zeros(1, name="x", device="disk")
+            free = os.statvfs(disk).f_bavail * os.statvfs(disk).f_frsize
+            # A tmpfs undoes a failed reservation by itself, but ext4 keeps all that it could take.
+            with (
+                mock.patch("os.posix_fallocate", wraps=os.posix_fallocate) as reserve,
+                pytest.raises(tw.OutOfMemory) as refusal,
+            ):
+                store.zeros(7 * MiB, device="disk", **BYTES)
+            assert refusal.value.free == free
+            assert all(call.args[2] < free for call in reserve.call_args_list)
 
     on_tmpfs(scenario, "size=6m")
 

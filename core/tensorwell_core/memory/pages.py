@@ -51,6 +51,12 @@ def filesystem_full(directory: str, requested: int, cause: OSError | None = None
     return out_of_memory(requested, room.free, room.remedy)
 
 
+def check_room(directory: str, requested: int) -> None:
+    """A reservation that cannot succeed would first take all the room that others have."""
+    if requested > host.filesystem_room(directory).free:
+        raise filesystem_full(directory, requested)
+
+
 @contextmanager
 def reporting_full(directory: str, requested: int) -> Iterator[None]:
     try:
@@ -87,8 +93,8 @@ class Memory:
 
     def reserve(self, fd: int, region: Region, start: int, end: int) -> None:
         """Extend the file from `start` to `end` bytes, with huge pages where the kernel agrees."""
-        if end - start > _STEP and end - start > host.filesystem_room(self._directory).free:
-            raise filesystem_full(self._directory, end - start)
+        if end - start > _STEP:
+            check_room(self._directory, end - start)
         with reporting_full(self._directory, end - start):
             while start < end:
                 self.expect(end - start)

@@ -10,7 +10,7 @@ from typing import ParamSpec, TypeAlias, TypeVar
 import numpy as np
 
 from tensorwell_core.blueprint import Blueprint, Contents, painted
-from tensorwell_core.devices import DISK, SHM
+from tensorwell_core.devices import DISK, SHM, Device
 from tensorwell_core.errors import OutOfMemory
 from tensorwell_core.handle import Handle, Storage
 from tensorwell_core.kernels import copying
@@ -42,7 +42,7 @@ class Allocator:
         disk: Disk,
         remind: Callable[[], None],
         make_room: Callable[[], None],
-        shed_cache: Callable[[], bool],
+        shed_cache: Callable[[int], bool],
     ) -> None:
         self._catalog = catalog
         self._pins = pins
@@ -66,8 +66,12 @@ class Allocator:
         if nbytes < HUGE_PAGE and plan.device is not DISK:
             # Writing ordinary pages beats mapping them, and this few need only one transaction.
             data = painted(contents, nbytes)
-            return self._with_room(self._catalog.write, self._create_small, plan, data, publish)
-        handle, zeroed = self._with_room(self._reserve, plan, len(plan.header) + nbytes)
+            return self._with_room(
+                SHM, self._catalog.write, self._create_small, plan, data, publish
+            )
+        handle, zeroed = self._with_room(
+            plan.device, self._reserve, plan, len(plan.header) + nbytes
+        )
         try:
             _write(handle, plan.header, contents, zeroed=zeroed)
             if publish:
@@ -81,9 +85,11 @@ class Allocator:
 
     def extend(self, handle: Handle, backed: int, nbytes: int) -> int:
         """Grow a storage from `backed` to `nbytes`. Returns where the new, zeroed pages start."""
-        return self._with_room(self._extend, handle, backed, pages.round_up(nbytes))
+        return self._with_room(SHM, self._extend, handle, backed, pages.round_up(nbytes))
 
-    def _with_room(self, attempt: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    def _with_room(
+        self, device: Device, attempt: Callable[P, T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
         try:
             return attempt(*args, **kwargs)
         except OutOfMemory:
@@ -91,8 +97,9 @@ class Allocator:
         while True:
             try:
                 return attempt(*args, **kwargs)
-            except OutOfMemory:
-                if not self._shed_cache():
+            except OutOfMemory as error:
+                self._make_room()  # the attempt's own storage still counts
+                if device is DISK or not self._shed_cache(error.requested or 0):
                     raise
 
     def _create_small(self, plan: Blueprint, data: memoryview, publish: Publisher | None) -> Handle:
@@ -182,7 +189,9 @@ class Allocator:
         """Reserve every page from `backed` to `size`, or none. Returns the file's old length."""
         with pin_of(handle).open() as file:
             fd = file.fileno()
-            before = file_size(fd)
+            before, folder = file_size(fd), os.path.dirname(pin_of(handle).path)
+            if handle.storage.device is DISK:
+                pages.check_room(folder, size - before)
             try:
                 if before > size:
                     os.ftruncate(fd, size)  # only a recycled file, which nobody else maps
@@ -197,7 +206,7 @@ class Allocator:
                     self._memory.reserve(fd, pin_of(handle).region(size), before, size)
                 # This also closes the holes that a killed process may have left.
                 if backed < size:
-                    with pages.reporting_full(os.path.dirname(pin_of(handle).path), size):
+                    with pages.reporting_full(folder, size):
                         os.posix_fallocate(fd, backed, size - backed)
             except BaseException:
                 os.ftruncate(fd, min(before, size))

@@ -35,11 +35,14 @@ class Leases:
             return dict(self._catalog.rows(sql, (lease,)))
         return dict(self._catalog.rows(sql + " AND ticket = ?", (lease, ticket)))
 
-    def shed_cache(self) -> bool:
-        """Free the oldest storage that only the cache has. False if there is none."""
-        sql = """SELECT ticket, id FROM holds JOIN storages ON id = storage
+    def shed_cache(self, needed: int) -> bool:
+        """Free the oldest storage that only the cache has, unless all would leave too little."""
+        sql = """SELECT ticket, id, size FROM holds JOIN storages ON id = storage
                  WHERE lease = ? AND names + storages.holds = 1 ORDER BY id"""
-        for ticket, storage_id in self._catalog.rows(sql, (CACHE,)):
+        board, cached = self._catalog.board, self._catalog.rows(sql, (CACHE,))
+        if needed > board.capacity - board.charged + sum(size for *_, size in cached):
+            return False
+        for ticket, storage_id, _ in cached:
             if not self._pins.is_pinned(storage_id):
                 self._catalog.write(self._release, CACHE, ticket)
                 self._catalog.write(self._reclaimer.drain_pool)
