@@ -20,7 +20,7 @@ from tensorwell_core.store.engine import Engine
 from tensorwell_service import logs, tls
 from tensorwell_service.app import Api
 from tensorwell_service.banner import address, banner
-from tensorwell_service.cluster.copies import set_clustered
+from tensorwell_service.cluster.copies import become_node
 from tensorwell_service.connection import Connection
 from tensorwell_service.listener import BACKLOG, listening
 from tensorwell_service.logs import fields, log
@@ -87,7 +87,13 @@ def _prepare_store(settings: Settings) -> tuple[Settings, int]:
         settings.dir, capacity=settings.capacity, disk_dir=settings.disk_dir, group=settings.group
     )
     with closing(opened) as engine:
-        set_clustered(engine.site, bool(settings.etcd))
+        if settings.etcd:
+            become_node(engine.site)
+        elif engine.site.catalog.board.clustered:
+            log.warning(
+                "this store is a cluster's node, and without --etcd only its local names are "
+                "served; `tensorwell leave` frees its replicas and makes it a store of its own"
+            )
         directory = engine.site.directory
         token = _token_in_force(directory, settings) if settings.auth else None
         prepared = settings.model_copy(update={"dir": directory.path, "token": token})

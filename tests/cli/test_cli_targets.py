@@ -80,11 +80,11 @@ def test_disk_tensors_are_found_after_a_reboot(directory, tmp_path):
 
 
 def test_a_nodes_directory_does_not_pretend_to_know_the_cluster(directory):
-    from tensorwell_service.cluster.copies import set_clustered
+    from tensorwell_service.cluster.copies import become_node
 
     invoke("put", "x", "--dir", directory, stdin=b"1")
     with Target(dir=str(directory)).site() as site:
-        set_clustered(site, True)
+        become_node(site)
     for command in ("ls cluster/", "info cluster/x", "put cluster/x", "rm -rf cluster"):
         assert "--url" in invoke(*command.split(), "--dir", directory, stdin=b"1").refusal()
     listed = invoke("ls", "-q", "--dir", directory)

@@ -1,6 +1,8 @@
 """Nodes that fill up, die, stop and come back, and an etcd that does the same."""
 
 import signal
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +13,7 @@ import pytest
 from nodes import Cluster, Etcd
 
 import tensorwell as tw
-from harness import MiB, eventually
+from harness import MiB, Server, eventually
 
 pytestmark = pytest.mark.cluster
 
@@ -24,6 +26,11 @@ def etcd():
 
 def block(value, nbytes=4 * MiB):
     return np.full(nbytes // 8, value, "int64")
+
+
+def command(*arguments):
+    line = [sys.executable, "-m", "tensorwell_service", *map(str, arguments)]
+    return subprocess.run(line, capture_output=True, text=True, check=False)
 
 
 def replicas(nodes):
@@ -63,12 +70,15 @@ def test_cached_copies_give_way_and_replicas_do_not(etcd):
             reader.mapped.read(f"cluster/{number}")
         assert (reader.replicas(), reader.cached()) == (1, 4)
         eventually(lambda: reader.mapped.usage().held == 20 * MiB)
+        with pytest.raises(tw.OutOfMemory):
+            reader.mapped.zeros(17 * MiB, dtype="uint8")
+        assert reader.cached() == 4  # they could not have made room
         local = eventually(lambda: try_to(reader.mapped.zeros, 8 * MiB, dtype="uint8") is not None)
         assert (local, reader.cached()) == (True, 2)
         in_use = reader.mapped["cluster/3"]
         with pytest.raises(tw.OutOfMemory):
-            reader.mapped.zeros(17 * MiB, dtype="uint8")
-        assert (reader.replicas(), reader.cached(), in_use[0].item()) == (1, 1, 3)
+            reader.mapped.zeros(13 * MiB, dtype="uint8")
+        assert (reader.replicas(), reader.cached(), in_use[0].item()) == (1, 2, 3)
         assert np.array_equal(writer.remote.read("cluster/own"), block(9))
 
 
@@ -102,12 +112,16 @@ def test_with_no_replica_left_reads_fail_until_one_returns(etcd):
     with Cluster(etcd, "--replicas", 1) as cluster:
         holder, reader = cluster.grow_to(2)
         holder.remote.put("cluster/x", [1])
+        holder.remote.put_group("cluster/g", {"a": [1]})
         holder.kill()
         with pytest.raises(tw.Unavailable, match="no replica|no node"):
             reader.remote.read("cluster/x")
         cluster.wait_for_members(1)
         with pytest.raises(tw.Unavailable, match="no node"):
             reader.mapped.get("cluster/x")
+        place = ("--url", reader.url, "--token", reader.token)
+        assert "no node" in command("info", "cluster/g", *place).stderr
+        assert "? tensors" in command("ls", *place).stdout
         assert reader.remote.put("local", [2]).tolist() == [2]
         holder.start()
         cluster.wait_for_members(2)
@@ -235,3 +249,24 @@ def test_racing_writers_through_kills_a_stopped_node_and_the_loss_of_etcd():
                 >= race.acknowledged
             )
         eventually(lambda: replicas(nodes) == 2, 30)
+
+
+def test_a_store_is_a_node_until_it_leaves(etcd):
+    with Cluster(etcd) as cluster:
+        [node] = cluster.grow_to(1)
+        node.remote.put("cluster/x", [1])
+        node.remote.put("local", [2])
+        with Server(node.directory) as second, second.connect() as store:
+            with pytest.raises(tw.InvalidArgument, match="--etcd"):
+                store.put("cluster/x", [3])
+            assert store.read("local").tolist() == [2]
+        with node.connect(shared_memory=True) as store:
+            assert store.read("cluster/x").tolist() == [1]
+
+        assert "stop it first" in command("leave", "--dir", node.directory).stderr
+        node.stop()
+        assert "dropped 1 version" in command("leave", "--dir", node.directory).stdout
+        with tw.open(node.directory) as store:
+            assert (store.usage().held, store.read("local").tolist()) == (0, [2])
+            assert store.put("cluster/x", [4]).tolist() == [4]
+        assert "no node" in command("leave", "--dir", node.directory).stderr

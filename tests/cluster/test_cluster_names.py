@@ -115,6 +115,9 @@ def test_factories_links_and_copies_cross_the_border(stores):
     made = stores[0].randn(2, 3, seed=1, name="cluster/random")
     stores[0].link("cluster/linked", stores[0].arange(6).view(2, 3).t())
     assert stores[1]["cluster/random"].digest() == made.digest()
+    assert [made.seed, *(store["cluster/random"].seed for store in stores)] == [1] * (
+        len(stores) + 1
+    )
     assert stores[1].read("cluster/linked").tolist() == [[0, 3], [1, 4], [2, 5]]
     stores[2]["cluster/linked"].clone(name="mine").zero_()
     assert stores[2].read("mine").tolist() == [[0, 0]] * 3
@@ -234,6 +237,17 @@ def test_rest_and_a_retried_put(nodes):
         assert loaded.tobytes() == b"cd"
         short = first.put("/v1/data/cluster/x", content=iter([b"e"]), params=put["params"])
         assert (short.status_code, second.get("/v1/data/cluster/x").content) == (400, b"cd")
+
+
+def test_a_retried_clone_needs_its_source_no_more(nodes):
+    nodes[0].remote.put("cluster/source", [1])
+    clone = {"json": {"name": "cluster/copy"}, "headers": {"idempotency-key": "clone"}}
+    with nodes[0].http() as http:
+        first = http.post("/v1/tensors/cluster/source:clone", **clone)
+        nodes[1].remote.delete("cluster/source")
+        again = http.post("/v1/tensors/cluster/source:clone", **clone)
+        assert (again.status_code, again.json()["version"]) == (201, first.json()["version"])
+        assert http.post("/v1/tensors/cluster/source:clone", json=clone["json"]).status_code == 404
 
 
 def test_an_embedded_store_is_told_to_connect(nodes):

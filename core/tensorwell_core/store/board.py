@@ -23,7 +23,7 @@ class Board(ctypes.Structure):
     disk_adopted: int
     """The counter when the store took its disk directory, or zero if it has none."""
     clustered: int
-    """Whether its service last started as a node of a cluster."""
+    """Whether it is a node of a cluster."""
     awaited_until: float
     """Any waiter moves this ahead. Past it, a commit saves the system call that wakes them."""
     group_changes: int

@@ -60,6 +60,8 @@ def info(
         if record["kind"] == "group":
             if stats:
                 raise Misuse(f"{name!r} is a group, and --stats is for one tensor")
+            if record["members"] is None:
+                record["members"] = len(store.get_group(name))  # or it says why they are missing
             record["tensors"] = list(map(entries.of_tensor, store.list(f"{name}/")))
         elif stats:
             tensor = store.get(name)
@@ -141,13 +143,17 @@ def _row(record: Document) -> tuple[str, ...]:
     is_group = record["kind"] == "group"
     return (
         record["name"],
-        counted(record["members"], "tensor") if is_group else str(record["shape"]),
+        _members(record["members"]) if is_group else str(record["shape"]),
         "group" if is_group else record["dtype"],
         format_size(record["nbytes"]),
         record["device"],
         str(record["version"]),
         _time_left(record["expires"]),
     )
+
+
+def _members(count: int | None) -> str:
+    return "? tensors" if count is None else counted(count, "tensor")
 
 
 def _size(nbytes: int) -> str:

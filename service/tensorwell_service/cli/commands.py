@@ -25,6 +25,7 @@ COMMANDS = {
     "check": ("operating", "Verify the store, and reclaim what has no owner."),
     "doctor": ("doctor", "Examine this host's memory and access to the store."),
     "nodes": ("operating", "List the members of a cluster."),
+    "leave": ("operating", "Take a stopped node's store out of its cluster."),
     "completion": ("completion", "Print the script that completes commands and names."),
 }
 

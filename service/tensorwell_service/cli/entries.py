@@ -49,10 +49,11 @@ def of_tensor(tensor: tw.TensorInfo) -> Document:
 
 
 def of_group(group: tw.TensorInfo, members: int) -> Document:
+    """A listing lacks the members of a group that has no replica, or was deleted meanwhile."""
     return {
         "name": group.name,
         "kind": "group",
-        "members": members,
+        "members": None if group.nbytes and not members else members,
         "nbytes": group.nbytes,
         **_of_either(group),
     }

@@ -1,4 +1,4 @@
-"""`token`, `check` and `nodes`."""
+"""`token`, `check`, `nodes` and `leave`."""
 
 from contextlib import closing
 from dataclasses import asdict
@@ -83,6 +83,23 @@ def nodes(target: Target, as_json: AsJson = False) -> None:
         for node in members
     ]
     output.print_table(("ID", "URL", "CAPACITY", "FREE", "SELF"), rows, right=("CAPACITY", "FREE"))
+
+
+@on_target
+def leave(target: Target, as_json: AsJson = False) -> None:
+    """Its replicas and cached copies are dropped, and its local names stay."""
+    from tensorwell_service.cluster.copies import leave_cluster
+
+    if target.url:
+        raise Misuse("stop the node's service, and name its store with --dir")
+    if not target.hides_a_cluster():
+        raise tw.NotFound(f"there is no node of a cluster in {target.path}")
+    with target.site() as site:
+        dropped = leave_cluster(site)
+    if as_json:
+        output.print_json({"dropped": dropped})
+    else:
+        print(f"left the cluster, and dropped {counted(dropped, 'version')}")
 
 
 def _served_store(url: str, ca: str | None) -> object:

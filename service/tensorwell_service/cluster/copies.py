@@ -28,6 +28,9 @@ from tensorwell_core.stream import Chunk, Stream
 
 Role: TypeAlias = Literal["replica", "cache"]
 
+STEWARDS_OFFICE = "steward"
+"""The lock that one worker of a running node holds."""
+
 _LEASES: dict[Role, str] = {"cache": CACHE, "replica": "\treplicas"}
 # A piece that has just arrived is still in the cache when it is hashed.
 _PIECE_BYTES = MiB // 2
@@ -133,7 +136,7 @@ class Copies:
             if "replica" in self.roles().values():
                 raise Unavailable(
                     "this node holds replicas of another cluster: correct --etcd and "
-                    "--cluster-name, or start it on an empty directory"
+                    "--cluster-name, or stop it and drop them with `tensorwell leave`"
                 )
             directory.make_file("cluster", cluster_id.encode(), replace=True)
 
@@ -149,8 +152,19 @@ def as_bytes(size: int) -> Layout:
     return contiguous(dtypes.UINT8, (size,))
 
 
-def set_clustered(site: Site, clustered: bool) -> None:
-    pages = (site.names.page(CLUSTER_PREFIX, "", 1, kind) for kind in ("tensor", "group"))
-    if clustered and any(pages):
+def become_node(site: Site) -> None:
+    """The store stays one until it leaves, whatever other services are started on it."""
+    if any(site.names.page(CLUSTER_PREFIX, "", 1, kind) for kind in ("tensor", "group")):
         raise Conflict(f"this store has local names under {CLUSTER_PREFIX!r}; delete them first")
-    site.catalog.board.clustered = clustered
+    site.catalog.board.clustered = True
+
+
+def leave_cluster(site: Site) -> int:
+    """Drop a stopped node's copies, and return their number."""
+    with site.key_lock() as office:
+        if not office.try_acquire(STEWARDS_OFFICE):
+            raise Conflict("this node's service is running: stop it first")
+        copies = Copies(site)
+        copies.drop(held := copies.roles())
+        site.catalog.board.clustered = False
+    return len(held)

@@ -68,6 +68,9 @@ class Directory:
         blob = keys.to_blob(entries[0]) if entries else None
         return blob, [entry.key.rpartition("/")[2] for entry in entries[1:]]
 
+    def receipt(self, receipt_key: str) -> Handle | None:
+        return next(iter(_handles(self._etcd.read(self._etcd.get(receipt_key)))), None)
+
     def survey(self, binding: Binding, kind: Kind, receipt_key: str) -> Survey:
         """Raise what binding the name would."""
         etcd, name = self._etcd, binding.name

@@ -11,7 +11,7 @@ from tensorwell_core.binding import Kind
 from tensorwell_core.blueprint import Blueprint, Contents
 from tensorwell_core.devices import SHM, Device
 from tensorwell_core.dtypes import Array
-from tensorwell_core.errors import InvalidArgument, OutOfMemory, Timeout
+from tensorwell_core.errors import InvalidArgument, NotFound, OutOfMemory, Timeout
 from tensorwell_core.handle import GroupHandle, Handle
 from tensorwell_core.kernels import copying
 from tensorwell_core.layout import Layout, contiguous
@@ -37,7 +37,15 @@ class ClusterEngine(Engine):
         self._cluster = cluster
 
     def run(self, operation: Operation[T]) -> T:
-        result: T = self._run(operation)
+        try:
+            result: T = self._run(operation)
+        except (NotFound, InvalidArgument, OutOfMemory):
+            # A retry may fail over its source before it gets to see that it has run already.
+            name = getattr(operation, "name", None) or getattr(operation, "prefix", None)
+            receipt = operation.operands and _is_shared(name) and self._cluster.receipt()
+            if not receipt:
+                raise
+            return operation.replay(self, receipt)
         return result
 
     def is_local(self, name: str) -> bool:
@@ -75,11 +83,11 @@ class ClusterEngine(Engine):
         _check_device(plan.device)
         if plan.deferred:
             raise InvalidArgument("a cluster's tensor never changes, so it cannot be deferred")
-        return self._put(binding, super().create(plan, contents, None))
+        return self._put(binding, super().create(plan, contents, None), plan.seed)
 
     def alias(self, handle: Handle, binding: Binding | None) -> Handle:
         if binding and _is_shared(binding.name):
-            return self._put(binding, handle)
+            return self._put(binding, handle, handle.storage.seed)
         if binding and _is_far(handle) and _is_far(handle := self._cluster.near(handle)):
             raise OutOfMemory("a local name needs a local copy, and this node has no room for one")
         return super().alias(handle, binding)
@@ -154,11 +162,13 @@ class ClusterEngine(Engine):
             return RemoteSnapshot(self._cluster.member, handle, index)
         return super().snapshot(handle, index)
 
-    def _put(self, binding: Binding, source: Array | Stream | Handle) -> Handle:
+    def _put(
+        self, binding: Binding, source: Array | Stream | Handle, seed: int | None = None
+    ) -> Handle:
         self._check_rights()
         _, layout = self.source(source)
         packed = contiguous(layout.dtype, layout.shape)
-        return self._cluster.put(binding, packed, self._chunks(source))
+        return self._cluster.put(binding, packed, self._chunks(source), seed)
 
     def _put_group(self, operation: groups.PutGroup) -> GroupHandle:
         self._check_rights()

@@ -81,8 +81,10 @@ class ClusterNames:
             found += itertools.islice(self._members(prefix, after), length)
         return found
 
-    def put(self, binding: Binding, layout: Layout, chunks: Iterable[Chunk]) -> Handle:
-        return self._publish(binding, _far(binding.name, layout), layout.nbytes, chunks)
+    def put(
+        self, binding: Binding, layout: Layout, chunks: Iterable[Chunk], seed: int | None
+    ) -> Handle:
+        return self._publish(binding, _far(binding.name, layout, seed), layout.nbytes, chunks)
 
     def put_group(
         self,
@@ -101,6 +103,10 @@ class ClusterNames:
 
     def delete(self, name: str, kind: Kind, if_version: int | None) -> None:
         self._directory.unbind(name, kind, if_version, new_receipt_key())
+
+    def receipt(self) -> Handle | None:
+        """What an earlier attempt at the running step published."""
+        return self._directory.receipt(new_receipt_key())
 
     def _publish(self, binding: Binding, far: Handle, size: int, chunks: Iterable[Chunk]) -> Handle:
         member, receipt_key, blob_id = self.member, new_receipt_key(), far.storage.id
@@ -128,7 +134,9 @@ class ClusterNames:
 
     def _within(self, whole: Handle, far: Handle) -> Handle:
         window = replace(far.storage, id=whole.storage.id)
-        return self.member.copies.engine.attach(replace(far, storage=window))
+        near = self.member.copies.engine.attach(replace(far, storage=window))
+        near.storage.seed = far.storage.seed
+        return near
 
     def _members(self, prefix: str, after: str) -> Iterator[Handle]:
         """In the order of their names, without those of groups that have no replica left."""
@@ -163,6 +171,8 @@ def latest(attempt: Callable[[], T]) -> T:
             return attempt()
 
 
-def _far(name: str, layout: Layout) -> Handle:
+def _far(name: str, layout: Layout, seed: int | None = None) -> Handle:
     blob_id = FIRST_BLOB_ID + secrets.randbelow(FIRST_BLOB_ID)
-    return Handle(Storage(blob_id, SHM, "static", layout.nbytes, frozen=True), layout, name)
+    return Handle(
+        Storage(blob_id, SHM, "static", layout.nbytes, frozen=True, seed=seed), layout, name
+    )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from tensorwell_core.binding import has_expired
 from tensorwell_core.memory.locks import KeyLock
 from tensorwell_service.cluster import keys
-from tensorwell_service.cluster.copies import Blob, Role
+from tensorwell_service.cluster.copies import STEWARDS_OFFICE, Blob, Role
 from tensorwell_service.cluster.keys import Node
 from tensorwell_service.cluster.mirror import State
 from tensorwell_service.cluster.placing import Placement
@@ -56,7 +56,7 @@ class Steward:
     def _holds_office(self) -> bool:
         if self._office is None:
             lock = self._member.site.key_lock()
-            if not lock.try_acquire("steward"):
+            if not lock.try_acquire(STEWARDS_OFFICE):
                 lock.release()
                 return False
             self._office = lock
