@@ -17,6 +17,7 @@ Note [Hollow tensors]
 
 import gc
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from itertools import count, filterfalse, takewhile
@@ -24,26 +25,35 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tensorwell import _saving
-from tensorwell._prediction import Arguments, by_name, call, is_dense, predict, tensors_in
+from tensorwell import _loading, _saving
+from tensorwell._exports import Exports
+from tensorwell._prediction import (
+    LARGE_BYTES,
+    Arguments,
+    by_name,
+    bytes_of,
+    call,
+    is_dense,
+    is_large,
+    predict,
+    tensors_in,
+)
+from tensorwell._saving import Refused
 from tensorwell_core.errors import InvalidArgument
-from tensorwell_core.limits import KiB
 
 NOTE = "#"
 """How the keys of notes begin."""
 
-_LARGE_BYTES = 16 * KiB
 _NO_LOADING_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
 
 _aten = torch.ops.aten
 _LOOKS = (_aten._local_scalar_dense.default, _aten.any.default, _aten.all.default)
-_EXPORTS = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__)
-_TEXTS = (torch.Tensor.__repr__, torch.Tensor.__format__)  # these switch dispatch modes off
-_FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray)
+
+_abandoned: WeakSet[torch.UntypedStorage] = WeakSet()
+_turns: dict[int, threading.Lock] = {}  # by process: a forked child must not wait for its parent
 
 
 class MissingNote(Exception):
@@ -61,12 +71,13 @@ class Hollowing(TorchDispatchMode):  # type: ignore[misc]
         self.saves_are_looks = False
         self._given = notes or {}
         self._looks = 0
-        self._hollow: WeakKeyDictionary[torch.UntypedStorage, None] = WeakKeyDictionary()
+        self._hollow: WeakKeyDictionary[torch.UntypedStorage, bool] = WeakKeyDictionary()
+        """With whether it was made so, rather than only written to."""
         self._exposed: WeakSet[torch.UntypedStorage] = WeakSet()
 
     def run(self, build: Callable[[], Any]) -> Any:
-        loading = nullcontext() if self.is_first else torch.serialization.skip_data()
-        with _on_this_thread(), loading, _saving.watching(self), _Exports(self), self:
+        loading = nullcontext() if self.is_first else _loading.sparingly()
+        with _alone_on_this_thread(), loading, _saving.watching(self), Exports(self), self:
             return build()
 
     def is_hollow(self, tensor: torch.Tensor) -> bool:
@@ -93,6 +104,13 @@ class Hollowing(TorchDispatchMode):  # type: ignore[misc]
         for storage in list(self._hollow):
             self.fill(storage)
 
+    def abandon(self) -> None:
+        """After a later worker's failure, what a cache still holds must not pass for weights."""
+        for storage, is_new in list(self._hollow.items()):
+            _abandoned.add(storage)
+            if is_new and storage.resizable():  # so it is no file's, and nobody's data
+                bytes_of(storage)[:LARGE_BYTES].fill_(0xFF)  # NaN; all of it would take memory
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or torch imports its compiler, only to tell it to keep out
@@ -106,11 +124,14 @@ class Hollowing(TorchDispatchMode):  # type: ignore[misc]
                 if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
         if operator is _aten.set_.source_Storage_storage_offset:  # how torch.load makes tensors
+            if args[0].is_quantized:
+                raise _not_dense("torch.load")
             self._mark([operator(*args, **kwargs)])
             return args[0]
         if operator is _aten.lift_fresh.default and not args[0].untyped_storage().resizable():
             self.expose(args[0].untyped_storage())  # torch.from_numpy
         arguments = by_name(operator, args, kwargs)
+        check_not_abandoned(tensors_in(arguments))
         if _touches_no_values(operator) or not _is_for_cpu(arguments):
             return operator(*args, **kwargs)
         differs = torch.Tag.nondeterministic_seeded in operator.tags or any(
@@ -125,7 +146,7 @@ class Hollowing(TorchDispatchMode):  # type: ignore[misc]
         names = [argument.name for argument in schema.arguments if argument.is_write]
         targets = tensors_in([arguments.get(name) for name in names])
         exposed = list(filter(self._is_exposed, targets))
-        if not differs and (exposed or not any(map(_is_large, targets))):
+        if not differs and (exposed or not any(map(is_large, targets))):
             return call(operator, arguments)
         expected = None
         if (
@@ -140,7 +161,7 @@ class Hollowing(TorchDispatchMode):  # type: ignore[misc]
             result = arguments["self"] if schema.returns else None
         else:
             result = _outputs(operator, expected, targets)
-        self._mark(targets + tensors_in(result))
+        self._mark(targets + tensors_in(result), is_new=False)
         if exposed:
             notes = self._note(f"what {operator} wrote", lambda: exposed)
             for target, values in zip(exposed, notes, strict=True):
@@ -148,15 +169,17 @@ class Hollowing(TorchDispatchMode):  # type: ignore[misc]
         return result
 
     def _compute(self, operator: Any, arguments: Arguments, differs: bool) -> Any:
-        if not (differs or "size" in arguments or any(map(_is_large, tensors_in(arguments)))):
+        if not (differs or "size" in arguments or any(map(is_large, tensors_in(arguments)))):
             return call(operator, arguments)
         expected = None if operator in _LOOKS else predict(operator, arguments)
         if expected is None:
             return self._look(operator, arguments) if differs else call(operator, arguments)
-        if not (differs or any(map(_is_large, tensors_in(expected)))):
+        if not (differs or any(map(is_large, tensors_in(expected)))):
             return call(operator, arguments)
         if self.is_first:
             result = call(operator, arguments)
+            if not all(map(is_dense, tensors_in(result))):  # quantizing looks dense on meta
+                raise _not_dense(operator)
         else:
             result = tree_map_only(torch.Tensor, _untouched, expected)
         self._mark(tensors_in(result))
@@ -195,43 +218,18 @@ class Hollowing(TorchDispatchMode):  # type: ignore[misc]
     def _is_exposed(self, tensor: torch.Tensor) -> bool:
         return is_dense(tensor) and tensor.untyped_storage() in self._exposed
 
-    def _mark(self, tensors: list[torch.Tensor]) -> None:
+    def _mark(self, tensors: list[torch.Tensor], *, is_new: bool = True) -> None:
         for tensor in filterfalse(self._is_exposed, tensors):
             if is_dense(tensor) and tensor.is_cpu and tensor.untyped_storage().nbytes():
-                self._hollow[tensor.untyped_storage()] = None
+                self._hollow.setdefault(tensor.untyped_storage(), is_new)
 
 
-class _Exports(TorchFunctionMode):  # type: ignore[misc]
-    """Catches the calls that read a tensor's memory without any operator."""
-
-    def __init__(self, hollowing: Hollowing) -> None:
-        super().__init__()
-        self._hollowing = hollowing
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        if function in _EXPORTS and is_dense(args[0]):
-            self._hollowing.expose(args[0].untyped_storage())
-        elif function in _TEXTS and self._hollowing.is_hollow(args[0]):
-            self._hollowing.fill(args[0].untyped_storage())
-        elif function is torch.Tensor.data_ptr or function is torch.Tensor.untyped_storage:
-            _saving.address_taken(self._hollowing, args[0])
-        elif function is torch.Tensor.tolist or (
-            function in _FROM_LISTS and args and isinstance(args[0], list | tuple)
-        ):
-            args = tree_map_only(torch.Tensor, self._true_copy, args)
-        return function(*args, **kwargs or {})
-
-    def _true_copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self._hollowing.is_hollow(tensor):
-            tensor = tensor.detach().clone()
-            self._hollowing.fill(tensor.untyped_storage())
-        return tensor
-
-
-def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+def check_not_abandoned(tensors: list[torch.Tensor]) -> None:
+    if _abandoned and any(t.untyped_storage() in _abandoned for t in filter(is_dense, tensors)):
+        raise Refused(
+            "build uses tensors that a failed share_module left without values: clear the cache "
+            "that keeps them, or restart the process"
+        )
 
 
 def _untouched(like: torch.Tensor) -> torch.Tensor:
@@ -257,8 +255,12 @@ def _as_note(operator: Any, value: object) -> torch.Tensor:
     if isinstance(value, int | float | complex):
         widest = {float: torch.float64, complex: torch.complex128}.get(type(value))
         return torch.tensor(value, dtype=widest)
-    raise InvalidArgument(
-        f"build calls {operator} on weights, and only dense tensors can be shared"
+    raise _not_dense(operator)
+
+
+def _not_dense(source: object) -> Refused:
+    return Refused(
+        f"build gets quantized or sparse weights from {source}, and only dense ones can be shared"
     )
 
 
@@ -272,19 +274,19 @@ def _is_for_cpu(arguments: Arguments) -> bool:
     return all(tensor.is_cpu for tensor in tensors_in(arguments))
 
 
-def _is_large(tensor: torch.Tensor) -> bool:
-    return is_dense(tensor) and tensor.nbytes >= _LARGE_BYTES
-
-
 @contextmanager
-def _on_this_thread() -> Iterator[None]:
-    """Transformers converts weights on a pool of threads, and a mode governs only its own."""
-    before = os.environ.get(_NO_LOADING_THREADS)
-    os.environ[_NO_LOADING_THREADS] = "1"
-    try:
-        yield
-    finally:
-        if before is None:
-            os.environ.pop(_NO_LOADING_THREADS, None)
-        else:
-            os.environ[_NO_LOADING_THREADS] = before
+def _alone_on_this_thread() -> Iterator[None]:
+    """Transformers converts weights on a pool of threads, and a mode governs only its own.
+
+    Two builds at once would put back neither this variable nor torch's own flags.
+    """
+    with _turns.setdefault(os.getpid(), threading.Lock()):
+        before = os.environ.get(_NO_LOADING_THREADS)
+        os.environ[_NO_LOADING_THREADS] = "1"
+        try:
+            yield
+        finally:
+            if before is None:
+                os.environ.pop(_NO_LOADING_THREADS, None)
+            else:
+                os.environ[_NO_LOADING_THREADS] = before

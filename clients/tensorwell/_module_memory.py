@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tensorwell._hollow import bytes_of
-from tensorwell._prediction import is_dense
+from tensorwell._prediction import bytes_of, is_dense
 from tensorwell_core.errors import InvalidArgument
 
 # The widest element: a block that begins at a multiple of it keeps all its tensors aligned.

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 
 from tensorwell._group import Group
-from tensorwell._hollow import NOTE, Hollowing, MissingNote
+from tensorwell._hollow import NOTE, Hollowing, MissingNote, check_not_abandoned
 from tensorwell._interop import identity
 from tensorwell._module_memory import Block, blocks_of
+from tensorwell._saving import Refused
 from tensorwell_core.errors import Conflict, InvalidArgument
 
 if TYPE_CHECKING:
@@ -55,11 +56,17 @@ def _build(build: Callable[[], Module], hollowing: Hollowing) -> tuple[Module, l
     token = _is_building.set(True)
     try:
         module = hollowing.run(build)
+        if not isinstance(module, torch.nn.Module):
+            raise InvalidArgument(
+                f"build must return a torch.nn.Module, not {type(module).__name__}"
+            )
+        blocks = blocks_of(module, hollowing.is_hollow)
+        check_not_abandoned([block.tensors[0] for block in blocks])
+    except Refused as refused:
+        raise InvalidArgument(*refused.args) from refused
     finally:
         _is_building.reset(token)
-    if not isinstance(module, torch.nn.Module):
-        raise InvalidArgument(f"build must return a torch.nn.Module, not {type(module).__name__}")
-    return module, blocks_of(module, hollowing.is_hollow)
+    return module, blocks
 
 
 def _rebuild(build: Callable[[], Module], group: Group) -> Module:
@@ -75,6 +82,8 @@ def _rebuild(build: Callable[[], Module], group: Group) -> Module:
         hollowing.fill_the_rest()
     except MissingNote as error:
         raise _mismatch(group, f"only this build needs the values of {error}") from None
+    finally:
+        hollowing.abandon()
     if 0 < len(hollowing.notes) < len(notes):
         raise _mismatch(group, "the first build read more of its tensors' values")
     return module

@@ -7,7 +7,12 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tensorwell_core.limits import KiB
+
 Arguments = dict[str, Any]
+
+LARGE_BYTES = 16 * KiB
+"""From here on, a later worker does not make a tensor's values."""
 
 
 def predict(operator: Any, arguments: Arguments) -> Any:
@@ -46,6 +51,14 @@ def is_dense(value: object) -> bool:
         and not (value.is_nested or value.is_quantized)
         and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     )
+
+
+def is_large(tensor: torch.Tensor) -> bool:
+    return is_dense(tensor) and tensor.nbytes >= LARGE_BYTES
+
+
+def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
 
 
 def _elementwise(operator: Any, arguments: Arguments) -> torch.Tensor | None:

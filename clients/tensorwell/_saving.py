@@ -16,8 +16,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tensorwell_core.errors import InvalidArgument
-
 if TYPE_CHECKING:
     from tensorwell._hollow import Hollowing
 
@@ -30,8 +28,8 @@ _TO_MEMORY = {("safetensors.torch", "save")}
 _running: ContextVar["Hollowing | None"] = ContextVar("running", default=None)
 
 
-class _Refused(BaseException):
-    """Not an `Exception`, since savers take addresses under `except Exception`."""
+class Refused(BaseException):
+    """`InvalidArgument` on its way out of a build, past the `except Exception` of libraries."""
 
 
 @contextmanager
@@ -39,11 +37,6 @@ def watching(hollowing: "Hollowing") -> Iterator[None]:
     token = _running.set(hollowing)
     try:
         yield
-    except _Refused as refused:
-        raise InvalidArgument(
-            "build saves a checkpoint, but in this worker the weights have no values until build "
-            "returns: save the module that share_module returns instead"
-        ) from refused
     finally:
         _running.reset(token)
 
@@ -62,7 +55,10 @@ def address_taken(hollowing: "Hollowing", tensor: torch.Tensor) -> None:
 
 def _refuse_if_later(hollowing: "Hollowing", saved: object = None) -> None:
     if not hollowing.is_first:
-        raise _Refused
+        raise Refused(
+            "build saves a checkpoint, but in this worker the weights have no values until build "
+            "returns: save the module that share_module returns instead"
+        )
 
 
 def _before_torch_save(hollowing: "Hollowing", file: object) -> None:

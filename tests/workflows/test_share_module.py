@@ -1,7 +1,11 @@
+import functools
 import importlib.util
 import io
 import json
+import os
 import pickle
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -148,6 +152,88 @@ def test_a_failing_build_leaves_torch_as_it_was(store, tmp_path):
     assert torch.load(tmp_path / "ones.pt").sum() == 10_000
 
 
+@pytest.mark.parametrize("path", ["embedded"])
+def test_what_a_failed_build_left_in_a_cache_is_never_published(store, tmp_path):
+    saved = pair(width=90).state_dict()
+    torch.save(saved, tmp_path / "weights.pt")
+    weights = functools.cache(lambda: torch.load(tmp_path / "weights.pt"))
+
+    def build():
+        model = pair(width=90)
+        model.load_state_dict(weights())
+        return model
+
+    store.share_module("m", pair)
+    with pytest.raises(tw.Conflict):
+        store.share_module("m", build)
+    assert weights()["0.weight"].isnan().any()
+    with pytest.raises(tw.InvalidArgument, match="clear the cache"):
+        store.share_module("m", build, key="v2")
+    weights.cache_clear()
+    torch.testing.assert_close(store.share_module("m", build, key="v2").state_dict(), saved)
+
+
+def drawn_from(state):
+    generator = torch.Generator()
+    generator.set_state(state)
+    return generator.initial_seed()
+
+
+READS = {
+    "Tensor": lambda loaded: torch.Tensor(list(loaded["at"] * 2)).tolist(),
+    "LongTensor": lambda loaded: torch.LongTensor(list(loaded["at"] * 2)).tolist(),
+    "new_tensor": lambda loaded: torch.ones(1).new_tensor(list(loaded["at"] * 2)).tolist(),
+    "data=": lambda loaded: torch.tensor(data=list(loaded["at"] * 2)).tolist(),
+    "tensor_split": lambda loaded: [len(p) for p in torch.ones(99).tensor_split(loaded["at"])],
+    "to_dlpack": lambda loaded: torch.from_dlpack(torch.to_dlpack(loaded["at"])).tolist(),
+    "set_state": lambda loaded: drawn_from(loaded["state"]),
+}
+
+
+@pytest.mark.parametrize("read", READS)
+@pytest.mark.parametrize("path", ["embedded"])
+def test_reads_without_an_operator_see_true_values(store, tmp_path, read):
+    state = torch.Generator().manual_seed(7).get_state()
+    torch.save({"at": torch.tensor([3, 50]), "state": state}, tmp_path / "extras.pt")
+
+    def build():
+        model = pair()
+        model.fact = READS[read](torch.load(tmp_path / "extras.pt"))
+        return model
+
+    assert [store.share_module("m", build).fact for _ in range(2)] == [build().fact] * 2
+
+
+@pytest.mark.filterwarnings("ignore:.*(quantize|TypedStorage).*")
+@pytest.mark.parametrize("path", ["embedded"])
+def test_the_first_worker_already_refuses_quantized_weights(store, tmp_path):
+    def quantized():
+        return torch.quantize_per_tensor(torch.randn(200, 200), 0.1, 0, torch.qint8)
+
+    torch.save(quantized(), tmp_path / "quantized.pt")
+    for make in (quantized, lambda: torch.load(tmp_path / "quantized.pt")):
+        with pytest.raises(tw.InvalidArgument, match="quantized or sparse"):
+            store.share_module("m", lambda make=make: nn.ParameterList([make().dequantize()]))
+    assert store.list_groups() == []
+
+
+@pytest.mark.parametrize("path", ["embedded"])
+def test_builds_on_two_threads_leave_the_process_as_it_was(store):
+    def share(prefix, seconds):
+        store.share_module(prefix, lambda: (time.sleep(seconds), pair())[1])
+
+    environment = dict(os.environ)
+    threads = [threading.Thread(target=share, args=each) for each in (("a", 0.1), ("b", 0.2))]
+    for thread in threads:
+        thread.start()
+        time.sleep(0.03)
+    for thread in threads:
+        thread.join()
+    assert [group.name for group in store.list_groups()] == ["a", "b"]
+    assert dict(os.environ) == environment
+    assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
+
+
 def saving(save, file):
     def build():
         model = pair()
@@ -202,7 +288,7 @@ def test_every_build_saves_true_values_to_an_open_file(store, save):
 
 # Each worker is a fork, so that it has a peak of its own without importing torch again.
 MEASURE = """
-    import json, os, pathlib, traceback
+    import json, os, pathlib, threading, traceback
     import torch
     sys.path.insert(0, sys.argv[1])
     from workflows.peers import status
@@ -219,13 +305,23 @@ MEASURE = """
             os._exit(0)
         assert os.waitpid(pid, 0)[1] == 0
 
-    def measure(build, call):
+    def sample_private_memory(samples, done):
+        while not done.wait(0.0005):
+            samples.append(status("RssAnon"))
+
+    def measure(build, call, maps_a_checkpoint=False):
         store = tw.open(sys.argv[2])
         before = status("RssAnon"), status("VmHWM"), status("RssFile")
+        samples, done = [], threading.Event()
+        if maps_a_checkpoint:  # the high-water mark would count the file's cached pages
+            threading.Thread(target=sample_private_memory, args=(samples, done)).start()
         model = store.share_module("m", build, key=name)
+        done.set()
         kept = status("RssAnon") - before[0]
         # The code that a fork pages in again is no copy of anything.
         peak = status("VmHWM") - before[1] - (status("RssFile") - before[2])
+        if maps_a_checkpoint:
+            peak = max(samples) - before[0]
         with torch.no_grad():
             is_equal = torch.equal(call(model), call(build()))
         weights = store.get_group("m").nbytes >> 10
@@ -242,6 +338,7 @@ def assert_one_copy(program, directory, folder):
         assert (first_equal, later_equal) == (True, True), first
         assert first_kept < 0.25, first
         assert later_peak < 0.25, later
+    return workers
 
 
 def test_no_worker_keeps_a_private_copy_and_later_ones_never_have_one(directory, tmp_path):
@@ -293,6 +390,8 @@ def test_a_real_model_is_never_private_in_later_workers(directory, tmp_path):
             in_a_fork(lambda: measure(
                 lambda: AutoModel.from_pretrained(model_name, dtype=name),
                 lambda model: model(torch.arange(100, 110)[None])[0],
+                maps_a_checkpoint=True,
             ))
     """
-    assert_one_copy(program, directory, tmp_path)
+    *_, (_, _, converting_peak, _), _ = assert_one_copy(program, directory, tmp_path)
+    assert converting_peak > 0.75  # so the samples do show a private copy
