@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 from tensorwell._group import Group
 from tensorwell._tensor import Tensor
 from tensorwell._types import DeviceLike
-from tensorwell_core.backend import Backend, member_streams
+from tensorwell_core.backend import Backend
 from tensorwell_core.formats.files import check_path, open_file, save_file
 from tensorwell_core.formats.progress import with_progress
+from tensorwell_core.members import member_streams
 from tensorwell_core.operations import entries, groups
 from tensorwell_core.store.directory import StrPath
 from tensorwell_core.stream import Stream

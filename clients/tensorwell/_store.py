@@ -108,26 +108,33 @@ class Store(StoreMethods[Tensor]):
 
         return share_module(self, prefix, build, key)
 
-    def wait(self, name: str, newer_than: int | None = 0, timeout: float | None = None) -> int:
+    def wait(
+        self, name_or_prefix: str, newer_than: int | None = 0, timeout: float | None = None
+    ) -> int:
         """Sleep until the tensor or group exists with a newer version, and return that."""
-        return self._backend.wait(*wait_arguments(name, newer_than, timeout))
+        return self._backend.wait(*wait_arguments(name_or_prefix, newer_than, timeout))
 
     def load(
-        self, path: StrPath, name: str, *, ttl: float | None = None, device: DeviceLike = None
+        self,
+        path: StrPath,
+        name_or_prefix: str,
+        *,
+        ttl: float | None = None,
+        device: DeviceLike = None,
     ) -> Tensor | Group:
         """Stream an `.npy` into a tensor, or safetensors or an `.npz` into a group."""
         from tensorwell import _files  # the formats are slow to import
 
-        return _files.load(self, path, name, ttl, device)
+        return _files.load(self, path, name_or_prefix, ttl, device)
 
-    def save(self, name: str, path: StrPath, *, shard_size: int | str = "5GB") -> None:
+    def save(self, name_or_prefix: str, path: StrPath, *, shard_size: int | str = "5GB") -> None:
         """Write one version of a tensor or group, atomically, in the format of the suffix.
 
         The path of a `.safetensors.index.json` asks for shards of up to `shard_size`.
         """
         from tensorwell import _files
 
-        _files.save(self._backend, name, path, shard_size)
+        _files.save(self._backend, name_or_prefix, path, shard_size)
 
     def batch(self) -> Batch:
         """Collect operations in a `with` block, and send them in one round trip at its end."""

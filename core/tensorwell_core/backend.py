@@ -1,17 +1,16 @@
 """What a store needs from whatever carries out its operations: the engine, or a service."""
 
-from collections.abc import Awaitable, Iterable, Iterator
+from collections.abc import Awaitable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal, Protocol, TypeVar
 
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import TensorwellError, Timeout
-from tensorwell_core.handle import GroupHandle, Handle
+from tensorwell_core.handle import Handle
 from tensorwell_core.operations import Operation
 from tensorwell_core.rules.indexing import Index
-from tensorwell_core.stream import Chunk, Stream
+from tensorwell_core.stream import Stream
 
 T = TypeVar("T")
 
@@ -71,16 +70,3 @@ class Backend(Protocol):
 
 def waited_in_vain(name: str, newer_than: int, timeout: float | None) -> Timeout:
     return Timeout(f"{name!r} had no version newer than {newer_than} within {timeout:g} s")
-
-
-def member_streams(backend: Backend, group: GroupHandle) -> dict[str, Stream]:
-    """Tied members get the same stream."""
-
-    def chunks(key: str) -> Iterator[Chunk]:
-        with backend.reading(group.member(key)) as stream:
-            yield from stream.chunks()
-
-    streams = {
-        member: Stream(member.layout, partial(chunks, key)) for key, member in group.members.items()
-    }
-    return {key: streams[member] for key, member in group.members.items()}

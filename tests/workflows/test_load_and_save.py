@@ -4,6 +4,7 @@ import pickle
 import pty
 import sys
 from contextlib import suppress
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -226,3 +227,22 @@ def test_a_progress_bar_shows_on_a_terminal_only(store, peer, tmp_path, capfd):
     assert "[red]out.safetensors" in shown
     assert shown.count("2.0/2.0 MiB") >= 2
     assert store.get_group("h").nbytes == 2 * MiB
+
+
+def test_many_members_are_saved_in_few_reads(store, tmp_path):
+    random = np.random.default_rng(0)
+    members = {
+        f"m{n}": random.integers(100, size=n % 7 * 1001).astype(("int8", "float64")[n % 2])
+        for n in range(1500)
+    }
+    members |= {"large": random.random(100_000), "after": np.ones(3), "tied": members["m1"]}
+    store.put_group("g", members)
+    backend = store._backend
+    with (
+        mock.patch.object(backend, "read", wraps=backend.read) as read,
+        mock.patch.object(backend, "reading", wraps=backend.reading) as reading,
+    ):
+        store.save(name_or_prefix="g", path=tmp_path / "g.safetensors")
+    assert read.call_count + reading.call_count < 20
+    loaded = store.load(tmp_path / "g.safetensors", name_or_prefix="again").numpy()
+    np.testing.assert_equal(loaded, members)

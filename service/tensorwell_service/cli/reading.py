@@ -14,7 +14,6 @@ import typer
 
 import tensorwell as tw
 from tensorwell_core import dtypes
-from tensorwell_core.backend import member_streams
 from tensorwell_core.dtypes import Array
 from tensorwell_core.formats import npy, safetensors
 from tensorwell_core.formats.files import save_file
@@ -22,6 +21,7 @@ from tensorwell_core.formats.progress import Streams, with_progress
 from tensorwell_core.kernels import copying
 from tensorwell_core.layout import Layout, contiguous
 from tensorwell_core.limits import MAX_JSON_ELEMENTS, MiB
+from tensorwell_core.members import member_streams
 from tensorwell_core.names import check_name
 from tensorwell_core.rules import indexing, literals
 from tensorwell_core.sizes import format_size

@@ -8,9 +8,9 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from tensorwell_core import documents
-from tensorwell_core.backend import member_streams
 from tensorwell_core.formats import safetensors
 from tensorwell_core.handle import GroupHandle
+from tensorwell_core.members import member_streams
 from tensorwell_core.operations import groups
 from tensorwell_core.stream import Stream
 from tensorwell_service import schemas
