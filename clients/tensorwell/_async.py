@@ -6,6 +6,7 @@ may last for ever, runs on the event loop itself.
 
 import os
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from contextvars import copy_context
 from functools import cache, partial, wraps
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeAlias, TypeVar, overload
@@ -53,6 +54,15 @@ async def _in_thread(call: Callable[[], Any], executor: "Executor | None" = None
     return twin(result) if twin else result
 
 
+def _blocking(value: Any) -> Any:
+    """Arguments for a worker thread, which may read a tensor that stands for an index or number."""
+    if type(value) is tuple:
+        return tuple(map(_blocking, value))
+    if type(value) is dict:
+        return {key: _blocking(item) for key, item in value.items()}
+    return value.blocking if isinstance(value, AsyncTensor) else value
+
+
 @overload
 def _awaited(
     method: Callable[Concatenate[Any, P], Group],
@@ -68,7 +78,9 @@ def _awaited(
 def _awaited(method: Callable[..., Any]) -> Callable[..., Later[Any]]:
     @wraps(method)
     async def awaited(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return await _in_thread(partial(method, self.blocking, *args, **kwargs))
+        return await _in_thread(
+            partial(method, self.blocking, *_blocking(args), **_blocking(kwargs))
+        )
 
     return awaited
 
@@ -168,9 +180,11 @@ class AsyncStore(StoreMethods[Later[AsyncTensor]]):
     close = aclose = _awaited(Store.close)
 
     async def wait(
-        self, name: str, newer_than: int | None = 0, timeout: float | None = None
+        self, name_or_prefix: str, newer_than: int | None = 0, timeout: float | None = None
     ) -> int:
-        return await self.blocking._backend.wait_async(*wait_arguments(name, newer_than, timeout))
+        return await self.blocking._backend.wait_async(
+            *wait_arguments(name_or_prefix, newer_than, timeout)
+        )
 
     async def once(
         self,
@@ -197,7 +211,7 @@ class AsyncStore(StoreMethods[Later[AsyncTensor]]):
         own = ThreadPoolExecutor(1, "tensorwell-once")
         try:
             group: AsyncGroup = await _in_thread(
-                partial(self.blocking.once, prefix, load, key, timeout), own
+                partial(copy_context().run, self.blocking.once, prefix, load, key, timeout), own
             )
         finally:
             own.shutdown(wait=False)
@@ -228,7 +242,7 @@ async def _apply(
     arguments: dict[str, Any],
     given: object,
 ) -> AsyncTensor:
-    result: AsyncTensor = await _in_thread(partial(apply, operation, **arguments))
+    result: AsyncTensor = await _in_thread(partial(apply, operation, **_blocking(arguments)))
     return given if isinstance(given, AsyncTensor) and given._handle is result._handle else result
 
 

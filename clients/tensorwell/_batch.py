@@ -120,7 +120,7 @@ class Steps(StoreMethods[Pending[T]]):
             target = targets[step]
             handle = results[target.step] if isinstance(target, Earlier) else target
             if isinstance(handle, Handle):
-                handle.catch_up(result)
+                handle.take_answer(result, with_layout=not operations[step].keeps_layout)
                 results[step] = handle
         self.results = [
             self._wrap(Tensor(self._session, result)) if isinstance(result, Handle) else result

@@ -144,7 +144,7 @@ def apply(session: Session, operation: type[TensorOperation], arguments: dict[st
     result = built.locally() or session.backend.run(built)
     target = built.target
     if isinstance(target, Handle) and result is not target:
-        target.catch_up(result)
+        target.take_answer(result, with_layout=not built.keeps_layout)
         result = target
     if isinstance(given, Tensor) and result is given._handle:
         return given

@@ -12,6 +12,7 @@ from tensorwell._types import (
     DTypeLike,
     EmptyOptions,
     FormatLike,
+    From,
     Number,
     Placement,
     Sizes,
@@ -135,7 +136,9 @@ class TensorMethods(Generic[V, R]):
 
         `non_blocking` changes nothing, as on PyTorch's CPU.
         """
-        for target in targets:
+        flags = [target for target in targets if isinstance(target, bool)]
+        copy = copy or any(flags[1:])  # non_blocking, and then copy
+        for target in targets[: len(targets) - len(flags)]:
             if isinstance(target, TensorInfo):
                 dtype, placement["device"] = target._handle.layout.dtype, target.device
             elif hasattr(target, "shape") and not _is_dtype(target):
@@ -221,21 +224,30 @@ class TensorMethods(Generic[V, R]):
             return self._apply(in_place.Fill, index=as_index(index), value=value)
         return self._apply(in_place.Copy, index=as_index(index), source=value)
 
-    def uniform_(self, from_: float = 0.0, to: float = 1.0, *, seed: int | None = None) -> R:
-        return self._apply(in_place.Uniform, low=from_, high=to, seed=seed)
+    def uniform_(
+        self, from_: float = 0.0, to: float = 1.0, *, seed: int | None = None, **low: Unpack[From]
+    ) -> R:
+        from_ = low.pop("from", from_)
+        return self._apply(in_place.Uniform, low=from_, high=to, seed=seed, **low)
 
     def normal_(self, mean: float = 0.0, std: float = 1.0, *, seed: int | None = None) -> R:
         return self._apply(in_place.Normal, mean=mean, std=std, seed=seed)
 
     def random_(
-        self, *bounds: int | None, to: int | EllipsisType | None = ..., seed: int | None = None
+        self,
+        *bounds: int | None,
+        to: int | EllipsisType | None = ...,
+        seed: int | None = None,
+        **first: Unpack[From],
     ) -> R:
         """Integers below `to`, or in [from, to); by default, all that the dtype holds exactly."""
         given = bounds if to is ... else (*bounds, to)
+        if "from" in first:
+            given = (first.pop("from"), *(given or [None]))
         if len(given) > 2:
             raise InvalidArgument("random_ takes at most two bounds")
         low, high = (None, None, *given)[-2:]
-        return self._apply(in_place.Random, low=low, high=high, seed=seed)
+        return self._apply(in_place.Random, low=low, high=high, seed=seed, **first)
 
     def bernoulli_(self, p: float = 0.5, *, seed: int | None = None) -> R:
         return self._apply(in_place.Bernoulli, p=p, seed=seed)

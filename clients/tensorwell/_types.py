@@ -51,6 +51,10 @@ class RandomOptions(ShapedOptions, total=False):
     seed: int | None
 
 
+From = TypedDict("From", {"from": Any}, total=False)
+"""PyTorch's keyword, which Python can spell only as `**{"from": ...}`."""
+
+
 def spread(sizes: tuple[Any, ...], keyword: Sizes | None = None) -> Any:
     """Sizes go one by one, as one sequence, or by keyword."""
     if bool(sizes) == (keyword is not None):

@@ -52,6 +52,8 @@ class Handle:
     """The version at which the name was bound, which tells a replaced name from this one."""
     role: Role = "tensor"
     expires: float | None = None
+    laid_out: int = 0
+    """The version of the answer that gave it this layout."""
 
     @property
     def version(self) -> int:
@@ -75,6 +77,14 @@ class Handle:
     def catch_up(self, newer: "Handle") -> None:
         self.layout = newer.layout
         self.storage.catch_up(newer.storage)
+
+    def take_answer(self, answer: "Handle", *, with_layout: bool) -> None:
+        """`catch_up` for a service's answers, which reach concurrent callers in any order."""
+        written = answer.storage.written
+        if with_layout and written >= self.laid_out:
+            self.layout, self.laid_out = answer.layout, written
+        if written >= self.storage.written:
+            self.storage.catch_up(answer.storage)
 
     def check_dtype(self) -> None:
         """Raise if the dtype comes from a package that this process lacks."""

@@ -131,3 +131,20 @@ def test_running_out_of_memory_says_how_much_and_changes_nothing(store):
         assert 4 * GiB - usage.used <= caught.value.requested <= 4 * GiB
         assert caught.value.free == usage.free
     assert (x.shape, store.read("x").tolist(), store.usage().used) == ((4,), [1] * 4, usage.used)
+
+
+def test_an_array_has_the_strides_of_a_view_without_gaps(store):
+    x = store.arange(120, dtype="int8").view(2, 3, 4, 5)
+    expected = np.arange(120, dtype="int8").reshape(2, 3, 4, 5)[1].transpose(2, 0, 1)
+    array = x[1].permute(2, 0, 1).numpy()
+    assert (array.strides, array.tolist()) == (expected.strides, expected.tolist())
+
+
+def test_pytorchs_rarer_spellings(store):
+    x = store.zeros(50)
+    assert x.uniform_(**{"from": 2, "to": 3}).numpy().min() >= 2
+    assert set(x.random_(**{"from": 5, "to": 7}).tolist()) == {5, 6}
+    assert x.to("float32", True) is x
+    assert x.to("float32", False, True) is not x
+    with pytest.raises(tw.InvalidArgument, match="takes no 'generator'"):
+        x.uniform_(generator=object())

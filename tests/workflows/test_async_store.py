@@ -156,3 +156,21 @@ def test_the_loop_runs_while_the_service_is_stopped(serve, tmp_path):
 def test_the_truth_of_a_tensor_must_be_awaited(store):
     with pytest.raises(TypeError, match="await tensor.item"):
         bool(tw.AsyncTensor(store.zeros(1)))
+
+
+def test_its_own_tensors_serve_as_indices_and_numbers(run):
+    async def main(store):
+        await store.arange(10, 15, name="x")
+        positions = await store.tensor([3, 1])
+        assert (await store.read("x", positions)).tolist() == [13, 11]
+        assert await (await store.full((2,), positions[0])).tolist() == [3, 3]
+
+    run(main)
+
+
+def test_a_loader_that_awaits_itself_is_refused(run):
+    async def main(store):
+        with pytest.raises(tw.InvalidArgument, match="would never end"):
+            await store.once("g", lambda: store.once("g", dict, timeout=10))
+
+    run(main)

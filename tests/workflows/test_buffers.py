@@ -1,6 +1,8 @@
 """Tensors that many processes append to, write slices of and sample from."""
 
 import socket
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -169,3 +171,13 @@ def test_a_remote_minibatch_moves_only_its_rows(server, http, monkeypatch):
         monkeypatch.setattr(socket.socket, "recv_into", counting_recv_into)
         batch = store.read("x", [7, 4000, 12])
         assert batch.nbytes < sum(received) < batch.nbytes + 2000
+
+
+def test_threads_that_share_a_handle_leave_it_at_the_latest_version(store):
+    with ThreadPoolExecutor(8) as threads:
+        for attempt in range(10):
+            x = store.zeros(1, name=f"x{attempt}")
+            calls = [partial(x.append_, 1), partial(x.assign_, 0, 2)] * 8
+            for call in [threads.submit(call) for call in calls]:
+                call.result()
+            assert (x.shape, x.version) == ((9,), store[x.name].version)

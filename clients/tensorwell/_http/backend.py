@@ -24,10 +24,11 @@ from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import Conflict, InvalidArgument, Unavailable
 from tensorwell_core.handle import GroupHandle, Handle
 from tensorwell_core.kernels import copying
-from tensorwell_core.layout import Layout, contiguous
+from tensorwell_core.layout import Layout, contiguous, strided
 from tensorwell_core.limits import KiB, MiB
 from tensorwell_core.operations import Operation, queries
 from tensorwell_core.rules.indexing import Index
+from tensorwell_core.rules.memory_formats import is_dense
 from tensorwell_core.store import directory
 from tensorwell_core.stream import Stream
 from tensorwell_core.wire import Encoder
@@ -133,10 +134,15 @@ class HttpBackend:
                 "writable=True needs shared memory, and this store is reached over HTTP; write "
                 "with copy_ or x[index] = value"
             )
-        if access == "copy_on_write":
-            return self.read(handle, None, None)
-        prefetched = self._prefetched(handle)
-        return arrays.read_only(self.read(handle, None, None)) if prefetched is None else prefetched
+        layout = handle.layout
+        if layout.numel and is_dense(layout):  # as it lies, so that it has a mapping's strides
+            handle = handle.view(strided(layout.dtype, (layout.numel,), (1,), layout.offset))
+            layout = layout._replace(offset=0)
+        else:
+            layout = contiguous(layout.dtype, layout.shape)
+        array = self.read(handle, None, None)
+        memory = arrays.as_bytes(arrays.read_only(array) if access == "read" else array)
+        return arrays.view(memory, layout)
 
     def wait(self, name: str, newer_than: int, timeout: float | None) -> int:
         self._check_open()

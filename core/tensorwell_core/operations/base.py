@@ -44,6 +44,8 @@ class Operation(Generic[T]):
     """Whether REST derives a `:verb` route for it. The others have routes of their own."""
     keeps_result: ClassVar[bool] = False
     """Whether its result is a new handle, which must keep its storage alive."""
+    keeps_layout: ClassVar[bool] = False
+    """Whether its target's layout comes back just as it was sent, and so may be stale."""
 
     def __init__(self, **arguments: Any) -> None:
         """Defaults stay on the class. A generated method for each would double the import time."""

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 class InPlace(TensorOperation):
     keeps_result: ClassVar[bool] = False
+    keeps_layout: ClassVar[bool] = True
 
     tensor: f.Ref
     if_version: f.Version | None = None
@@ -46,6 +47,8 @@ class _Growing(InPlace):
 
 
 class _Resizing(_Growing):
+    keeps_layout: ClassVar[bool] = False
+
     memory_format: f.MemoryFormat | None = None
 
     def resize(self, engine: "Engine", shape: Shape, memory_format: MemoryFormat | None) -> Handle:
@@ -216,6 +219,8 @@ class Copy(_Fed, _Writing, op="copy"):
 
 class Append(_Fed, _Growing, op="append"):
     """Add one row, or several, at the current end of the first dimension."""
+
+    keeps_layout: ClassVar[bool] = False
 
     def run(self, engine: "Engine") -> Handle:
         target = engine.resolve(self.tensor)

@@ -50,6 +50,8 @@ class Refresh(_OnHandle, op="refresh"):
 class Flush(_OnHandle, op="flush"):
     """Make in-place writes to a disk tensor durable. Other devices have nothing to flush."""
 
+    keeps_layout: ClassVar[bool] = True
+
     def run(self, engine: "Engine") -> Handle:
         handle = engine.resolve(self.tensor)
         if handle.storage.file is not None:
