@@ -47,6 +47,8 @@ class Browser:
         self._process.stdin.write(json.dumps(request).encode() + b"\0")
         while (message := self._receive()).get("id") != self._last_id:
             self.events.append(message)
+        if "navigated" in message.get("error", {}).get("message", ""):
+            return self.call(method, session, **parameters)  # ask the page that took its place
         assert "result" in message, message
         return message["result"]
 
