@@ -107,6 +107,17 @@ def test_every_float8_rounding_matches_torch(dtype):
     np.testing.assert_array_equal(target.view("u1"), expected.numpy())
 
 
+@pytest.mark.parametrize("below", [65536, np.inf], ids=["in range", "with overflows"])
+def test_every_float16_rounding_matches_numpy(below):
+    upper = np.arange(1 << 20, dtype=np.uint32) << 12  # the ties are among these
+    source = np.concatenate([upper, upper + 1, upper + 0xFFF]).view("f4")
+    source = source[np.abs(source) <= np.nextafter(np.float32(below), 0)]
+    target = np.empty(source.shape, np.float16)
+    copying.copy(target[::-1], source[::-1])
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(target.view("u2"), source.astype(np.float16).view("u2"))
+
+
 @pytest.mark.parametrize(
     ("value", "dtype", "expected"),
     [

@@ -13,6 +13,7 @@ _FLOAT8 = {row.numpy.type for row in BUILT_IN if row.kind == "float" and row.ite
 _NARROW = {np.float16, ml_dtypes.bfloat16, *_FLOAT8}
 _NUMPY_COMPLEX = {np.complex64, np.complex128}
 _PARTS = {row.numpy.type: f"f{row.itemsize // 2}" for row in BUILT_IN if row.kind == "complex"}
+_WORTH_SEVERAL_PASSES = 8192  # elements
 
 
 def cast(target: Array, source: Array) -> None:
@@ -52,6 +53,8 @@ def _convert(target: Array, source: Array) -> None:
             _convert(target, _as(source, np.float32))
     elif to in _FLOAT8:
         _to_float8(target, _as(source, np.float32))
+    elif to is np.float16 and source.size >= _WORTH_SEVERAL_PASSES:
+        _to_float16(target, _as(source, np.float32))
     elif to in _NARROW:
         np.copyto(target, _as(source, np.float32), casting="unsafe")
     elif source.dtype.kind == "f" and target.dtype.kind == "u" and target.itemsize < 8:
@@ -93,6 +96,17 @@ def _to_float8(target: Array, source: Array) -> None:
     _bits(target)[...] = rounded
 
 
+def _to_float16(target: Array, source: Array) -> None:
+    """NumPy converts one value at a time. An addition rounds them all: see `_float16_addends`."""
+    tops = np.right_shift(_bits(source), 23, out=_like(source, "indices", np.intp))
+    sums = _float16_addends().take(tops, out=_like(source, "sums", np.float32), mode="wrap")
+    sums += source
+    if np.isnan(sums.max()):
+        np.copyto(target, source, casting="unsafe")
+    else:
+        _bits(target)[...] = _bits(sums)
+
+
 def _look_up(target: Array, table: Array, keys: Array) -> None:
     indices = _like(keys, "indices", np.intp)
     indices[...] = keys
@@ -116,6 +130,20 @@ def _every_value(narrow: np.dtype[Any]) -> Array:
     bits = np.arange(256**narrow.itemsize, dtype=f"u{narrow.itemsize}")
     values: Array = bits.view(narrow.type).astype(np.float32)
     return values
+
+
+@cache
+def _float16_addends() -> Array:
+    """For each sign and exponent of a float32, what to add so that the low 16 bits are its float16.
+
+    An addend is 2**13 times as large, so the sum keeps ten bits of the fraction, and its own low
+    bits supply the sign and the exponent. It is NaN for what float16 has no exponent for.
+    """
+    least, greatest = 127 - 14, 127 + 15
+    tops = np.arange(512, dtype=np.uint32)
+    sign, exponent = tops >> 8, np.maximum(tops & 0xFF, least)
+    bits = sign << 31 | (exponent + 13) << 23 | sign << 15 | (exponent - least) << 10
+    return np.where(exponent > greatest, np.float32("nan"), bits.view(np.float32))
 
 
 @cache
