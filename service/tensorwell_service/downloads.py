@@ -84,6 +84,9 @@ class Download(Response):
         With no allowance for buffering, `send` first waits until all before it has left. The last
         byte goes alone and copied, so a download that breaks off is always visibly short.
         """
+        if connection.transport.is_closing():  # the reader left while we waited for a writer
+            await connection.closed
+            return
         watchdog = asyncio.create_task(self._yield_to_writers(connection))
         # TLS pauses on reaching its limit, and plain sockets on passing it.
         connection.transport.set_write_buffer_limits(int(connection.scheme == "https"), 0)
