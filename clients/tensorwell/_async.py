@@ -22,6 +22,7 @@ from tensorwell._tensor_methods import TensorMethods
 from tensorwell._types import DataLike
 from tensorwell_core.backend import Backend
 from tensorwell_core.handle import Handle
+from tensorwell_core.limits import MAX_RANK
 from tensorwell_core.operations.base import TensorOperation
 from tensorwell_core.operations.views import ViewOperation
 from tensorwell_core.store.directory import StrPath
@@ -54,13 +55,17 @@ async def _in_thread(call: Callable[[], Any], executor: "Executor | None" = None
     return twin(result) if twin else result
 
 
-def _blocking(value: Any) -> Any:
+def _blocking(value: Any, depth: int = 3) -> Any:
     """Arguments for a worker thread, which may read a tensor that stands for an index or number."""
-    if type(value) is tuple:
-        return tuple(map(_blocking, value))
-    if type(value) is dict:
-        return {key: _blocking(item) for key, item in value.items()}
-    return value.blocking if isinstance(value, AsyncTensor) else value
+    if isinstance(value, AsyncTensor):
+        return value.blocking
+    if type(value) is slice:
+        return slice(*map(_blocking, (value.start, value.stop, value.step)))
+    if depth and type(value) in (tuple, list) and len(value) <= MAX_RANK:  # or it is data
+        return type(value)(_blocking(item, depth - 1) for item in value)
+    if depth and type(value) is dict:
+        return {key: _blocking(item, depth - 1) for key, item in value.items()}
+    return value
 
 
 @overload
@@ -79,7 +84,7 @@ def _awaited(method: Callable[..., Any]) -> Callable[..., Later[Any]]:
     @wraps(method)
     async def awaited(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return await _in_thread(
-            partial(method, self.blocking, *_blocking(args), **_blocking(kwargs))
+            lambda: method(self.blocking, *_blocking(args), **_blocking(kwargs))
         )
 
     return awaited
@@ -242,7 +247,7 @@ async def _apply(
     arguments: dict[str, Any],
     given: object,
 ) -> AsyncTensor:
-    result: AsyncTensor = await _in_thread(partial(apply, operation, **_blocking(arguments)))
+    result: AsyncTensor = await _in_thread(lambda: apply(operation, **_blocking(arguments)))
     return given if isinstance(given, AsyncTensor) and given._handle is result._handle else result
 
 

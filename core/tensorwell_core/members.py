@@ -1,7 +1,8 @@
 """A group's members as streams, in few reads: each may be a round trip."""
 
+from collections import Counter
 from collections.abc import Iterator
-from functools import lru_cache, partial
+from functools import partial
 
 from tensorwell_core import dtypes
 from tensorwell_core.backend import Backend
@@ -13,21 +14,28 @@ from tensorwell_core.stream import Chunk, Stream
 
 _SMALL_BYTES = 256 * KiB
 _RUN_BYTES = 4 * MiB
+# Members that are asked for out of order come back to a run, and are then better read alone.
+_MOST_READS_OF_A_RUN = 3
 
 
 def member_streams(backend: Backend, group: GroupHandle) -> dict[str, Stream]:
     """Tied members get the same stream."""
-    runs = _runs(group)
+    runs, reads = _runs(group), Counter[range]()
+    latest: dict[range, Array] = {}
 
-    @lru_cache(maxsize=1)
     def read(run: range) -> Array:
+        reads[run] += 1
         window = strided(dtypes.UINT8, (len(run),), (1,), run.start)
         return backend.read(group.whole.view(window), None, None)
 
     def chunks(key: str) -> Iterator[Chunk]:
         member = group.members[key]
-        if run := runs.get(member):
-            yield read(run)[member.start - run.start :][: member.layout.nbytes].data
+        run = runs.get(member)
+        if run and run not in latest and reads[run] < _MOST_READS_OF_A_RUN:
+            latest.clear()
+            latest[run] = read(run)
+        if run and run in latest:
+            yield latest[run][member.start - run.start :][: member.layout.nbytes].data
         elif member.layout.nbytes:
             with backend.reading(group.member(key)) as stream:
                 yield from stream.chunks()

@@ -164,6 +164,8 @@ def test_its_own_tensors_serve_as_indices_and_numbers(run):
         positions = await store.tensor([3, 1])
         assert (await store.read("x", positions)).tolist() == [13, 11]
         assert await (await store.full((2,), positions[0])).tolist() == [3, 3]
+        assert (await store.read("x", slice(positions[0], None))).tolist() == [13, 14]
+        assert (await store.zeros(list(positions))).shape == (3, 1)
 
     run(main)
 

@@ -229,6 +229,17 @@ def test_a_progress_bar_shows_on_a_terminal_only(store, peer, tmp_path, capfd):
     assert store.get_group("h").nbytes == 2 * MiB
 
 
+@pytest.mark.parametrize("path", ["embedded"])
+def test_members_saved_out_of_order_are_not_read_over_and_over(store, tmp_path):
+    members = {f"m{n}": np.full(8192, n, ("int64", "int32")[n % 2]) for n in range(400)}
+    group = store.put_group("g", members, device="disk")  # which sorts them by dtype
+    with mock.patch.object(store._backend, "read", wraps=store._backend.read) as read:
+        store.save("g", tmp_path / "g.npz")
+    assert sum(call.args[0].layout.nbytes for call in read.call_args_list) <= 3 * group.nbytes
+    with np.load(tmp_path / "g.npz") as saved:
+        np.testing.assert_equal(dict(saved), members)
+
+
 def test_many_members_are_saved_in_few_reads(store, tmp_path):
     random = np.random.default_rng(0)
     members = {

@@ -111,7 +111,7 @@ class PutGroup(_GroupOperation, op="put_group"):
             return current
         if any(isinstance(data, str) for data in self.members.values()):
             raise Unavailable(
-                f"{self.prefix!r} was put, but the answer was lost, and that version is gone"
+                f"{self.prefix!r} was put, but the answer was lost, and cannot be made again"
             )
         return GroupHandle(whole, self.arrange(engine).members, self.key)
 
