@@ -7,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from tensorwell import _saving
-from tensorwell._prediction import is_dense
+from tensorwell._prediction import is_dense, tensors_in
 
 if TYPE_CHECKING:
     from tensorwell._hollow import Hollowing
@@ -54,8 +54,9 @@ class Exports(TorchFunctionMode):  # type: ignore[misc]
         return function(*args, **kwargs or {})
 
     def _true_list(self, value: Any) -> Any:
-        is_list = isinstance(value, list | tuple)
-        return tree_map_only(torch.Tensor, self._true_copy, value) if is_list else value
+        if isinstance(value, list | tuple) and tensors_in(value):  # a torch.Size must stay one
+            return tree_map_only(torch.Tensor, self._true_copy, value)
+        return value
 
     def _true_copy(self, tensor: torch.Tensor) -> torch.Tensor:
         if self._hollowing.is_hollow(tensor):

@@ -31,7 +31,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tensorwell import _loading, _saving
 from tensorwell._exports import Exports
 from tensorwell._prediction import (
-    LARGE_BYTES,
     Arguments,
     by_name,
     bytes_of,
@@ -72,7 +71,7 @@ class Hollowing(TorchDispatchMode):  # type: ignore[misc]
         self._given = notes or {}
         self._looks = 0
         self._hollow: WeakKeyDictionary[torch.UntypedStorage, bool] = WeakKeyDictionary()
-        """With whether it was made so, rather than only written to."""
+        """With whether a later worker skips an operator on it."""
         self._exposed: WeakSet[torch.UntypedStorage] = WeakSet()
 
     def run(self, build: Callable[[], Any]) -> Any:
@@ -106,10 +105,9 @@ class Hollowing(TorchDispatchMode):  # type: ignore[misc]
 
     def abandon(self) -> None:
         """After a later worker's failure, what a cache still holds must not pass for weights."""
-        for storage, is_new in list(self._hollow.items()):
-            _abandoned.add(storage)
-            if is_new and storage.resizable():  # so it is no file's, and nobody's data
-                bytes_of(storage)[:LARGE_BYTES].fill_(0xFF)  # NaN; all of it would take memory
+        for storage, was_skipped in list(self._hollow.items()):
+            if was_skipped or storage in _loading.blanks:
+                _abandoned.add(storage)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -124,18 +122,19 @@ class Hollowing(TorchDispatchMode):  # type: ignore[misc]
                 if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
         if operator is _aten.set_.source_Storage_storage_offset:  # how torch.load makes tensors
-            if args[0].is_quantized:
-                raise _not_dense("torch.load")
-            self._mark([operator(*args, **kwargs)])
+            self._mark([operator(*args, **kwargs)], skipped=False)
             return args[0]
         if operator is _aten.lift_fresh.default and not args[0].untyped_storage().resizable():
             self.expose(args[0].untyped_storage())  # torch.from_numpy
         arguments = by_name(operator, args, kwargs)
-        check_not_abandoned(tensors_in(arguments))
+        check_not_abandoned(inputs := tensors_in(arguments))
+        for tensor in inputs:
+            if tensor.is_quantized:  # whatever is done with one counts as a look
+                self.fill(tensor.untyped_storage())
         if _touches_no_values(operator) or not _is_for_cpu(arguments):
             return operator(*args, **kwargs)
         differs = torch.Tag.nondeterministic_seeded in operator.tags or any(
-            map(self.is_hollow, tensors_in(arguments))
+            map(self.is_hollow, inputs)
         )
         if operator._schema.is_mutable:
             return self._write(operator, arguments, differs)
@@ -161,7 +160,7 @@ class Hollowing(TorchDispatchMode):  # type: ignore[misc]
             result = arguments["self"] if schema.returns else None
         else:
             result = _outputs(operator, expected, targets)
-        self._mark(targets + tensors_in(result), is_new=False)
+        self._mark(targets + tensors_in(result))
         if exposed:
             notes = self._note(f"what {operator} wrote", lambda: exposed)
             for target, values in zip(exposed, notes, strict=True):
@@ -218,10 +217,11 @@ class Hollowing(TorchDispatchMode):  # type: ignore[misc]
     def _is_exposed(self, tensor: torch.Tensor) -> bool:
         return is_dense(tensor) and tensor.untyped_storage() in self._exposed
 
-    def _mark(self, tensors: list[torch.Tensor], *, is_new: bool = True) -> None:
+    def _mark(self, tensors: list[torch.Tensor], *, skipped: bool = True) -> None:
         for tensor in filterfalse(self._is_exposed, tensors):
-            if is_dense(tensor) and tensor.is_cpu and tensor.untyped_storage().nbytes():
-                self._hollow.setdefault(tensor.untyped_storage(), is_new)
+            has_bytes = (is_dense(tensor) or tensor.is_quantized) and tensor.is_cpu
+            if has_bytes and (storage := tensor.untyped_storage()).nbytes():
+                self._hollow[storage] = skipped or self._hollow.get(storage, False)
 
 
 def check_not_abandoned(tensors: list[torch.Tensor]) -> None:
@@ -235,6 +235,7 @@ def check_not_abandoned(tensors: list[torch.Tensor]) -> None:
 def _untouched(like: torch.Tensor) -> torch.Tensor:
     """Unlike `torch.empty`, which fills its memory when algorithms are deterministic."""
     storage = torch.UntypedStorage(like.untyped_storage().nbytes())
+    _loading.blank(storage)
     return torch.empty(0, dtype=like.dtype).set_(storage, 0, like.shape, like.stride())
 
 

@@ -4,29 +4,46 @@ torch reads some small tensors without any operator, such as a generator's state
 for a split, so those need their true bytes.
 """
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
-from typing import Any
+from typing import IO, Any
+from weakref import WeakSet
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tensorwell._prediction import LARGE_BYTES, bytes_of
 
+_MARKED_BYTES = 64
+_LEGACY_LENGTH_BYTES = 8
+
+blanks: WeakSet[torch.UntypedStorage] = WeakSet()
+"""The storages that were made without values."""
+
 _is_sparing = ContextVar("is_sparing", default=False)
 _load_archive = torch.serialization._load
+_read_legacy_storage = torch.UntypedStorage._set_from_file
 
 
 @contextmanager
 def sparingly() -> Iterator[None]:
     token = _is_sparing.set(True)
     try:
-        with torch.serialization.skip_data():  # for the format that is no archive
-            yield
+        yield
     finally:
         _is_sparing.reset(token)
+
+
+def blank(storage: torch.UntypedStorage) -> torch.Tensor:
+    """Begin a new storage with NaNs, so that it does not pass for weights. Returns its bytes."""
+    blanks.add(storage)
+    with _disable_current_modes():
+        memory = bytes_of(storage)
+        memory[:_MARKED_BYTES] = 0xFF
+    return memory
 
 
 class _SmallRecords:
@@ -39,21 +56,23 @@ class _SmallRecords:
     def get_storage_from_record(self, name: str, nbytes: int, kind: type) -> Any:
         if nbytes < LARGE_BYTES:
             return self._archive.get_storage_from_record(name, nbytes, kind)
-        with _disable_current_modes():
-            return bytes_of(torch.UntypedStorage(nbytes))
+        return blank(torch.UntypedStorage(nbytes))
 
 
 @wraps(_load_archive)
 def _load(archive: Any, *args: Any, **kwargs: Any) -> Any:
-    if not _is_sparing.get():
-        return _load_archive(archive, *args, **kwargs)
-    state = torch.serialization._serialization_tls
-    skipped, state.skip_data = state.skip_data, False
-    try:
-        return _load_archive(_SmallRecords(archive), *args, **kwargs)
-    finally:
-        state.skip_data = skipped
+    return _load_archive(_SmallRecords(archive) if _is_sparing.get() else archive, *args, **kwargs)
 
 
-# torch.load calls this, also for those who did `from torch import load`.
+def _set_from_file(storage: torch.UntypedStorage, file: IO[bytes], *args: Any) -> Any:
+    """The format before the archive has each storage's length and then its bytes."""
+    if not _is_sparing.get() or storage.nbytes() < LARGE_BYTES:
+        return _read_legacy_storage(storage, file, *args)
+    file.seek(_LEGACY_LENGTH_BYTES + storage.nbytes(), os.SEEK_CUR)
+    blank(storage)
+    return storage
+
+
+# torch.load calls these, also for those who did `from torch import load`.
 torch.serialization._load = _load
+torch.UntypedStorage._set_from_file = _set_from_file

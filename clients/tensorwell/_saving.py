@@ -63,9 +63,7 @@ def _refuse_if_later(hollowing: "Hollowing", saved: object = None) -> None:
 
 def _before_torch_save(hollowing: "Hollowing", file: object) -> None:
     hollowing.saves_are_looks = not isinstance(file, str | os.PathLike)
-    if hollowing.saves_are_looks:
-        torch.serialization._serialization_tls.skip_data = False  # it stops writes as well as reads
-    else:
+    if not hollowing.saves_are_looks:
         _refuse_if_later(hollowing)
 
 

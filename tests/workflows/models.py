@@ -141,6 +141,7 @@ def from_open_file(folder):
 
 LOADERS = {
     "torch.load": loading(lambda folder: torch.load(folder / "weights.pt")),
+    "legacy": loading(lambda folder: torch.load(folder / "legacy.pt")),
     "an open file, assigned": loading(from_open_file, assign=True),
     "safetensors": loading(lambda folder: load_file(folder / "weights.safetensors")),
     "converted": lambda folder: LOADERS["safetensors"](folder).half().float(),

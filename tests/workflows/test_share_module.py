@@ -1,3 +1,4 @@
+import copy
 import functools
 import importlib.util
 import io
@@ -186,15 +187,18 @@ READS = {
     "data=": lambda loaded: torch.tensor(data=list(loaded["at"] * 2)).tolist(),
     "tensor_split": lambda loaded: [len(p) for p in torch.ones(99).tensor_split(loaded["at"])],
     "to_dlpack": lambda loaded: torch.from_dlpack(torch.to_dlpack(loaded["at"])).tolist(),
+    "a size": lambda loaded: loaded["at"].new(torch.Size([3, 4])).shape,
     "set_state": lambda loaded: drawn_from(loaded["state"]),
 }
 
 
+@pytest.mark.parametrize("is_archive", [True, False])
 @pytest.mark.parametrize("read", READS)
 @pytest.mark.parametrize("path", ["embedded"])
-def test_reads_without_an_operator_see_true_values(store, tmp_path, read):
+def test_reads_without_an_operator_see_true_values(store, tmp_path, read, is_archive):
     state = torch.Generator().manual_seed(7).get_state()
-    torch.save({"at": torch.tensor([3, 50]), "state": state}, tmp_path / "extras.pt")
+    extras = {"at": torch.tensor([3, 50]), "state": state} | {n: torch.ones(5000) for n in range(6)}
+    torch.save(extras, tmp_path / "extras.pt", _use_new_zipfile_serialization=is_archive)
 
     def build():
         model = pair()
@@ -206,15 +210,38 @@ def test_reads_without_an_operator_see_true_values(store, tmp_path, read):
 
 @pytest.mark.filterwarnings("ignore:.*(quantize|TypedStorage).*")
 @pytest.mark.parametrize("path", ["embedded"])
-def test_the_first_worker_already_refuses_quantized_weights(store, tmp_path):
+def test_quantizing_is_refused_in_the_first_worker_and_loading_is_a_look(store, tmp_path):
     def quantized():
         return torch.quantize_per_tensor(torch.randn(200, 200), 0.1, 0, torch.qint8)
 
-    torch.save(quantized(), tmp_path / "quantized.pt")
-    for make in (quantized, lambda: torch.load(tmp_path / "quantized.pt")):
-        with pytest.raises(tw.InvalidArgument, match="quantized or sparse"):
-            store.share_module("m", lambda make=make: nn.ParameterList([make().dequantize()]))
+    def from_a_checkpoint():
+        model = pair()
+        model.total = torch.load(tmp_path / "quantized.pt")["used"].dequantize().sum().item()
+        return model
+
+    with pytest.raises(tw.InvalidArgument, match="quantized or sparse"):
+        store.share_module("m", lambda: nn.ParameterList([quantized().dequantize()]))
     assert store.list_groups() == []
+
+    torch.save({"used": quantized(), "unused": quantized()}, tmp_path / "quantized.pt")
+    totals = [store.share_module("m", from_a_checkpoint).total for _ in range(2)]
+    assert totals == [from_a_checkpoint().total] * 2
+
+
+@pytest.mark.parametrize("path", ["embedded"])
+def test_a_failed_build_spares_the_tensors_that_it_only_read(store):
+    table = torch.arange(6.0)
+
+    def build(width):
+        model = pair(width=width)
+        model.register_buffer("table", copy.copy(table).clone())
+        return model
+
+    store.share_module("m", lambda: build(100))
+    with pytest.raises(tw.Conflict):
+        store.share_module("m", lambda: build(90))
+    assert table.tolist() == store.share_module("m", lambda: build(100)).table.tolist()
+    assert table.tolist() == [0, 1, 2, 3, 4, 5]
 
 
 @pytest.mark.parametrize("path", ["embedded"])
@@ -349,6 +376,7 @@ def test_no_worker_keeps_a_private_copy_and_later_ones_never_have_one(directory,
     def save():
         state = layers().state_dict()
         torch.save(state, folder / "weights.pt")
+        torch.save(state, folder / "legacy.pt", _use_new_zipfile_serialization=False)
         save_file(state, folder / "weights.safetensors")
 
     in_a_fork(save)
