@@ -17,6 +17,7 @@ from processes import Child, at_step, held_files, in_child, site_of, storage_fil
 
 import tensorwell as tw
 from harness import ROOT, empty_out, eventually, shared_folder
+from tensorwell_core.memory import locks
 from tensorwell_core.store.checking import check
 
 SMALL, LARGE = np.arange(100.0), np.arange(40_000.0)
@@ -82,7 +83,12 @@ class Trial:
 
     def after_a_reboot(self):
         with shared_folder() as folder:
-            shutil.copytree(self.disk, folder / "disk")
+            # With both locks, the janitor changes no file while they are copied.
+            site = self.store._backend.site
+            with site.key_lock() as lock:
+                locks.poll(lambda: lock.try_acquire("disk"), 30, "the disk")
+                with site.catalog.mutex:
+                    shutil.copytree(self.disk, folder / "disk")
             with tw.open(folder / "store", disk_dir=folder / "disk") as store:
                 return contents(store)
 
