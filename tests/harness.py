@@ -1,9 +1,11 @@
 """Real stores, servers and processes for the tests."""
 
 import gc
+import itertools
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -55,6 +57,19 @@ def run_python(code, *args, **options):
             process.kill()
     assert process.returncode == 0, output
     return output.strip()
+
+
+# Below the range from which the kernel serves any other socket, and apart for each pytest worker.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_ports = itertools.count(20_000 + 500 * (_WORKER % 24))
+
+
+def free_port():
+    """One that stays free until a server binds it, and while that server restarts."""
+    while True:
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port := next(_ports)))
+            return port
 
 
 def empty_out(store, check=True):

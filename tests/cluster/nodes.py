@@ -2,24 +2,17 @@
 
 import os
 import shutil
-import socket
 import subprocess
 from contextlib import ExitStack, closing, suppress
 
 import httpx
 
 import tensorwell as tw
-from harness import Server, eventually, shared_folder
+from harness import Server, eventually, free_port, shared_folder
 from tensorwell._http.connection import Connection
 from tensorwell_service.cluster.copies import Copies
 
 NODE_SECONDS = 3
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 class EtcdMember:

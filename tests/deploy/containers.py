@@ -7,7 +7,6 @@ import json
 import os
 import platform
 import shutil
-import socket
 import subprocess
 import tempfile
 import textwrap
@@ -39,11 +38,6 @@ def run(*command, check=True, **options):
     )
     assert done.returncode == 0 or not check, f"{command}\n{done.stdout}{done.stderr}"
     return done
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def unique_name():

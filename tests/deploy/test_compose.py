@@ -9,11 +9,11 @@ from mmap import PAGESIZE
 
 import pytest
 import yaml
-from containers import compose_command, free_port, run, unique_name
+from containers import compose_command, run, unique_name
 from manifests import DEPLOY, documented, load
 
 import tensorwell as tw
-from harness import MiB, eventually
+from harness import MiB, eventually, free_port
 from tensorwell_core.sizes import parse_size
 
 pytestmark = [pytest.mark.image, pytest.mark.timeout(1200)]

@@ -6,10 +6,10 @@ import subprocess
 import sys
 
 import pytest
-from containers import free_port, run
+from containers import run
 from manifests import DEPLOY
 
-from harness import MiB
+from harness import MiB, free_port
 
 
 def health_check(**settings):

@@ -8,11 +8,11 @@ from contextlib import ExitStack
 import httpx
 import numpy as np
 import pytest
-from containers import LOCKED_DOWN, STORE, Container, free_port, program
+from containers import LOCKED_DOWN, STORE, Container, program
 from manifests import DEPLOY, containers_of, environment_of, pod_of
 
 import tensorwell as tw
-from harness import ROOT, MiB, eventually, shared_folder
+from harness import ROOT, MiB, eventually, free_port, shared_folder
 
 pytestmark = [pytest.mark.image, pytest.mark.timeout(1200)]
 

@@ -5,10 +5,9 @@ import tomllib
 from typing import NamedTuple
 
 import pytest
-from containers import free_port
 from manifests import DEPLOY, containers_of, environment_of, load, pod_of, unit
 
-from harness import ROOT, eventually
+from harness import ROOT, eventually, free_port
 from tensorwell_core.memory import host
 from tensorwell_core.sizes import parse_size
 from tensorwell_service.settings import Settings
