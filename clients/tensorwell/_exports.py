@@ -40,12 +40,10 @@ class Exports(TorchFunctionMode):  # type: ignore[misc]
     ) -> Any:
         if function in _EXPORTS and is_dense(args[0]):
             self._hollowing.expose(args[0].untyped_storage())
-        elif function in _TEXTS and self._hollowing.is_hollow(args[0]):
+        elif _skips_dispatch(function) and self._hollowing.is_hollow(args[0]):
             self._hollowing.fill(args[0].untyped_storage())
         elif function is torch.Tensor.data_ptr or function is torch.Tensor.untyped_storage:
             _saving.address_taken(self._hollowing, args[0])
-        elif function in _NUMBERS and _operators_go_unseen() and self._hollowing.is_hollow(args[0]):
-            self._hollowing.fill(args[0].untyped_storage())
         elif function is torch.Tensor.tolist:
             args = (self._true_copy(args[0]),)
         elif function in _FROM_LISTS:
@@ -65,6 +63,8 @@ class Exports(TorchFunctionMode):  # type: ignore[misc]
         return tensor
 
 
-def _operators_go_unseen() -> bool:
-    """As they do while `torch.Tensor([...])` reads its list."""
-    return bool(torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python))
+def _skips_dispatch(function: Any) -> bool:
+    """Numbers do so only at times, as while `torch.Tensor([...])` reads its list."""
+    if function in _NUMBERS:
+        return bool(torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python))
+    return function in _TEXTS

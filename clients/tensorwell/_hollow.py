@@ -19,7 +19,7 @@ import gc
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from itertools import count, filterfalse, takewhile
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -75,8 +75,7 @@ class Hollowing(TorchDispatchMode):  # type: ignore[misc]
         self._exposed: WeakSet[torch.UntypedStorage] = WeakSet()
 
     def run(self, build: Callable[[], Any]) -> Any:
-        loading = nullcontext() if self.is_first else _loading.sparingly()
-        with _alone_on_this_thread(), loading, _saving.watching(self), Exports(self), self:
+        with _alone_on_this_thread(), _saving.watching(self), Exports(self), self:
             return build()
 
     def is_hollow(self, tensor: torch.Tensor) -> bool:

@@ -5,9 +5,6 @@ for a split, so those need their true bytes.
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import wraps
 from typing import IO, Any
 from weakref import WeakSet
@@ -16,6 +13,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tensorwell._prediction import LARGE_BYTES, bytes_of
+from tensorwell._saving import running
 
 _MARKED_BYTES = 64
 _LEGACY_LENGTH_BYTES = 8
@@ -23,18 +21,13 @@ _LEGACY_LENGTH_BYTES = 8
 blanks: WeakSet[torch.UntypedStorage] = WeakSet()
 """The storages that were made without values."""
 
-_is_sparing = ContextVar("is_sparing", default=False)
 _load_archive = torch.serialization._load
 _read_legacy_storage = torch.UntypedStorage._set_from_file
 
 
-@contextmanager
-def sparingly() -> Iterator[None]:
-    token = _is_sparing.set(True)
-    try:
-        yield
-    finally:
-        _is_sparing.reset(token)
+def _in_a_later_build() -> bool:
+    hollowing = running.get()
+    return hollowing is not None and not hollowing.is_first
 
 
 def blank(storage: torch.UntypedStorage) -> torch.Tensor:
@@ -61,12 +54,14 @@ class _SmallRecords:
 
 @wraps(_load_archive)
 def _load(archive: Any, *args: Any, **kwargs: Any) -> Any:
-    return _load_archive(_SmallRecords(archive) if _is_sparing.get() else archive, *args, **kwargs)
+    return _load_archive(
+        _SmallRecords(archive) if _in_a_later_build() else archive, *args, **kwargs
+    )
 
 
 def _set_from_file(storage: torch.UntypedStorage, file: IO[bytes], *args: Any) -> Any:
     """The format before the archive has each storage's length and then its bytes."""
-    if not _is_sparing.get() or storage.nbytes() < LARGE_BYTES:
+    if not _in_a_later_build() or storage.nbytes() < LARGE_BYTES:
         return _read_legacy_storage(storage, file, *args)
     file.seek(_LEGACY_LENGTH_BYTES + storage.nbytes(), os.SEEK_CUR)
     blank(storage)

@@ -25,7 +25,7 @@ _TO_A_PATH = {
 }
 _TO_MEMORY = {("safetensors.torch", "save")}
 
-_running: ContextVar["Hollowing | None"] = ContextVar("running", default=None)
+running: ContextVar["Hollowing | None"] = ContextVar("running", default=None)
 
 
 class Refused(BaseException):
@@ -34,11 +34,11 @@ class Refused(BaseException):
 
 @contextmanager
 def watching(hollowing: "Hollowing") -> Iterator[None]:
-    token = _running.set(hollowing)
+    token = running.set(hollowing)
     try:
         yield
     finally:
-        _running.reset(token)
+        running.reset(token)
 
 
 def address_taken(hollowing: "Hollowing", tensor: torch.Tensor) -> None:
@@ -68,7 +68,7 @@ def _before_torch_save(hollowing: "Hollowing", file: object) -> None:
 
 
 def _before_storage_is_saved(storage: torch.UntypedStorage) -> None:
-    hollowing = _running.get()
+    hollowing = running.get()
     if hollowing and hollowing.saves_are_looks:
         hollowing.fill(storage)
 
@@ -79,7 +79,7 @@ def _precede(owner: object, name: str, check: Callable[..., None]) -> None:
 
     @wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        if hollowing := _running.get():
+        if hollowing := running.get():
             check(hollowing, *args[:1])
         return function(*args, **kwargs)
 

@@ -1,8 +1,6 @@
 """Nodes that fill up, die, stop and come back, and an etcd that does the same."""
 
 import signal
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +11,7 @@ import pytest
 from nodes import Cluster, Etcd
 
 import tensorwell as tw
+from cli.command_line import invoke
 from harness import MiB, Server, eventually
 
 pytestmark = pytest.mark.cluster
@@ -26,11 +25,6 @@ def etcd():
 
 def block(value, nbytes=4 * MiB):
     return np.full(nbytes // 8, value, "int64")
-
-
-def command(*arguments):
-    line = [sys.executable, "-m", "tensorwell_service", *map(str, arguments)]
-    return subprocess.run(line, capture_output=True, text=True, check=False)
 
 
 def replicas(nodes):
@@ -120,8 +114,8 @@ def test_with_no_replica_left_reads_fail_until_one_returns(etcd):
         with pytest.raises(tw.Unavailable, match="no node"):
             reader.mapped.get("cluster/x")
         place = ("--url", reader.url, "--token", reader.token)
-        assert "no node" in command("info", "cluster/g", *place).stderr
-        assert "? tensors" in command("ls", *place).stdout
+        assert "no node" in invoke("info", "cluster/g", *place).refusal()
+        assert "? tensors" in invoke("ls", *place).text
         assert reader.remote.put("local", [2]).tolist() == [2]
         holder.start()
         cluster.wait_for_members(2)
@@ -263,10 +257,10 @@ def test_a_store_is_a_node_until_it_leaves(etcd):
         with node.connect(shared_memory=True) as store:
             assert store.read("cluster/x").tolist() == [1]
 
-        assert "stop it first" in command("leave", "--dir", node.directory).stderr
+        assert "stop it first" in invoke("leave", "--dir", node.directory).refusal()
         node.stop()
-        assert "dropped 1 version" in command("leave", "--dir", node.directory).stdout
+        assert "dropped 1 version" in invoke("leave", "--dir", node.directory).text
         with tw.open(node.directory) as store:
             assert (store.usage().held, store.read("local").tolist()) == (0, [2])
             assert store.put("cluster/x", [4]).tolist() == [4]
-        assert "no node" in command("leave", "--dir", node.directory).stderr
+        assert "no node" in invoke("leave", "--dir", node.directory).refusal()

@@ -1,7 +1,6 @@
 """The log says what happened to which request, and holds neither tokens nor data."""
 
 import re
-import socket
 import time
 from datetime import datetime
 
@@ -9,6 +8,7 @@ import pytest
 from watched import READ_TOKEN, patched
 
 from harness import eventually
+from network.wires import dial, head
 
 
 def test_a_request_is_logged_under_the_id_in_its_response(guarded):
@@ -83,12 +83,11 @@ def test_by_default_only_trouble_is_logged_as_text_and_a_bug_with_its_traceback(
 
 def test_a_reader_that_hangs_up_before_its_download_is_no_failure(watch):
     server = watch("--access-log")
-    request = f"GET /v1/data/x HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {server.token}\r\n\r\n"
     with server.connect(shared_memory=True) as store:
         x = store.zeros(1 << 20, name="x")
         with store._backend.edit(x._handle):  # the download has to wait for this writer
-            with socket.create_connection(("127.0.0.1", server.port)) as line:
-                line.sendall(request.encode())
+            with dial(server) as line:
+                line.sendall(head(server, "GET /v1/data/x"))
                 time.sleep(0.2)
             time.sleep(0.2)
         eventually(lambda: server.events(path="/v1/data/x"))

@@ -90,17 +90,15 @@ class Allocator:
     def _with_room(
         self, device: Device, attempt: Callable[P, T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        try:
-            return attempt(*args, **kwargs)
-        except OutOfMemory:
-            self._make_room()
+        is_retry = False
         while True:
             try:
                 return attempt(*args, **kwargs)
             except OutOfMemory as error:
-                self._make_room()  # the attempt's own storage still counts
-                if device is DISK or not self._shed_cache(error.requested or 0):
+                self._make_room()  # which also frees what this attempt left
+                if is_retry and (device is DISK or not self._shed_cache(error.requested or 0)):
                     raise
+                is_retry = True
 
     def _create_small(self, plan: Blueprint, data: memoryview, publish: Publisher | None) -> Handle:
         size = pages.round_up(len(data))

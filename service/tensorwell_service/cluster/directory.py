@@ -68,8 +68,11 @@ class Directory:
         blob = keys.to_blob(entries[0]) if entries else None
         return blob, [entry.key.rpartition("/")[2] for entry in entries[1:]]
 
-    def receipt(self, receipt_key: str) -> Handle | None:
-        return next(iter(_handles(self._etcd.read(self._etcd.get(receipt_key)))), None)
+    def receipt(self) -> Handle | None:
+        """What an earlier attempt at the running step published. Only a keyed request has one."""
+        if not receipts.current_step.get():
+            return None
+        return next(iter(_handles(self._etcd.read(self._etcd.get(new_receipt_key())))), None)
 
     def survey(self, binding: Binding, kind: Kind, receipt_key: str) -> Survey:
         """Raise what binding the name would."""

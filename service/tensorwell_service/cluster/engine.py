@@ -42,7 +42,9 @@ class ClusterEngine(Engine):
         except (NotFound, InvalidArgument, OutOfMemory):
             # A retry may fail over its source before it gets to see that it has run already.
             name = getattr(operation, "name", None) or getattr(operation, "prefix", None)
-            receipt = operation.operands and _is_shared(name) and self._cluster.receipt()
+            receipt = (
+                operation.operands and _is_shared(name) and self._cluster.member.directory.receipt()
+            )
             if not receipt:
                 raise
             return operation.replay(self, receipt)

@@ -104,10 +104,6 @@ class ClusterNames:
     def delete(self, name: str, kind: Kind, if_version: int | None) -> None:
         self._directory.unbind(name, kind, if_version, new_receipt_key())
 
-    def receipt(self) -> Handle | None:
-        """What an earlier attempt at the running step published."""
-        return self._directory.receipt(new_receipt_key())
-
     def _publish(self, binding: Binding, far: Handle, size: int, chunks: Iterable[Chunk]) -> Handle:
         member, receipt_key, blob_id = self.member, new_receipt_key(), far.storage.id
         survey = self._directory.survey(binding, rules.kind_of(far), receipt_key)
