@@ -10,6 +10,7 @@ Note [Tally]
     Each other row has one series' counts by duration, their sum, and then its labels as text.
 """
 
+import ctypes
 import fcntl
 import itertools
 import mmap
@@ -24,6 +25,7 @@ import numpy as np
 BOUNDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10, 60)
 """The seconds at which the histogram's buckets end. One more bucket takes the rest."""
 
+_MFD_CLOEXEC = 1
 _ROWS_USED, BYTES_IN, BYTES_OUT = range(3)
 _SECONDS = len(BOUNDS) + 1
 _LABELS_START = 8 * (_SECONDS + 1)
@@ -48,7 +50,10 @@ class Totals(NamedTuple):
 
 class Tally:
     def __init__(self) -> None:
-        self._fd = os.memfd_create("tensorwell-metrics")
+        # Builds of Python for an old glibc, such as conda-forge's, lack `os.memfd_create`.
+        self._fd = ctypes.CDLL(None, use_errno=True).memfd_create(b"metrics", _MFD_CLOEXEC)
+        if self._fd < 0:
+            raise OSError(ctypes.get_errno(), "cannot make the file for the metrics")
 
     def take_sheet(self) -> "Sheet":
         """Once in each worker."""
