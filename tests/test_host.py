@@ -5,6 +5,7 @@ import pytest
 
 from tensorwell_core.limits import GiB, MiB
 from tensorwell_core.memory import host
+from tensorwell_service.cli import doctor
 
 V1_UNLIMITED = 9223372036854771712
 
@@ -21,7 +22,7 @@ class Machine:
 
     def set_available(self, nbytes):
         text = f"MemTotal: {64 * MiB} kB\nMemFree: 1 kB\nMemAvailable:   {nbytes // 1024} kB\n"
-        (self.proc / "meminfo").write_text(text)
+        (self.proc / "meminfo").write_text(f"{text}SReclaimable: {MiB} kB\n")
 
     def join(self, version, path, mount_root="/"):
         point = str(self.top).replace(" ", r"\040")
@@ -77,6 +78,40 @@ def test_file_cache_is_free_and_shared_memory_is_not(machine, version):
     room = host.memory_room()
     assert (room.total, room.free) == (512 * MiB, (512 - 300 - 32) * MiB)
     assert "memory limit" in room.remedy
+
+
+def test_v2_counts_the_kernels_caches_as_free(machine):
+    machine.join(2, "/app")
+    machine.cgroup(2, "app", 300 * MiB, used=250 * MiB)
+    with (machine.top / "app/memory.stat").open("a") as stat:
+        stat.write(f"slab_reclaimable {200 * MiB}\nslab_unreclaimable {10 * MiB}\n")
+    assert host.memory_room().free == (300 - 50 - 32) * MiB
+
+
+@pytest.mark.parametrize(("tmpfs_files", "cached"), [(0, 199), (100 * 1024, 99), (1 << 20, 0)])
+def test_v1_counts_kernel_memory_as_free_unless_it_is_in_use(
+    machine, monkeypatch, tmpfs_files, cached
+):
+    machine.join(1, "/app")
+    machine.cgroup(1, "app", 300 * MiB, used=232 * MiB)
+    (machine.top / "app/memory.kmem.usage_in_bytes").write_text(f"{200 * MiB}\n")
+    with (machine.proc / "self/mountinfo").open("a") as mounts:
+        mounts.write("31 22 0:27 / /dev/shm rw - tmpfs shm rw\n")
+    stats = os.statvfs_result((4096, 4096, 1, 1, 1, tmpfs_files + 5, 5, 5, 0, 255))
+    monkeypatch.setattr(os, "statvfs", lambda _: stats)
+    assert host.memory_room().free == (300 - 232 + cached - 32) * MiB
+
+
+@pytest.mark.parametrize(
+    ("version", "path", "limit", "warned"),
+    [(2, ".", None, True), (2, ".", GiB, False), (2, "app", None, False), (1, ".", None, False)],
+    ids=["v2 container", "with its own limit", "v2 host", "v1 container"],
+)
+def test_doctor_warns_where_a_parents_limit_would_be_hidden(machine, version, path, limit, warned):
+    machine.join(version, f"/{path}")
+    machine.cgroup(version, path, limit)
+    finding = doctor._memory(None)
+    assert (finding.status == "warning") == warned == ("--capacity" in (finding.remedy or ""))
 
 
 def test_an_ancestor_that_siblings_have_filled_is_tightest(machine, version):

@@ -8,6 +8,7 @@ change while a process runs.
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache, lru_cache
 from io import FileIO
 from pathlib import Path, PurePosixPath
@@ -18,6 +19,10 @@ from tensorwell_core.memory import descriptors
 
 _PROC = "/proc"
 _CATALOG_BYTES = 5 * MiB
+# What the kernel cannot drop: a tmpfs file's inode and dentry, and page tables, which take 1/512
+# of what each process maps.
+_TMPFS_FILE_BYTES = KiB
+_MEMORY_PER_PAGE_TABLE_BYTE = 32
 
 _RAISE_TMPFS = "the size of the tmpfs (--shm-size in Docker)"
 _RAISE_DISK = "the free space on the store's filesystem"
@@ -55,13 +60,20 @@ def memory_room() -> Room:
             limit = cgroup.limit()
             if limit >= physical:
                 continue
-            left = limit - cgroup.unreclaimable() - _margin(limit)
+            left = limit - cgroup.unreclaimable(meminfo) - _margin(limit)
         except FileNotFoundError:  # the process was moved, and its old cgroup removed
             continue
         total = min(total, limit)
         if left < free:
             free, remedy = left, _RAISE_CGROUP
     return Room(total, max(free, 0), remedy)
+
+
+def may_hide_a_limit() -> bool:
+    """Whether this is a cgroup v2 container that shows no limit, though a parent may have one."""
+    cgroups = _cgroups(_PROC)
+    is_nested = any(cgroup.hides_ancestors for cgroup in cgroups)
+    return is_nested and all(cgroup.limit() == MAX_INT64 for cgroup in cgroups)
 
 
 def default_capacity(directory: str | os.PathLike[str]) -> int:
@@ -84,6 +96,9 @@ class _Cgroup(NamedTuple):
     stat_file: str
     stat_prefix: bytes
     inherited_limit: int = MAX_INT64
+    kernel_usage_file: str | None = None
+    """In v1, whose statistics leave the kernel's memory out."""
+    hides_ancestors: bool = False
 
     def limit(self) -> int:
         limit = self.inherited_limit
@@ -93,12 +108,28 @@ class _Cgroup(NamedTuple):
                 limit = min(limit, int(text))
         return limit
 
-    def unreclaimable(self) -> int:
+    def unreclaimable(self, meminfo: bytes) -> int:
         # Shared memory is on the anonymous lists, so these two count only what can be dropped.
         stat = _read(self.stat_file)
         active = _field(stat, self.stat_prefix + b"active_file ")
         inactive = _field(stat, self.stat_prefix + b"inactive_file ")
-        return max(int(_read(self.usage_file)) - active - inactive, 0)
+        used = int(_read(self.usage_file)) - active - inactive
+        if self.kernel_usage_file is None:
+            return max(used - _field(stat, b"slab_reclaimable "), 0)
+        kernel = int(_read(self.kernel_usage_file))
+        return max(used - _kernel_caches(kernel, used - kernel, meminfo), 0)
+
+
+def _kernel_caches(kernel: int, user: int, meminfo: bytes) -> int:
+    """How much of a v1 cgroup's kernel memory is cached inodes and dentries. v1 does not say, so
+    this takes off a generous guess at the rest, and stays within the whole machine's caches.
+    """
+    pinned = max(user, 0) // _MEMORY_PER_PAGE_TABLE_BYTE
+    for point in _tmpfs_mounts(_PROC):
+        with suppress(OSError):  # unmounted since, or closed to this user
+            stats = os.statvfs(point)
+            pinned += (stats.f_files - stats.f_ffree) * _TMPFS_FILE_BYTES
+    return min(max(kernel - pinned, 0), _field(meminfo, b"SReclaimable:") * KiB)
 
 
 class _Mount(NamedTuple):
@@ -145,7 +176,9 @@ def _version_2(lineage: list[Path]) -> Iterator[_Cgroup]:
             # Past memory.high nothing is killed, but a process that cannot shrink all but stops.
             limits = [level / "memory.max", level / "memory.high"]
             present = tuple(str(limit) for limit in limits if limit.exists())
-            yield _Cgroup(present, f"{level}/memory.current", f"{level}/memory.stat", b"")
+            cgroup = _Cgroup(present, f"{level}/memory.current", f"{level}/memory.stat", b"")
+            # The machine's own root has no memory.max.
+            yield cgroup._replace(hides_ancestors=level == lineage[-1])
 
 
 def _version_1(lineage: list[Path]) -> Iterator[_Cgroup]:
@@ -153,6 +186,8 @@ def _version_1(lineage: list[Path]) -> Iterator[_Cgroup]:
         limit, stat = f"{level}/memory.limit_in_bytes", f"{level}/memory.stat"
         if os.access(limit, os.R_OK) and os.access(stat, os.R_OK):
             cgroup = _Cgroup((limit,), f"{level}/memory.usage_in_bytes", stat, b"total_")
+            if os.access(kernel := f"{level}/memory.kmem.usage_in_bytes", os.R_OK):
+                cgroup = cgroup._replace(kernel_usage_file=kernel)
             if level == lineage[-1]:
                 # Only this field tells of ancestors that a container cannot see.
                 inherited = _field(_read(stat), b"hierarchical_memory_limit ")
@@ -166,6 +201,12 @@ def is_tmpfs(directory: str) -> bool:
     number = os.stat(directory).st_dev
     device = f"{os.major(number)}:{os.minor(number)}"
     return any(mount.device == device and mount.kind == "tmpfs" for mount in _mounts(_PROC))
+
+
+@cache
+def _tmpfs_mounts(proc: str) -> tuple[str, ...]:
+    """One mount point of each."""
+    return tuple({m.device: m.point for m in _mounts(proc) if m.kind == "tmpfs"}.values())
 
 
 def _mounts(proc: str) -> Iterator[_Mount]:

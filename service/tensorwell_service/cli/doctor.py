@@ -159,6 +159,10 @@ def _memory(usage: tw.Usage | None) -> Finding:
     if usage and usage.free > room.free + usage.pooled:
         detail += f", less than the {format_size(usage.free)} left of the capacity"
         return Finding("memory", "warning", detail, f"lower --capacity, or raise {room.remedy}")
+    if host.may_hide_a_limit():
+        detail += "; this container has no limit of its own, and cannot see one on a parent cgroup"
+        remedy = "if a pod or a slice limits it, set --capacity to three quarters of that limit"
+        return Finding("memory", "warning", detail, remedy)
     return Finding("memory", "ok", detail)
 
 
