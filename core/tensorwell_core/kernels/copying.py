@@ -120,6 +120,18 @@ def gather(target: Array, array: Array, gather: tuple[Any, ...]) -> None:
     parallel.run(gather_tile, tiles.count)
 
 
+def scatter(array: Array, gather: tuple[Any, ...], source: Array) -> None:
+    """`array[gather] = source`, cast as `copy` does. Of a repeated position, the last counts."""
+    # NumPy visits its operands in the order of their memory, so all of them must be row-major.
+    if source.dtype != array.dtype or not source.flags.c_contiguous:
+        source, given = np.empty(source.shape, array.dtype), source
+        copy(source, given)
+    index = tuple(
+        np.ascontiguousarray(item) if isinstance(item, np.ndarray) else item for item in gather
+    )
+    array[index] = source
+
+
 def gather_chunks(array: Array, gather: tuple[Any, ...], shape: Shape) -> Iterator[memoryview]:
     """`chunks(array[gather])`, given the result's shape, with no whole temporary."""
     if math.prod(shape) <= _SMALL:

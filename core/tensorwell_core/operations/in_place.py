@@ -2,12 +2,14 @@
 
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+import numpy as np
+
 from tensorwell_core import dtypes
 from tensorwell_core.dtypes import Array, DType
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.handle import Handle
 from tensorwell_core.kernels import copying, random
-from tensorwell_core.layout import Layout, Shape
+from tensorwell_core.layout import Layout, Shape, strided
 from tensorwell_core.operations import fields as f
 from tensorwell_core.operations.base import TensorOperation
 from tensorwell_core.operations.creation import (
@@ -103,8 +105,10 @@ class Touch(InPlace, op="touch"):
 class _Writing(InPlace):
     index: f.Index | None = None
 
-    def region(self, target: Handle) -> Layout:
-        return target.layout if self.index is None else indexing.basic(target.layout, self.index)
+    def selection(self, target: Handle) -> indexing.Selection:
+        if self.index is None:
+            return indexing.Selection(target.layout, None, target.layout.shape)
+        return indexing.select(target.layout, self.index)
 
 
 class _Filling(_Writing):
@@ -113,9 +117,15 @@ class _Filling(_Writing):
 
     def run(self, engine: "Engine") -> Handle:
         target = engine.resolve(self.tensor)
-        region, values = self.region(target), self.values(target.layout.dtype)
+        selection, dtype = self.selection(target), target.layout.dtype
+        values = self.values(dtype)
         with engine.edit(target, if_version=self.if_version) as edit:
-            write_values(edit, region, values)
+            if selection.gather is None:
+                write_values(edit, selection.layout, values)
+            elif isinstance(values, bytes):
+                _scatter(edit, selection, np.frombuffer(values, dtype.numpy).reshape(()))
+            else:
+                raise InvalidArgument(f"{self.op} takes no index with arrays; assign the values")
             return edit.commit(seed_of(self))
 
 
@@ -199,22 +209,32 @@ class Copy(_Fed, _Writing, op="copy"):
 
     def run(self, engine: "Engine") -> Handle:
         target = engine.resolve(self.tensor)
-        region = self.region(target)
+        region, gather, picked = selection = self.selection(target)
         source, given = self.data(engine, region.dtype)
         shape = given.shape
         if self.index is None:
             overlap.check_broadcast(shape, region.shape)
         else:
-            shape = overlap.assigned_shape(shape, region.shape)
-        if self.index is not None and not shape:  # x[index] = one value is a fill
-            region = overlap.without_repeats(region)
-        else:
+            shape = overlap.assigned_shape(shape, picked)
+        if self.index is None or shape:
             check_distinct(region)
+        elif gather is None:  # x[index] = one value is a fill
+            region = overlap.without_repeats(region)
         edit = engine.edit(target, if_version=self.if_version)
         with engine.feeding(edit, source, region) as data:
-            if (array := edit.array(region)) is not None and data is not None:
+            if gather is not None and data is not None:
+                _scatter(edit, selection, data.reshape(shape))
+            elif (array := edit.array(region)) is not None and data is not None:
                 copying.copy(array, data.reshape(shape))
             return edit.commit()
+
+
+def _scatter(edit: "Edit", selection: indexing.Selection, source: Array) -> None:
+    region, gather, shape = selection
+    # Index arrays that broadcast can visit far more elements than the tensor has.
+    visited = strided(region.dtype, shape, (0,) * len(shape))
+    if gather and edit.array(visited) is not None and (array := edit.array(region)) is not None:
+        copying.scatter(array, gather, source)
 
 
 class Append(_Fed, _Growing, op="append"):
