@@ -9,9 +9,20 @@ PYTEST := $(BIN)/pytest --numprocesses 3
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 \
 	--custom-compile-command "make lock"
 
+# The two ends of what pyproject.toml allows, each in an environment of its own under EXTREMES.
+# torch is too large to install there: its tests run if that Python has it.
+NEWEST_PYTHON ?= python3.15
+OLDEST_PYTHON ?= python3.11
+EXTREMES ?= .extremes
+QUICK_TESTS := tests/contract tests/kernels/test_kernel_random.py tests/rest/test_rest_routes.py \
+	tests/reliability/test_stored_formats.py tests/cli/test_cli_process.py \
+	tests/workflows/test_async_store.py tests/workflows/test_interop.py \
+	tests/workflows/test_pickling.py
+
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help serve test test-slow test-cluster test-image validate soak lint format bench dev lock clean
+.PHONY: help serve test test-slow test-cluster test-image test-newest test-oldest validate soak \
+	lint format bench dev lock clean
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -31,6 +42,19 @@ test-cluster: dev ## Run three nodes on a real etcd, which must be on the PATH
 
 test-image: dev ## Build the image and run it, alone and as deploy/ does; needs Docker or podman
 	$(BIN)/pytest -m image tests/deploy $(ARGS)
+
+test-newest: dev ## Run a quick subset on NEWEST_PYTHON, with the newest dependencies
+	$(call test-extreme,newest,$(NEWEST_PYTHON),highest)
+
+test-oldest: dev ## Run it on OLDEST_PYTHON, with the oldest dependencies that are allowed
+	$(call test-extreme,oldest,$(OLDEST_PYTHON),lowest-direct)
+
+define test-extreme
+$(BIN)/uv venv --quiet --clear --system-site-packages --python $(2) $(EXTREMES)/$(1)
+$(BIN)/uv pip install --quiet --python $(EXTREMES)/$(1) --resolution $(3) --editable .
+$(BIN)/uv pip install --quiet --python $(EXTREMES)/$(1) --group test
+$(EXTREMES)/$(1)/bin/pytest --numprocesses 3 -m "not (slow or cluster)" $(QUICK_TESTS) $(ARGS)
+endef
 
 validate: dev $(VENV)/validate.installed ## Check deploy/ with its tools' own validators
 	$(PYTEST) -m validate tests/deploy $(ARGS)
@@ -65,7 +89,7 @@ lock: | $(BIN)/pip ## Pin pyproject.toml's dependencies; ARGS=--upgrade moves th
 		-o requirements/bench.txt $(ARGS)
 
 clean: ## Remove the environment, builds and caches
-	rm -rf $(VENV) .tools dist .hypothesis .*_cache
+	rm -rf $(VENV) $(EXTREMES) .tools dist .hypothesis .*_cache
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.11")'
