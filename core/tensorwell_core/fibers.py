@@ -1,0 +1,219 @@
+"""Blocking code on an event loop, so that each call is written once.
+
+Note [Fibers]
+    `await call(function)` runs a blocking function in a greenlet, on the loop's own thread. Where
+    the function would block, it parks, and the loop goes on until there is a reason to resume it.
+    Outside a fiber, the functions here simply block.
+
+    Fibers share a thread, so one must not park while it holds a lock that belongs to the thread.
+
+    A cancelled call goes on by itself, so that it happens wholly or not at all. Only a wait for
+    others, which might never end, is broken off.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import copy_context
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from greenlet import getcurrent, greenlet
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+    from asyncio import Future as LoopFuture
+    from concurrent.futures import Executor, Future
+
+T = TypeVar("T")
+
+_WORKER_THREADS = 32
+_MOST_IDLE = 16
+
+
+class Interrupted(BaseException):
+    """Ends a wait for others, once nobody wants its outcome."""
+
+
+class Fiber(greenlet):
+    """It runs one call after another, since starting a greenlet costs more than a small call."""
+
+    work: Callable[[], Any] | None = None
+    result: Any = None
+    error: BaseException | None = None
+    is_interrupted = False
+    finished: "LoopFuture[None] | None" = None
+
+    def park(self, *, interruptible: bool) -> None:
+        """Until `resume`, which may also come for no reason."""
+        if interruptible and self.is_interrupted:
+            raise Interrupted
+        self.parent.switch()  # type: ignore[union-attr]
+
+    def resume(self) -> None:
+        if self.work:
+            self.parent = getcurrent()
+            self.switch()
+            if self.work or not self.finished:
+                return
+            if self.finished.cancelled():  # nobody will take the outcome, which may hold tensors
+                self.result = self.error = None
+            else:
+                self.finished.set_result(None)
+
+    def interrupt(self, _: object = None) -> None:
+        self.is_interrupted = True
+        self.resume()
+
+    async def finish(self, until: "LoopFuture[Any] | None") -> None:
+        loop = _running_loop()
+        self.finished = loop.create_future()
+        if until:
+            until.add_done_callback(self.interrupt)
+        try:
+            await self.finished
+        except BaseException:
+            with suppress(RuntimeError):  # the loop is closed
+                loop.call_soon(self.interrupt)
+            raise
+        finally:
+            if until:
+                until.remove_done_callback(self.interrupt)
+
+
+def _serve() -> None:
+    """An idle fiber that referred to itself could never be collected."""
+    while True:
+        _work()
+        getcurrent().parent.switch()  # type: ignore[union-attr]
+
+
+def _work() -> None:
+    fiber: Any = getcurrent()
+    try:
+        fiber.result = fiber.work()
+    except BaseException as error:
+        fiber.error = error
+    fiber.work = None
+
+
+class _Idle(threading.local):
+    def __init__(self) -> None:
+        self.fibers: list[Fiber] = []
+
+
+_idle = _Idle()
+
+
+async def call(function: Callable[[], T], until: "LoopFuture[Any] | None" = None) -> T:
+    """See Note [Fibers]. Once `until` is done, a wait for others raises `Interrupted`."""
+    idle = _idle.fibers
+    fiber = idle.pop() if idle else Fiber(_serve)
+    fiber.work, fiber.parent, fiber.gr_context = function, getcurrent(), copy_context()
+    fiber.switch()
+    if fiber.work:
+        await fiber.finish(until)
+    result: T = fiber.result
+    error, fiber.result, fiber.error, fiber.gr_context = fiber.error, None, None, None
+    if len(idle) < _MOST_IDLE and not (until and until.done()):
+        idle.append(fiber)
+    if error is None:
+        return result
+    try:
+        raise error
+    finally:
+        del error  # a cycle through the traceback would keep the operands alive
+
+
+def is_awaited() -> bool:
+    return type(getcurrent()) is Fiber
+
+
+def off_loop(function: Callable[[], T], threads: "Executor | None" = None) -> T:
+    """For work that takes long."""
+    if not is_awaited():
+        return function()
+    work = (threads or _workers(os.getpid())).submit(copy_context().run, function)
+    try:
+        _park_until(work, None, interruptible=False)
+        return work.result()
+    finally:
+        del work  # a cycle through the traceback would keep the operands alive
+
+
+def wait_for(future: "Future[Any]", seconds: float | None) -> bool:
+    """Whether the future was done in time."""
+    if is_awaited():
+        _park_until(future, seconds, interruptible=True)
+    else:
+        with suppress(TimeoutError):
+            future.exception(seconds and min(seconds, threading.TIMEOUT_MAX))
+    return future.done()
+
+
+def sleep(seconds: float, *, interruptible: bool = False) -> None:
+    if is_awaited():
+        from concurrent.futures import Future
+
+        _park_until(Future(), seconds, interruptible)
+    else:
+        time.sleep(seconds)
+
+
+def wait_for_socket(descriptor: int, seconds: float, *, writing: bool, interruptible: bool) -> bool:
+    """In a fiber: whether the socket became ready in time."""
+    fiber: Any = getcurrent()
+    loop, verdicts = _running_loop(), list[bool]()
+
+    def wake(is_ready: bool) -> None:
+        verdicts.append(is_ready)
+        fiber.resume()
+
+    (loop.add_writer if writing else loop.add_reader)(descriptor, wake, True)
+    timer = loop.call_later(seconds, wake, False)
+    try:
+        while not verdicts:
+            fiber.park(interruptible=interruptible)
+    finally:
+        timer.cancel()
+        (loop.remove_writer if writing else loop.remove_reader)(descriptor)
+    return verdicts[0]
+
+
+def _park_until(future: "Future[Any]", seconds: float | None, interruptible: bool) -> None:
+    fiber: Any = getcurrent()
+    loop, is_late = _running_loop(), False
+
+    def wake_from_a_thread(_: object) -> None:
+        with suppress(RuntimeError):  # the loop is closed
+            loop.call_soon_threadsafe(fiber.resume)
+
+    def give_up() -> None:
+        nonlocal is_late
+        is_late = True
+        fiber.resume()
+
+    future.add_done_callback(wake_from_a_thread)
+    timer = None if seconds is None else loop.call_later(min(seconds, 1e9), give_up)
+    try:
+        while not (future.done() or is_late):
+            fiber.park(interruptible=interruptible)
+    finally:
+        if timer:
+            timer.cancel()
+
+
+def _running_loop() -> "AbstractEventLoop":
+    import asyncio  # slow to import, and loaded already if this runs
+
+    return asyncio.get_running_loop()
+
+
+@cache
+def _workers(pid: int) -> "Executor":
+    """Our own, so that transfers cannot starve the loop's; a forked child needs new ones."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor(_WORKER_THREADS, "tensorwell-async")
