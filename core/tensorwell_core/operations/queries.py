@@ -16,6 +16,8 @@ from tensorwell_core.rules import scalars
 if TYPE_CHECKING:
     from tensorwell_core.store.engine import Engine
 
+TRANSIT_SECONDS = 300.0
+
 
 class Attach(TensorOperation, op="attach"):
     """Take up a handle that another process made."""
@@ -23,9 +25,32 @@ class Attach(TensorOperation, op="attach"):
     has_route: ClassVar[bool] = False
 
     tensor: f.Ref
+    ticket: f.Key | None = None
+    """Of the `lend` that has kept its storage until now."""
 
     def run(self, engine: "Engine") -> Handle:
-        return engine.resolve(self.tensor)
+        handle = engine.resolve(self.tensor)
+        if self.ticket is not None:
+            engine.site.leases.end(_loan(self.ticket))
+        return handle
+
+
+class Lend(Operation[None], op="lend"):
+    """Keep a storage until `attach` gives the ticket, or for five minutes."""
+
+    has_route: ClassVar[bool] = False
+
+    tensor: f.Ref
+    ticket: f.Key
+
+    def run(self, engine: "Engine") -> None:
+        handle = engine.resolve(self.tensor)
+        engine.site.leases.update(_loan(self.ticket), TRANSIT_SECONDS, {"": handle.storage.id})
+
+
+def _loan(ticket: str) -> str:
+    """A lease that no client can spell."""
+    return f"\tloan {ticket}"
 
 
 class _OnHandle(TensorOperation):
