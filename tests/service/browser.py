@@ -107,12 +107,15 @@ class Tab:
     def wait_for(self, selector, text=""):
         eventually(lambda: any(text in found for found in self.texts(selector)), 40)
 
-    def point_at(self, selector, x=0.5, y=0.5):
+    def _place_of(self, selector, x, y):
         self.wait_for(selector)
         found = f"document.querySelector({json.dumps(selector)})"
         self.run(f"{found}.scrollIntoView({{block: 'nearest'}})")
         box = self.run(f"{found}.getBoundingClientRect().toJSON()")
-        place = {"x": box["x"] + x * box["width"], "y": box["y"] + y * box["height"]}
+        return {"x": box["x"] + x * box["width"], "y": box["y"] + y * box["height"]}
+
+    def point_at(self, selector, x=0.5, y=0.5):
+        place = self._place_of(selector, x, y)
         self.call("Input.dispatchMouseEvent", type="mouseMoved", **place)
         return place
 
@@ -127,7 +130,27 @@ class Tab:
         self.run("document.activeElement.select()")
         self.call("Input.insertText", text=text)
         if enter:
-            self.call("Input.dispatchKeyEvent", type="keyDown", key="Enter", text="\r")
+            self.press_enter()
+
+    def tap(self, selector, x=0.5, y=0.5):
+        point = self._place_of(selector, x, y)
+        self.call("Input.dispatchTouchEvent", type="touchStart", touchPoints=[point])
+        self.call("Input.dispatchTouchEvent", type="touchEnd", touchPoints=[])
+
+    def press_enter(self):
+        key = {"key": "Enter", "text": "\r", "windowsVirtualKeyCode": 13}
+        self.call("Input.dispatchKeyEvent", type="keyDown", **key)
+
+    def reload(self):
+        self.run("window.isOld = true; location.reload()")
+        eventually(lambda: not self.run("window.isOld"))
+
+    def is_on_screen(self, selector):
+        box = f"document.querySelector({json.dumps(selector)}).getBoundingClientRect()"
+        return self.run(f"{box}.top >= -1 && {box}.top < innerHeight && {box}.right <= innerWidth")
+
+    def scrolls_sideways(self):
+        return self.run("document.documentElement.scrollWidth > innerWidth")
 
     def screenshot(self):
         return base64.b64decode(self.call("Page.captureScreenshot")["data"])

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.cluster
 @pytest.fixture
 def cluster():
     with Etcd() as etcd, Cluster(etcd, "--replicas", 1) as cluster:
-        first, second = cluster.grow_to(2)
+        first, second, _ = cluster.grow_to(3)
         second.remote.put("cluster/shared", np.arange(6).reshape(2, 3))
         for name in ("a", "z"):
             first.mapped.zeros(1, name=name)
@@ -22,20 +22,22 @@ def cluster():
 
 
 def names(http, **query):
-    page = http.get("/v1/dashboard/names", params=query).json()
+    page = http.get(
+        "/v1/dashboard/names", params={"kind": "tensor", "order": "name", **query}
+    ).json()
     return [item["name"] for item in page["items"]]
 
 
 def test_metrics_and_names_with_etcd_and_without(cluster):
     with cluster.nodes[0].http() as http:
-        eventually(lambda: Metrics(http)("cluster_members") == 2)
+        eventually(lambda: Metrics(http)("cluster_members") == 3)
         metrics = Metrics(http)
         assert metrics("cluster_connected") == 1
         assert [sample.value for sample in metrics.of("cluster_underreplicated")] == [0]
         urls = {sample.labels["url"] for sample in metrics.of("cluster_member")}
         assert urls == {node.url for node in cluster.nodes}
         assert names(http) == ["a", "cluster/shared", "z"]
-        assert names(http, search="SHAR") == names(http, cursor="a", limit=1) == ["cluster/shared"]
+        assert names(http, search="SHAR") == names(http, page=2, limit=1) == ["cluster/shared"]
 
         cluster.etcd.members[0].kill()
         eventually(lambda: Metrics(http)("cluster_connected") == 0, 30)
@@ -45,12 +47,15 @@ def test_metrics_and_names_with_etcd_and_without(cluster):
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 def test_the_dashboard_shows_the_members_and_another_nodes_tensor(cluster):
-    first, second = cluster.nodes
+    first, *others = cluster.nodes
     with Browser() as browser:
         tab = Tab(browser)
         tab.go(f"{first.url}/#name=cluster/shared")
         tab.type("#token", first.token, enter=True)
         tab.wait_for("#members td", f"{first.url} (this node)")
-        tab.wait_for("#members td", second.url)
+        for node in others:
+            tab.wait_for("#members td", node.url)
+        tab.wait_for("#counts", "3 tensors")
+        tab.wait_for("#names tr", "cluster/\t1 tensor\t48 B in the cluster")
         tab.wait_for("#stats dd", "2.5")
         assert tab.errors() == []

@@ -56,8 +56,8 @@ def test_neither_tokens_nor_data_are_logged(guarded, owner):
 
 
 def test_by_default_only_trouble_is_logged_as_text_and_a_bug_with_its_traceback(watch):
-    breaking = "from tensorwell_service.dashboard import sampling\n"
-    breaking += "sampling.preview = lambda engine, name, index: float(index)"
+    breaking = "from tensorwell_service.routes import dashboard\n"
+    breaking += "dashboard.preview = lambda engine, name, index, exact: float(index)"
     server = watch("--log-format", "text", "--capacity", "1MiB", command=patched(breaking))
     with server.http() as http:
         http.get("/v1/usage")

@@ -1,17 +1,22 @@
 """The dashboard and the API's page, in Chromium."""
 
 import re
+import shutil
+import signal
+import subprocess
 
 import numpy as np
 import pytest
 from browser import CHROMIUM, Browser, Tab
+from test_service_listening import certificate
 from watched import READ_TOKEN
 
-from harness import eventually
+from harness import KiB, MiB, eventually, free_port
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 
-NAMES = "#names button"
+NAMES = "#names a"
+TIMES = "\N{MULTIPLICATION SIGN}"
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +33,7 @@ def tab(browser, guarded):
     try:
         assert tab.errors() == []
         urls = [event["request"]["url"] for event in tab.events("Network.requestWillBeSent")]
-        assert [url for url in urls if not url.startswith("http://127.0.0.1:")] == []
+        assert [url for url in urls if not re.match(r"https?://127\.0\.0\.1:", url)] == []
         assert [url for url in urls if READ_TOKEN in url or guarded.token in url] == []
     finally:
         tab.close()
@@ -57,31 +62,99 @@ def test_it_asks_for_the_token_and_forgets_it_on_request(tab, guarded, owner):
     tab.type("#token", f" Bearer {READ_TOKEN} ", enter=True)
     tab.wait_for("#memory", "of 256 MiB in use")
     tab.wait_for("#shares", "named 4 MiB")
-    tab.run("window.isOld = true; location.reload()")
-    eventually(lambda: not tab.run("window.isOld"))
+    tab.reload()
     tab.click("#sign-out")
     tab.wait_for("#sign-in")
     assert not tab.run("sessionStorage.token")
 
 
-def test_the_list_is_paged_searched_and_live(tab, sign_in, owner):
+def test_it_opens_on_what_uses_the_memory_and_stays_live(tab, sign_in, owner):
     for number in range(20):
         owner.zeros(2, 3, name=f"frames/{number:02}")
-    owner.put_group("model", {"weight": np.ones(2)})
+    owner.empty(MiB, name="shrunk").resize_(1)
+    for name in ("model", "other"):
+        owner.put_group(name, {"weight": np.ones(KiB)})
     sign_in()
-    tab.wait_for("#names tr", "frames/00\t(2, 3)\tfloat32\t24 B")
-    tab.click("#next")
-    eventually(lambda: tab.texts(NAMES)[-2:] == ["frames/19", "model/weight"])
-    tab.click("#previous")
-    tab.wait_for(NAMES, "frames/00")
+    tab.wait_for(NAMES)
+    assert tab.texts("#names tr")[:3] == [
+        "shrunk\t(1,) float32\t4 MiB",
+        "frames/\t20 tensors\t80 KiB",
+        "model\tgroup of 1\t8 KiB",
+    ]
+    tab.click("#by-name")
+    eventually(lambda: tab.texts(NAMES) == ["frames/", "model", "other", "shrunk"])
     tab.click("#groups")
-    eventually(lambda: tab.texts(NAMES) == ["model"])
+    eventually(lambda: tab.texts(NAMES) == ["model", "other"])
     tab.click(NAMES)
-    eventually(lambda: tab.texts(NAMES) == ["model/weight"])
+    eventually(lambda: tab.texts(NAMES) == ["weight"])
+    tab.wait_for("#layout dd", "group")
+    tab.click("#groups")
+    eventually(lambda: tab.texts(NAMES) == ["model", "other"])
+    tab.click("#tree")
     tab.type("#search", "ES/19")
-    eventually(lambda: tab.texts(NAMES) == ["frames/19"])
+    tab.wait_for("#total", "1 match · 4 KiB")
     owner.delete("frames/19")
-    tab.wait_for("#no-names", "No tensor")
+    tab.wait_for("#no-names", "No name")
+
+
+def test_the_url_keeps_the_whole_view_and_paging_keeps_the_focus(tab, sign_in, owner):
+    for number in range(40):
+        owner.zeros(4, 5, 6, name=f"frames/{number:02}")
+    sign_in()
+    tab.click("#tensors")
+    tab.type("#search", "frames")
+    tab.wait_for("#total", "40 matches")
+    tab.run("document.getElementById('next').focus()")
+    for first in ("frames/15", "frames/30"):
+        tab.press_enter()
+        tab.wait_for(NAMES, first)
+        assert tab.run("document.activeElement.id") == "next"
+    tab.type("#page", "2", enter=True)
+    tab.wait_for(NAMES, "frames/15")
+    tab.click(NAMES)
+    tab.type("#index", "1, :2", enter=True)
+    tab.wait_for("#extent", f"2 {TIMES} 6")
+
+    tab.reload()
+    tab.wait_for("#extent", f"2 {TIMES} 6")
+    tab.wait_for("#names .selected", "frames/15")
+    assert tab.texts('#tabs [aria-current="true"]') == ["Tensors"]
+    fields = "['search', 'page', 'index'].map(id => document.getElementById(id).value)"
+    assert tab.run(fields) == ["frames", "2", "1, :2"]
+    tab.run("history.back()")
+    tab.wait_for("#extent", f"5 {TIMES} 6")
+    assert tab.run(fields) == ["frames", "2", ""]
+
+
+def test_figures_say_when_they_are_rounded_or_estimated(tab, sign_in, owner):
+    owner.put("dates", np.array([20240105, 20240220, 20240330]))
+    owner.zeros(4100, 4100, dtype="float16", name="x")[3, 5:7] = np.array([9, -np.nan], "float16")
+    sign_in("#name=dates")
+    tab.wait_for("#stats dd", "≈ 20240218.3")
+    tab.click(NAMES)
+    tab.wait_for("#basis", "estimated")
+    assert facts(tab, "stats").items() >= {"max": "≥ 0", "NaN": "none seen"}.items()
+    tab.click("#exact")
+    tab.wait_for("#basis", "of all 16,810,000, as of")
+    assert facts(tab, "stats").items() >= {"max": "9", "NaN": "1"}.items()
+    nearly_full = "import('./static/format.js').then(format => format.bytes(2 ** 30 - 4096))"
+    assert tab.run(nearly_full) == "1023.9 MiB"
+
+
+def test_on_a_phone_an_image_is_on_screen_and_a_tap_reads_a_pixel(tab, sign_in, owner):
+    image = np.zeros((2, 3, 6, 8), "float32")
+    image[0, 0, :, :4], image[0, :, :, 4:] = 1, 0.2
+    owner.put("a/rather/long/name/for/a/batch/of/images" * 2, image)
+    tab.resize(390, 700)
+    sign_in(f"#name={next(iter(owner))}")
+    tab.wait_for("#map")
+    assert tab.is_on_screen("#title")
+    assert not tab.scrolls_sideways()
+    pixels = tab.run("[...map.getContext('2d').getImageData(3, 0, 2, 1).data]")
+    assert pixels == [255, 0, 0, 255, 51, 51, 51, 255]
+    assert tab.run("map.clientWidth / map.clientHeight") == pytest.approx(8 / 6, rel=0.01)
+    tab.tap("#map", x=0.3, y=0.9)
+    tab.wait_for("#cell", "[0, :, 5, 2] 1, 0, 0")
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
@@ -100,31 +173,34 @@ def test_a_tensor_shows_its_layout_values_and_what_was_never_written(tab, sign_i
     red, green, _, _ = np.array(row).reshape(2, -1, 4).transpose(2, 0, 1)
     assert (red > green + 30).mean(axis=1).tolist() == [0, 1]  # pink, on the right half alone
     tab.point_at("#map", x=0.4, y=0.1)
-    assert tab.texts("#cell") == ["[0, 2] 6"]
+    assert tab.texts("#cell") == ["[0, 0, 2] 6"]
     tab.point_at("#map", x=0.9, y=0.9)
-    assert tab.texts("#cell") == ["[4, 5] never written"]
+    assert tab.texts("#cell") == ["[0, 4, 5] never written"]
 
     brightness = tab.run("+getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0]")
     assert (brightness > 128) == (scheme == "light")
 
 
-def test_another_slice_can_be_typed(tab, sign_in, owner):
-    owner.put("x", np.arange(24).reshape(2, 3, 4) + (1 << 62))
+def test_another_slice_can_be_typed_and_its_readout_stays_fresh(tab, sign_in, owner):
+    x = owner.put("x", np.arange(24).reshape(2, 3, 4) + (1 << 62))
     sign_in("#name=x")
-    tab.type("#index", "1, :2", enter=True)
-    tab.wait_for("#extent", "2 × 4")  # noqa: RUF001
-    assert facts(tab, "stats")["max"] == str((1 << 62) + 23)
     tab.type("#index", "7", enter=True)
     tab.wait_for("#bad-index", "7")
-    tab.type("#index", "0:0", enter=True)
-    tab.wait_for("#extent", "0 × 0")  # noqa: RUF001
+    assert tab.texts("#map") == []
+    tab.type("#index", "1, 1:, [1,3]", enter=True)
+    tab.wait_for("#extent", f"2 {TIMES} 2")
+    assert facts(tab, "stats")["max"] == str((1 << 62) + 23)
+    tab.point_at("#map", x=0.9, y=0.1)
+    assert tab.texts("#cell") == [f"[1, 1, 3] {(1 << 62) + 19}"]
+    x.fill_(5)
+    tab.wait_for("#cell", "[1, 1, 3] 5")
 
 
 def test_tensors_without_values_show_their_layout(tab, sign_in, owner):
     owner.empty(7, device="meta", name="a")
     owner.empty(0, 3, name="b")
     owner.empty((), name="c")
-    sign_in("#name=gone")
+    sign_in("#name=gone&order=name")
     tab.wait_for("#note", "no tensor is named")
     for row, shape in enumerate(["(7,)", "(0, 3)", "()"], 1):
         tab.click(f"#names tr:nth-child({row})")
@@ -137,8 +213,10 @@ def test_names_stay_text(tab, sign_in, owner):
     owner.ones(2, name=name)
     sign_in()
     tab.click(NAMES)
+    tab.wait_for(NAMES, "<b>é")
+    tab.click(NAMES)
     tab.wait_for("#map")
-    assert tab.texts(NAMES) == tab.texts("#title") == [name]
+    assert tab.texts("#path a")[1] + tab.texts(NAMES)[0] == tab.texts("#title")[0] == name
     assert tab.run("[window.ran, document.querySelector('main img, main b')]") == [None, None]
 
 
@@ -158,10 +236,84 @@ def test_the_policy_stops_markup_and_inline_scripts(browser, guarded):
 def test_without_tokens_it_opens_at_once_and_says_when_the_service_is_gone(tab, serve):
     server = serve("--no-auth")
     tab.go(server.url)
-    tab.wait_for("#no-names", "No tensors")
+    tab.wait_for("#no-names", "No names")
     server.stop()
     tab.click("#groups")
     tab.wait_for("#trouble", "Cannot reach")
+
+
+@pytest.mark.slow
+def test_a_frozen_service_is_noticed_wherever_the_page_is_scrolled_to(tab, serve):
+    server = serve("--no-auth")
+    with server.connect() as store:
+        store.zeros(9, 9, name="x")
+    tab.resize(390, 400)
+    tab.go(f"{server.url}/#name=x")
+    tab.point_at("#names a")
+    server.process.send_signal(signal.SIGSTOP)
+    tab.wait_for("#trouble", "What you see is from")
+    assert tab.is_on_screen("#trouble")
+    server.process.send_signal(signal.SIGCONT)
+    eventually(lambda: not tab.texts("#trouble"))
+
+
+def use_both_pages(tab, server, url):
+    tab.go(f"{url}/docs/")
+    tab.wait_for("summary")
+    tab.type("#token", server.token)
+    tab.click('[id="POST /v1/tensors"] summary')
+    tab.click('[id="POST /v1/tensors"] button')
+    tab.wait_for("details pre", "201 Created")
+    assert f"'{url}/v1/tensors'" in tab.texts("details pre")[0]
+    tab.click("header nav a")
+    tab.click(NAMES)
+    tab.wait_for("#scale", "never written")
+    assert tab.run("location.href").startswith(f"{url}/#name=")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+def test_with_tls(tab, serve, tmp_path):
+    cert, key = certificate(tmp_path, "pages")
+    server = serve("--tls-cert", cert, "--tls-key", key)
+    tab.call("Security.setIgnoreCertificateErrors", ignore=True)
+    use_both_pages(tab, server, server.url)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("nginx"), reason="needs nginx")
+def test_behind_a_proxys_path_prefix(tab, serve, tmp_path):
+    server, port = serve(), free_port()
+    kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    (tmp_path / "nginx.conf").write_text(f"""
+        daemon off; master_process off; pid nginx.pid; events {{}}
+        http {{
+            access_log off; {" ".join(f"{kind}_temp_path {kind};" for kind in kinds)}
+            server {{
+                listen 127.0.0.1:{port};
+                location /tools/tw/ {{ proxy_pass {server.url}/; }}
+            }}
+        }}""")
+    with subprocess.Popen(["nginx", "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"]) as nginx:
+        try:
+            eventually((tmp_path / "nginx.pid").exists)
+            use_both_pages(tab, server, f"http://127.0.0.1:{port}/tools/tw")
+        finally:
+            nginx.terminate()
+
+
+def test_the_apis_page_has_links_and_a_search_and_fits_a_phone(tab, guarded):
+    tab.resize(390, 700)
+    tab.go(f"{guarded.url}/docs#PUT /v1/data/{{name}}")
+    tab.wait_for("details[open] button")
+    assert tab.is_on_screen("details[open]")
+    assert "groups" in tab.texts("#contents a")
+    tab.run("document.querySelectorAll('details').forEach(route => route.open = true)")
+    tab.wait_for("details code", "operations")
+    assert not tab.scrolls_sideways()
+    tab.type("#search", "Empty")
+    assert "/v1/tensors" in tab.texts("summary > code")
+    assert "/healthz" not in tab.texts("summary > code")
 
 
 def test_the_apis_page_has_every_route_and_sends_its_examples(tab, guarded, owner):
@@ -171,7 +323,7 @@ def test_the_apis_page_has_every_route_and_sends_its_examples(tab, guarded, owne
     for route, expected in (
         ("POST /v1/tensors", "201 Created"),
         ("POST /v1/tensors/{name}:fill", "200 OK"),
-        ("GET /v1/data/{name}", "00 00 c0 3f"),
+        ("GET /v1/data/{name}", "[[1.5,1.5,1.5],"),
     ):
         tab.click(f'[id="{route}"] summary')
         tab.click(f'[id="{route}"] button')

@@ -1,19 +1,22 @@
 """The dashboard's files, and what it asks for. These routes are its own, and may change with it."""
 
+from contextlib import suppress
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query
 from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import FileResponse, JSONResponse, Response
 
-from tensorwell_core.binding import Kind
+from tensorwell_core.errors import Timeout, Unavailable
 from tensorwell_core.limits import MAX_NAME_BYTES
-from tensorwell_core.names import check_name
+from tensorwell_core.names import CLUSTER_PREFIX, check_name
+from tensorwell_core.store.engine import Engine
 from tensorwell_service import dashboard, schemas
 from tensorwell_service.context import engine_of, in_thread, service_of
-from tensorwell_service.dashboard import listing, sampling
+from tensorwell_service.dashboard import listing
+from tensorwell_service.dashboard.preview import preview
 from tensorwell_service.metrics.meter import meter_of
 from tensorwell_service.routes.paths import Name
 
@@ -33,14 +36,19 @@ _NEVER_CACHED = {"cache-control": "no-store"}
 
 
 class NamesQuery(schemas.Parameters):
+    """With a search or a kind, a flat list of the whole store. Otherwise the prefix's children."""
+
+    prefix: str = ""
     search: str = Field("", max_length=MAX_NAME_BYTES)
-    kind: Kind = "tensor"
-    cursor: str = ""
+    kind: Literal["", "tensor", "group"] = ""
+    order: listing.Order = "size"
+    page: int = Field(1, ge=1)
     limit: int = Field(50, ge=1, le=1000)
 
 
 class PreviewQuery(schemas.Parameters):
     index: str = Field("", max_length=4096)
+    exact: bool = False
 
 
 @router.get("/v1/dashboard/overview")
@@ -55,17 +63,32 @@ async def overview(request: Request) -> Response:
 
 @router.get("/v1/dashboard/names")
 async def names(request: Request, query: Annotated[NamesQuery, Query()]) -> Response:
-    cluster, engine = service_of(request).cluster, engine_of(request)
-    page = await in_thread(request, listing.page, engine, cluster, **query.model_dump())
-    return JSONResponse(page, headers=_NEVER_CACHED)
+    def page(engine: Engine) -> dict[str, Any]:
+        if query.search or query.kind:
+            rows, every = listing.matches(engine, query.search, query.kind)
+        else:
+            rows, every = listing.children(engine, query.prefix)
+        return listing.page(engine, rows, every, query.order, query.page, query.limit)
+
+    def with_the_cluster() -> dict[str, Any]:
+        """Losing etcd must not hide the local names. The page says so beside the members."""
+        engine, cluster = engine_of(request), service_of(request).cluster
+        if cluster is None:
+            return page(engine)
+        if cluster.status().connected:
+            with suppress(Unavailable, Timeout):
+                return page(engine) | {"shared": listing.count(engine, CLUSTER_PREFIX)}
+        return page(service_of(request).engine)
+
+    return JSONResponse(await in_thread(request, with_the_cluster), headers=_NEVER_CACHED)
 
 
 @router.get("/v1/dashboard/preview/{name:name}")
-async def preview(
+async def look_inside(
     request: Request, name: Name, query: Annotated[PreviewQuery, Query()]
 ) -> Response:
     engine = engine_of(request)
-    answer = await in_thread(request, sampling.preview, engine, check_name(name), query.index)
+    answer = await in_thread(request, preview, engine, check_name(name), **query.model_dump())
     return JSONResponse(answer, headers=_NEVER_CACHED)
 
 

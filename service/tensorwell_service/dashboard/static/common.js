@@ -8,6 +8,21 @@ export function element(tag, properties = {}, ...children) {
   return node;
 }
 
+export function define(list, facts) {
+  list.replaceChildren(
+    ...Object.entries(facts).map(([term, value]) =>
+      element("div", {}, element("dt", {}, term), element("dd", {}, String(value))),
+    ),
+  );
+}
+
+// Cells from `firstNumber` on are set to the right.
+export function row(cells, firstNumber) {
+  const cell = (content, at) =>
+    element("td", { className: at >= firstNumber ? "number" : "" }, content);
+  return element("tr", {}, ...cells.map(cell));
+}
+
 export const token = {
   get: () => sessionStorage.getItem("token") ?? "",
   // As it is pasted: perhaps with spaces around it, or with the header's first word.
@@ -26,10 +41,11 @@ export class Refusal extends Error {
 }
 
 // Paths are relative, so that the pages also work under a proxy's prefix.
-export async function get(path, query = {}) {
+export async function get(path, query = {}, signal = undefined) {
   const response = await fetch(`${path}?${new URLSearchParams(query)}`, {
     headers: token.headers(),
     cache: "no-store",
+    signal,
   });
   const text = await response.text();
   if (!response.headers.get("content-type")?.includes("json")) {

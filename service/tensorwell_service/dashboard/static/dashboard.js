@@ -1,151 +1,35 @@
-// The page: signing in, memory, the cluster and the list of names. tensor.js shows one tensor.
+// The page: signing in, keeping its panels fresh, and saying so when they are not.
 
-import { $, Refusal, element, get, token } from "./common.js";
-import { bytes, plural, tuple } from "./format.js";
-import { Panel } from "./panel.js";
-import { tensorPanel } from "./tensor.js";
+import { $, Refusal, token } from "./common.js";
+import { entry } from "./entry.js";
+import { names } from "./names.js";
+import { overview } from "./overview.js";
+import { view } from "./view.js";
 
-const PAGE_LENGTH = 15;
 const POLL_MS = 2000;
-const TYPING_MS = 150;
 
-let kind = "tensor";
-let cursors = [""]; // where each page so far starts
-let nextCursor = null;
+const troubles = new Map(); // by panel
+let lastHeard;
 
-const selected = () => new URLSearchParams(location.hash.slice(1)).get("name");
-
-const overview = new Panel(() => get("v1/dashboard/overview"), showOverview);
-const names = new Panel(async () => {
-  const search = $("search").value.trim();
-  const query = { search, kind, cursor: cursors.at(-1), limit: PAGE_LENGTH };
-  return { ...(await get("v1/dashboard/names", query)), query, selected: selected() };
-}, showNames);
-const tensor = tensorPanel(selected, () => refresh(tensor));
-
-function showOverview({ usage, cluster }) {
-  $("memory").textContent = `${bytes(usage.used)} of ${bytes(usage.capacity)} in use`;
-  const counts = [plural(usage.tensors, "tensor"), plural(usage.groups, "group")];
-  if (usage.disk) counts.push(`${bytes(usage.disk)} on disk`);
-  $("counts").textContent = counts.join(" · ");
-  for (const part of $("bar").children) {
-    part.hidden = !usage[part.className];
-    part.style.width = `${(100 * usage[part.className]) / usage.capacity}%`;
-  }
-  const meanings = {
-    named: "Has a name",
-    held: "Has no name, but a process or a lease holds it",
-    pooled: "Free, and kept for reuse",
-    free: "Can be allocated, the pool included",
-  };
-  $("shares").replaceChildren(
-    ...Object.entries(meanings).map(([state, title]) =>
-      element(
-        "span",
-        { title },
-        element("i", { className: state }),
-        `${state} ${bytes(usage[state])}`,
-      ),
-    ),
-  );
-  $("cluster").hidden = !cluster;
-  if (cluster) showCluster(cluster);
-}
-
-function showCluster({ connected, underreplicated, members }) {
-  $("cluster-state").className = connected && !underreplicated ? "quiet" : "error";
-  $("cluster-state").textContent = connected
-    ? `${plural(members.length, "node")} · ${plural(underreplicated, "version")} short of replicas`
-    : "etcd is out of reach: only local names are listed, and the nodes as last heard";
-  $("members").replaceChildren(
-    ...members.map((node) =>
-      row(
-        "td",
-        [
-          node.url + (node.is_self ? " (this node)" : ""),
-          node.id,
-          bytes(node.free),
-          bytes(node.capacity),
-        ],
-        2,
-      ),
-    ),
-  );
-}
-
-// Cells from `firstNumber` on are set to the right.
-function row(tag, cells, firstNumber) {
-  const cell = (content, at) =>
-    element(tag, { className: at >= firstNumber ? "number" : "" }, content);
-  return element("tr", {}, ...cells.map(cell));
-}
-
-function showNames({ items, cursor, query, selected }) {
-  const isGroups = query.kind === "group";
-  const headings = isGroups ? ["Name", "Device", "Version"] : ["Name", "Shape", "Dtype"];
-  const hadFocus =
-    $("names").contains(document.activeElement) && document.activeElement.textContent;
-  $("columns").replaceChildren(row("th", [...headings, "Size"], 3));
-  $("names").replaceChildren(
-    ...items.map((item) => {
-      const button = element("button", { className: "name" }, item.name);
-      const facts = isGroups
-        ? [item.device, String(item.version)]
-        : [tuple(item.shape), item.dtype];
-      const line = row("td", [button, ...facts, bytes(item.nbytes)], 3);
-      line.classList.toggle("selected", item.name === selected);
-      line.onclick = () => (isGroups ? list("tensor", `${item.name}/`) : select(item.name));
-      return line;
-    }),
-  );
-  [...$("names").querySelectorAll("button")].find((to) => to.textContent === hadFocus)?.focus();
-  const nothing = query.search
-    ? `No ${query.kind} has this in its name.`
-    : `No ${query.kind}s here.`;
-  $("no-names").textContent = items.length ? "" : nothing;
-  nextCursor = cursor;
-  $("pager").hidden = cursors.length === 1 && !cursor;
-  $("previous").disabled = cursors.length === 1;
-  $("next").disabled = !cursor;
-  $("page").textContent = `Page ${cursors.length}`;
-}
-
-function select(name) {
-  location.hash = new URLSearchParams({ name });
-  $("tensor").scrollIntoView({ block: "nearest" });
-}
-
-function list(wanted, search = $("search").value) {
-  kind = wanted;
-  $("search").value = search;
-  $("tensors").ariaPressed = kind === "tensor";
-  $("groups").ariaPressed = kind === "group";
-  turnTo([""]);
-}
-
-function turnTo(starts) {
-  cursors = starts;
-  $("previous").disabled = $("next").disabled = true; // until the page has come
-  names.forget();
-  refresh(names);
-}
-
-async function refresh(...panels) {
+async function refresh(panel) {
   const sent = token.get();
   try {
-    await Promise.all(panels.map((panel) => panel.refresh()));
+    await panel.refresh();
     if (sent !== token.get()) return;
-    $("trouble").textContent = "";
+    troubles.delete(panel);
+    lastHeard = new Date();
     showSignedIn(true);
   } catch (error) {
     if (sent !== token.get()) return;
-    if (error.status === 401) {
-      signOut(sent ? "The service does not know this token." : "");
-    } else {
-      $("trouble").textContent =
-        error instanceof Refusal ? error.message : "Cannot reach the service.";
-    }
+    if (error.status === 401) signOut(sent ? "The service does not know this token." : "");
+    else troubles.set(panel, error instanceof Refusal ? error.message : outage());
   }
+  $("trouble").textContent = troubles.get(overview) ?? [...troubles.values()][0] ?? "";
+}
+
+function outage() {
+  const age = lastHeard ? ` What you see is from ${lastHeard.toLocaleTimeString()}.` : "";
+  return `Cannot reach the service.${age}`;
 }
 
 function showSignedIn(isSignedIn) {
@@ -156,42 +40,46 @@ function showSignedIn(isSignedIn) {
 
 function signOut(reason) {
   token.set("");
+  troubles.clear();
   $("refusal").textContent = reason;
   showSignedIn(false);
   $("token").focus();
 }
 
-// The overview goes first and alone, so that a wrong token is refused once.
-async function refreshAll() {
-  if ($("store").hidden) await refresh(overview);
-  if (!$("store").hidden) await refresh(overview, names, tensor);
-}
-
-async function poll() {
+// Each panel has its own pace, so a slow one cannot hide that the service has stopped answering.
+async function poll(panel, isWanted) {
   const started = performance.now();
-  if (!document.hidden && $("sign-in").hidden) await refreshAll();
+  if (!document.hidden && isWanted()) await refresh(panel);
   // An open tab must stay a small part of the service's work, however large the store.
-  setTimeout(poll, Math.min(Math.max(POLL_MS, 20 * (performance.now() - started)), 10 * POLL_MS));
+  const rest = troubles.has(panel) ? 0 : 20 * (performance.now() - started);
+  setTimeout(poll, Math.min(Math.max(POLL_MS, rest), 30 * POLL_MS), panel, isWanted);
 }
 
-let typing;
-$("search").oninput = () => {
-  clearTimeout(typing);
-  typing = setTimeout(() => list(kind), TYPING_MS);
-};
-$("tensors").onclick = () => list("tensor");
-$("groups").onclick = () => list("group");
-$("next").onclick = () => turnTo([...cursors, nextCursor]);
-$("previous").onclick = () => turnTo(cursors.slice(0, -1));
+const isOpen = () => !$("store").hidden;
+const refreshView = () => isOpen() && Promise.all([names, entry].map(refresh));
+
+// The overview goes first and alone, so that a wrong token is refused once.
+async function enter() {
+  await refresh(overview);
+  await refreshView();
+}
+
 $("sign-in").onsubmit = (event) => {
   event.preventDefault();
   token.set($("token").value);
   $("token").value = "";
-  refreshAll();
+  enter();
 };
 $("sign-out").onclick = () => {
   token.set("");
   location.reload();
 };
-addEventListener("hashchange", () => refresh(names, tensor));
-poll();
+addEventListener("hashchange", refreshView);
+addEventListener("visibilitychange", () => document.hidden || !isOpen() || enter());
+enter();
+setTimeout(() => {
+  poll(overview, () => $("sign-in").hidden);
+  poll(names, isOpen);
+  // Visiting every element of a large tensor holds up its writers, so that is never repeated.
+  poll(entry, () => isOpen() && !view().exact);
+}, POLL_MS);

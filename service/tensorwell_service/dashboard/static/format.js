@@ -2,23 +2,30 @@
 
 const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
 
+// Rounded down, so that a store that is nearly full never reads as full.
 export function bytes(amount) {
   const power = Math.max(Math.floor(Math.log2(Number(amount)) / 10), 0);
-  return `${Number((Number(amount) / 1024 ** power).toFixed(1))} ${UNITS[power]}`;
+  return `${Math.floor((10 * Number(amount)) / 1024 ** power) / 10} ${UNITS[power]}`;
 }
 
 export const count = (amount) => amount.toLocaleString("en");
 
-export const plural = (amount, noun) => `${count(amount)} ${noun}${amount === 1 ? "" : "s"}`;
+export const plural = (amount, noun, nouns = `${noun}s`) =>
+  `${count(amount)} ${amount === 1 ? noun : nouns}`;
 
 export const tuple = (sizes) => `(${sizes.join(", ")}${sizes.length === 1 ? "," : ""})`;
 
-// Integers are exact, and so are the strings "nan", "inf" and "-inf".
-export function number(value, digits = 4) {
+// What was rounded says so, and never gets zeros in place of whole digits. Integers are exact,
+// and so are the strings "nan", "inf" and "-inf".
+export function number(value, digits = 5) {
   if (value === null) return "–";
   if (typeof value !== "number" || Number.isSafeInteger(value)) return String(value);
-  const isPlain = Math.abs(value) >= 1e-4 && Math.abs(value) < 1e9;
-  return isPlain ? String(Number(value.toPrecision(digits))) : value.toExponential(digits - 1);
+  const size = Math.abs(value);
+  const text =
+    size >= 1e-4 && size < 1e15
+      ? String(Number(value.toPrecision(Math.max(digits, Math.floor(Math.log10(size)) + 2))))
+      : value.toExponential(digits - 1);
+  return Number(text) === value ? text : `≈ ${text}`;
 }
 
 // Never rounded to none or all, which would mean something else.

@@ -23,8 +23,4 @@ export class Panel {
       this.#show(answer);
     }
   }
-
-  forget() {
-    this.#shown = undefined;
-  }
 }

@@ -1,8 +1,11 @@
 // The OpenAPI document as a page, on which each example can be edited and sent.
 
 import { $, element, get, token } from "./common.js";
+import { plural } from "./format.js";
+import { send } from "./sending.js";
 
-const SHOWN_BYTES = 20_000;
+$("token").value = token.get();
+$("token").oninput = () => token.set($("token").value);
 
 const api = await get("openapi.json");
 
@@ -15,6 +18,8 @@ const prose = (text = "") =>
 
 function typeOf(given) {
   const schema = resolve(given);
+  if (given.$ref && !schema.enum) return given.$ref.split("/").at(-1); // it may contain itself
+  if ("const" in schema) return JSON.stringify(schema.const);
   const choices =
     schema.enum?.map((value) => JSON.stringify(value)) ??
     (schema.anyOf ?? schema.oneOf)?.map(typeOf);
@@ -23,7 +28,7 @@ function typeOf(given) {
   return [schema.type ?? "any"].flat().join(" | ");
 }
 
-function field(name, schema, isRequired, description = resolve(schema).description, input = "") {
+function field(name, schema, isRequired, description = schema.description, input = "") {
   const label = [element("code", {}, name), isRequired ? " required" : ""];
   const cells = [label, [element("code", {}, typeOf(schema))], [...prose(description), input]];
   return element("tr", {}, ...cells.map((content) => element("td", {}, ...content)));
@@ -58,6 +63,7 @@ function route(method, path, operation) {
     ),
   );
   const details = element("details", { id: `${method} ${path}` }, summary);
+  summary.onclick = () => details.open || history.replaceState(null, "", `#${operation.operationId}`);
   details.addEventListener("toggle", () => details.append(form(method, path, operation)), {
     once: true,
   });
@@ -69,11 +75,9 @@ function form(method, path, operation) {
   const parameters = (operation.parameters ?? []).map(
     ({ name, schema, required, description, in: place }) => {
       const example = String(schema.examples?.[0] ?? schema.default ?? "");
-      const input = element("input", {
-        name,
-        required,
-        [required ? "value" : "placeholder"]: example,
-      });
+      const input = element("input", { name, required, placeholder: example });
+      if (required) input.value = example;
+      if (name === "format" && resolve(schema).enum?.includes("json")) input.value = "json";
       input.ariaLabel = name;
       inputs.push([place, input]);
       return field(name, schema, required, description, input);
@@ -114,66 +118,53 @@ function form(method, path, operation) {
   return node;
 }
 
-async function send(path, inputs, request, output) {
-  const query = new URLSearchParams();
-  const headers = token.headers();
-  for (const [place, { name, value }] of inputs.filter(([, input]) => input.value)) {
-    if (place === "path") path = path.replace(`{${name}}`, () => encodeURIComponent(value));
-    else if (place === "query") query.set(name, value);
-    else headers[name] = value;
+// Every word must be somewhere in a route: its path, its description or the names of its fields.
+function search(text) {
+  const words = text.toLowerCase().split(/\s+/).filter(Boolean);
+  for (const [node, about] of searchable) node.hidden = !words.every((word) => about.includes(word));
+  for (const section of sections.values()) {
+    section.hidden = !section.querySelector("details:not([hidden])");
   }
-  const url = new URL(`.${path}${query.size ? "?" : ""}${query}`, location);
-  output.hidden = false;
-  output.textContent = `${curl(url, request)}\n\n`;
-  try {
-    const response = await fetch(url, { ...request, headers, cache: "no-store" });
-    output.append(`${response.status} ${response.statusText}\n`);
-    for (const [name, value] of response.headers) output.append(`${name}: ${value}\n`);
-    output.append("\n");
-    await showBody(response, output);
-  } catch (error) {
-    if (!request.signal.aborted) output.append(String(error));
-  }
+  const found = [...searchable.keys()].filter((node) => !node.hidden);
+  $("found").textContent = plural(found.length, "route");
 }
 
-// A download may be gigabytes, so only its start is taken.
-async function showBody(response, output) {
-  const isText = /json|text/.test(response.headers.get("content-type"));
-  const [reader, decoder] = [response.body?.getReader(), new TextDecoder()];
-  const hex = (bytes) =>
-    [...bytes].map((byte) => `${byte.toString(16).padStart(2, "0")} `).join("");
-  let room = isText ? SHOWN_BYTES : 256;
-  while (reader) {
-    const { value, done } = await reader.read();
-    if (done) return;
-    const part = value.subarray(0, room);
-    output.append(isText ? decoder.decode(part, { stream: true }) : hex(part));
-    room -= value.length;
-    if (room < 0) {
-      output.append("…");
-      return reader.cancel();
-    }
-  }
+function wordsOf(method, path, { operationId, summary, description, parameters = [], requestBody }) {
+  const body = resolve(requestBody?.content["application/json"]?.schema).properties ?? {};
+  const names = [...parameters.map(({ name }) => name), ...Object.keys(body)];
+  return [method, path, operationId, summary, description, ...names].join(" ").toLowerCase();
 }
 
-function curl(url, { method, body }) {
-  const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-  const words = ["curl", "-X", method, quote(url.href)];
-  if (token.get()) words.push('-H "Authorization: Bearer $(tensorwell token)"');
-  if (body) words.push("--data-binary", quote(body.name ? `@${body.name}` : body));
-  return words.join(" ");
+// A link names a section, or a route as "METHOD PATH" or by its operation id.
+function followLink() {
+  const id = decodeURIComponent(location.hash.slice(1));
+  const target = $(id) ?? byOperationId.get(id);
+  if (!target) return;
+  if (target.closest("[hidden]")) search(($("search").value = ""));
+  if ("open" in target) target.open = true;
+  target.scrollIntoView();
 }
 
 const sections = new Map();
+const searchable = new Map();
+const byOperationId = new Map();
 for (const [path, methods] of Object.entries(api.paths)) {
   for (const [method, operation] of Object.entries(methods)) {
     const tag = operation.tags?.[0] ?? "other";
-    if (!sections.has(tag))
-      sections.set(tag, element("section", { className: "card" }, element("h2", {}, tag)));
-    sections.get(tag).append(route(method.toUpperCase(), path, operation));
+    if (!sections.has(tag)) {
+      const properties = { id: `about ${tag}`, className: "card" };
+      sections.set(tag, element("section", properties, element("h2", {}, tag)));
+      $("contents").append(element("a", { href: `#${properties.id}` }, tag));
+    }
+    const node = route(method.toUpperCase(), path, operation);
+    sections.get(tag).append(node);
+    searchable.set(node, wordsOf(method, path, operation));
+    byOperationId.set(operation.operationId, node);
   }
 }
 $("about").append(...prose(api.info.description));
 $("routes").append(...sections.values());
-$("token").value = token.get();
-$("token").oninput = () => token.set($("token").value);
+$("search").oninput = () => search($("search").value);
+addEventListener("hashchange", followLink);
+search("");
+followLink();

@@ -1,0 +1,63 @@
+// The store's memory, and the cluster's nodes.
+
+import { $, element, get, row } from "./common.js";
+import { bytes, plural } from "./format.js";
+import { Panel } from "./panel.js";
+
+// A service that is frozen still takes connections.
+const PATIENCE_MS = 4000;
+const MEANINGS = {
+  named: "Has a name",
+  held: "Has no name, but a process or a lease holds it",
+  pooled: "Free, and kept for reuse",
+  free: "Can be allocated, the pool included",
+};
+
+export const overview = new Panel(
+  () => get("v1/dashboard/overview", {}, AbortSignal.timeout(PATIENCE_MS)),
+  ({ usage, cluster }) => {
+    showMemory(usage);
+    showCounts({ local: usage });
+    $("cluster").hidden = !cluster;
+    if (cluster) showCluster(cluster);
+  },
+);
+
+function showMemory(usage) {
+  $("memory").textContent = `${bytes(usage.used)} of ${bytes(usage.capacity)} in use`;
+  for (const part of $("bar").children) {
+    part.hidden = !usage[part.className];
+    part.style.width = `${(100 * usage[part.className]) / usage.capacity}%`;
+  }
+  $("shares").replaceChildren(
+    ...Object.entries(MEANINGS).map(([state, title]) => {
+      const swatch = element("i", { className: state });
+      return element("span", { title }, swatch, `${state} ${bytes(usage[state])}`);
+    }),
+  );
+}
+
+// Only etcd knows the cluster's names, so their count comes with the listing, which may be slow.
+const known = {};
+
+export function showCounts(news) {
+  const { local, shared } = Object.assign(known, news);
+  const counts = ["tensor", "group"].map((kind) =>
+    plural(local[`${kind}s`] + (shared?.[`${kind}s`] ?? 0), kind),
+  );
+  if (local.disk) counts.push(`${bytes(local.disk)} on disk`);
+  $("counts").textContent = counts.join(" · ");
+}
+
+function showCluster({ connected, underreplicated, members }) {
+  $("cluster-state").className = connected && !underreplicated ? "quiet" : "error";
+  $("cluster-state").textContent = connected
+    ? `${plural(members.length, "node")} · ${plural(underreplicated, "version")} short of replicas`
+    : "etcd is out of reach: only local names are listed, and the nodes as last heard";
+  $("members").replaceChildren(
+    ...members.map((node) => {
+      const url = node.url + (node.is_self ? " (this node)" : "");
+      return row([url, node.id, bytes(node.free), bytes(node.capacity)], 2);
+    }),
+  );
+}
