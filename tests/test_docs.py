@@ -19,14 +19,22 @@ from harness import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
+HEAVY = re.compile(r"(?m)^(?:import|from) (dask|jax|pandas|scipy|tensorstore|xarray|zarr)\b")
 DOCUMENTED_URL = "http://127.0.0.1:8470"
 
 
-def pages(wanted):
-    return pytest.mark.parametrize("page", [*filter(wanted, PAGES)], ids=lambda page: page.name)
+def runnable():
+    """A page that imports other people's large libraries is slow, and skipped without them."""
+    for page in PAGES:
+        code = "".join(block for _, block in BLOCK.findall(page.read_text()))
+        needed = HEAVY.findall(code)
+        missing = [name for name in needed if not importlib.util.find_spec(name)]
+        marks = [pytest.mark.slow, pytest.mark.skipif(bool(missing), reason=f"needs {missing}")]
+        if code:
+            yield pytest.param(page, id=page.name, marks=marks if needed else ())
 
 
-@pages(lambda page: BLOCK.search(page.read_text()))
+@pytest.mark.parametrize("page", list(runnable()))
 def test_examples_run(page, serve, tmp_path):
     if "curl " in page.read_text() and not shutil.which("curl"):
         pytest.skip("needs curl")
@@ -58,7 +66,7 @@ def test_examples_run(page, serve, tmp_path):
             assert status == 0, f"{block}\n{output}"
 
 
-@pages(lambda page: True)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     text = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
     links = [link for link in re.findall(r"\]\(([^)#]+)", text) if "://" not in link]
