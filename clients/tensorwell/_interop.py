@@ -33,7 +33,8 @@ def to_array(value: DataLike) -> Array:
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         return _dlpack.to_array(value)
     array = np.asarray(value)
-    if array.dtype.kind in "OSU" and not isinstance(value, np.ndarray):
+    is_numpys = isinstance(value, np.ndarray | np.generic)
+    if not is_numpys and (array.dtype.kind == "O" or isinstance(value, str | bytes)):
         raise InvalidArgument(f"expected a tensor, an array or numbers, not {type(value).__name__}")
     return array
 
@@ -82,7 +83,7 @@ def to_torch(array: Array, layout: Layout) -> "torch.Tensor":
 
 
 def _is_numpys_own(dtype: DType) -> bool:
-    return dtype.numpy.isbuiltin != 2  # 2 marks one that a package registered
+    return dtype.numpy.isbuiltin == 1  # 0 marks a structure, and 2 one that a package registered
 
 
 def _from_torch(tensor: Any) -> Array:

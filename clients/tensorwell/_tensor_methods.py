@@ -24,6 +24,7 @@ from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.operations import copies, factories, in_place, queries, views
 from tensorwell_core.operations.base import TensorOperation
 from tensorwell_core.operations.views import ViewOperation
+from tensorwell_core.rules import literals
 
 V = TypeVar("V")
 """What a view is: it needs no I/O."""
@@ -195,7 +196,7 @@ class TensorMethods(Generic[V, R]):
 
     def append_(self, rows: DataLike) -> R:
         """Add one row, or several, after whatever any process has appended so far."""
-        return self._apply(in_place.Append, source=rows)
+        return self._apply(in_place.Append, source=_elements(self, rows))
 
     def reserve_(self, nbytes: int | str, *, deterministic: bool | None = None) -> R:
         """Allocate now, so that growing up to `nbytes` allocates nothing."""
@@ -206,6 +207,7 @@ class TensorMethods(Generic[V, R]):
         return self._apply(in_place.Touch)
 
     def fill_(self, value: Number | DataLike) -> R:
+        value = _elements(self, value)
         if not _is_number(value) and shape_of(value) != ():
             raise InvalidArgument("fill_ takes a number, or a tensor with no dimensions")
         if _is_number(value):
@@ -216,10 +218,11 @@ class TensorMethods(Generic[V, R]):
         return self._apply(in_place.Zero)
 
     def copy_(self, src: DataLike, non_blocking: bool = False) -> R:
-        return self._apply(in_place.Copy, source=src)
+        return self._apply(in_place.Copy, source=_elements(self, src))
 
     def assign_(self, index: Any, value: Number | DataLike) -> R:
         """`self[index] = value`, in a form that can be awaited."""
+        value = _elements(self, value)
         if _is_number(value):
             return self._apply(in_place.Fill, index=as_index(index), value=value)
         return self._apply(in_place.Copy, index=as_index(index), source=value)
@@ -272,7 +275,20 @@ def shape_of(other: DataLike) -> tuple[int, ...]:
     return tuple(other.shape)
 
 
+def _elements(tensor: object, value: Any) -> Any:
+    """A date, a string or a structure as an array, where the tensor's dtype is opaque."""
+    handle = getattr(tensor, "_handle", None)  # a batch's step has none
+    if handle is None or handle.layout.dtype.kind != "opaque":
+        return value
+    is_array = hasattr(value, "shape") and not isinstance(value, np.generic)
+    if is_array or isinstance(value, int | float):
+        return value
+    return literals.opaque_array(value, handle.layout.dtype)
+
+
 def _is_number(value: object) -> bool:
+    if isinstance(value, np.void | np.datetime64 | np.timedelta64):
+        return False
     return value is None or isinstance(value, int | float | complex | np.generic | str)
 
 

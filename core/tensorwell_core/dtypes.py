@@ -3,16 +3,22 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import ml_dtypes
 import numpy as np
 
+from tensorwell_core import numpy_names
 from tensorwell_core.errors import InvalidArgument, quote
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Kind: TypeAlias = Literal["bool", "int", "uint", "float", "complex", "opaque"]
+
+
+def is_little_endian(numpy: np.dtype[Any]) -> bool:
+    """`isnative`, which also looks into a structure's fields that are arrays."""
+    return numpy.isnative and (numpy.names is None or numpy == numpy.newbyteorder("="))
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
@@ -29,11 +35,11 @@ class DType:
     def __post_init__(self) -> None:
         object.__setattr__(self, "numpy", np.dtype(self.numpy))
         object.__setattr__(self, "itemsize", self.numpy.itemsize)
-        if not re.fullmatch(r"[a-z][a-z0-9_]*", self.name):
+        if not (isinstance(self, _Described) or re.fullmatch(r"[a-z][a-z0-9_]*", self.name)):
             raise InvalidArgument(f"a dtype's name is made of a-z, 0-9 and _: {quote(self.name)}")
         if self.kind not in get_args(Kind):
             raise InvalidArgument(f"a dtype's kind is one of {get_args(Kind)}: {quote(self.kind)}")
-        if self.numpy.hasobject or self.numpy.subdtype or not self.numpy.isnative:
+        if self.numpy.hasobject or self.numpy.subdtype or not is_little_endian(self.numpy):
             raise InvalidArgument(f"dtype {self.name} needs plain little-endian elements")
         if not 0 < len(self.fill) == self.itemsize:
             raise InvalidArgument(f"dtype {self.name} needs a fill of {self.itemsize} bytes")
@@ -43,6 +49,18 @@ class DType:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return resolve, (self.name,)
+
+
+class _Described(DType):
+    """A row that is made from its name when it is needed: there is no end to such dtypes."""
+
+    __slots__ = ()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Described) and other.name == self.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
 
 def _row(name: str, kind: Kind, fill: int, safetensors: str | None) -> DType:
@@ -74,6 +92,20 @@ BUILT_IN = (
     _row("complex128", "complex", 0x7FF8_0000_0000_0000, None),
 )
 
+
+def _packed(name: str, nbytes: int, safetensors: str) -> DType:
+    """NumPy has no such type, so an element is a structure whose one field has the dtype's name."""
+    field = (name, "u1") if nbytes == 1 else (name, "u1", nbytes)
+    return DType(name, np.dtype([field]), bytes(nbytes), "opaque", safetensors)
+
+
+# Floats of less than a byte, and how many of them make one element.
+PACKED = {
+    _packed("float4_e2m1fn_x2", 1, "F4"): 2,
+    _packed("float6_e2m3fn_x4", 3, "F6_E2M3"): 4,
+    _packed("float6_e3m2fn_x4", 3, "F6_E3M2"): 4,
+}
+
 _ALIASES = {
     "int16": "short i16",
     "int32": "int i32",
@@ -96,9 +128,9 @@ _AMBIGUOUS = {
     "f16": "float128 to NumPy and float16 to safetensors",
 }
 
-_by_name = {row.name: row for row in BUILT_IN}
+_by_name = {row.name: row for row in (*BUILT_IN, *PACKED)}
 _by_name |= {alias: _by_name[name] for name, names in _ALIASES.items() for alias in names.split()}
-_by_numpy = {row.numpy: row for row in BUILT_IN}
+_by_numpy = {row.numpy: row for row in (*BUILT_IN, *PACKED)}
 
 BOOL, UINT8, INT64 = _by_name["bool"], _by_name["uint8"], _by_name["int64"]
 FLOAT32, FLOAT64, COMPLEX64 = _by_name["float32"], _by_name["float64"], _by_name["complex64"]
@@ -129,16 +161,16 @@ def of_numpy(numpy: np.dtype[Any]) -> DType:
     """The row for a NumPy dtype of either byte order."""
     if row := _by_numpy.get(numpy):
         return row
-    native = numpy if numpy.isnative else numpy.newbyteorder("=")
-    for row in (*BUILT_IN, *_plugins().rows.values()):
+    native = numpy if numpy.hasobject else numpy.newbyteorder("=")
+    for row in (*_by_numpy.values(), *_plugins().rows.values()):
         if row.numpy == native:
             return row
-    raise InvalidArgument(f"dtype {quote(str(numpy))} cannot be stored: a tensor holds numbers")
+    return _described(native)
 
 
 def stored(name: str, itemsize: int) -> DType:
     """The row for a stored tensor, or a stand-in, so that listing never needs a plugin."""
-    row = _by_name.get(name) or _plugins().rows.get(name)
+    row = _by_name.get(name) or _from_numpy_name(name) or _plugins().rows.get(name)
     if row and row.itemsize == itemsize:
         return row
     return DType(name, np.dtype((np.void, itemsize)), bytes(itemsize))
@@ -146,9 +178,12 @@ def stored(name: str, itemsize: int) -> DType:
 
 def check_cast(source: DType, target: DType) -> None:
     if "opaque" in (source.kind, target.kind) and source.numpy != target.numpy:
+        is_string = source.numpy.kind in "SU" and source.numpy.kind == target.numpy.kind
+        if is_string and source.itemsize < target.itemsize:
+            return
         raise InvalidArgument(
             f"{source} cannot be converted to {target}: an opaque dtype holds no numbers; "
-            "view(dtype) reads the same bytes as another dtype"
+            "convert an array with astype, or read the same bytes as another dtype with view"
         )
 
 
@@ -158,13 +193,39 @@ def _named(spec: str) -> DType:
         name = name.removeprefix(module)
     if name in _AMBIGUOUS:
         raise InvalidArgument(f"dtype {spec!r} is ambiguous: it means {_AMBIGUOUS[name]}")
-    if row := _by_name.get(name) or _plugins().rows.get(name):
+    if row := _by_name.get(name) or _from_numpy_name(spec.strip()) or _plugins().rows.get(name):
         return row
-    known = ", ".join([*(row.name for row in BUILT_IN), *_plugins().rows])
+    examples = ("datetime64[ns]", "timedelta64[s]", "<U5", "|S5", "[('x', '<f4')]")
+    known = ", ".join([*(row.name for row in _by_numpy.values()), *examples, *_plugins().rows])
     raise InvalidArgument(
         f"unknown dtype {quote(spec)}; if a package provides it (a tensorwell.dtypes entry "
         f"point), install that package for this process. Known: {known}{_plugins().failures}"
     )
+
+
+@lru_cache(64)
+def _from_numpy_name(name: str) -> DType | None:
+    numpy = numpy_names.parse(name)
+    return None if numpy is None else _by_numpy.get(numpy) or _described(numpy.newbyteorder("="))
+
+
+@lru_cache(64)
+def _described(numpy: np.dtype[Any]) -> DType:
+    name = numpy_names.name_of(numpy)
+    element = np.zeros((), numpy_names.parse(name))
+    _mark_unwritten(element)
+    return _Described(name, element.dtype, element.tobytes())
+
+
+def _mark_unwritten(array: Array) -> None:
+    """Numbers get their own fill and times NaT. Strings stay empty."""
+    if array.dtype.names is not None:
+        for name in array.dtype.names:
+            _mark_unwritten(array[name])
+    elif array.dtype.kind in "mM":
+        array[...] = "NaT"
+    elif row := _by_numpy.get(array.dtype):
+        array[...] = np.frombuffer(row.fill, row.numpy)[0]
 
 
 class _Plugins(NamedTuple):

@@ -102,7 +102,7 @@ REFUSALS = {
     "fractional size": (lambda store, x: store.empty(2.5), "not an integer"),
     "unknown dtype": (lambda store, x: store.empty(1, dtype="float33"), "float33"),
     "ragged data": (lambda store, x: store.put("x", [[1], [1, 2]]), "equal length"),
-    "strings": (lambda store, x: store.put("x", np.array(["a"])), "numbers"),
+    "objects": (lambda store, x: store.put("x", np.array(["a"], object)), "Python objects"),
     "bad view": (lambda store, x: x.view(4), "4"),
     "bad resize": (lambda store, x: x.resize_(2, -1), "negative"),
     "value out of range": (lambda store, x: x.fill_(128), "int8"),

@@ -105,7 +105,7 @@ def test_what_is_no_dtype_is_named(store):
     for spec, cause in [
         ("float33", "unknown dtype 'float33'"),
         ("i8", "ambiguous"),
-        (np.dtype("U3"), "holds numbers"),
+        (np.dtype(object), "Python objects"),
         (np.floating, "must be a name"),
         (4, "must be a name"),
         (stray, "entry point"),

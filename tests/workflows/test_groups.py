@@ -142,7 +142,7 @@ def test_a_group_never_changes(store, change):
     assert (store.get_group("g").version, store["g/a"].tolist()) == (version, [7, 7])
 
 
-@pytest.mark.parametrize("bad", [None, "text", object(), np.array(["a"]), {"nested": [1]}])
+@pytest.mark.parametrize("bad", [None, "text", object(), np.array([None]), {"nested": [1]}])
 def test_a_bad_member_is_named_and_the_old_version_stays(store, bad):
     store.put_group("g", {"a": [1]})
     with pytest.raises(tw.InvalidArgument, match="culprit"):

@@ -18,11 +18,23 @@ _WORTH_SEVERAL_PASSES = 8192  # elements
 
 def cast(target: Array, source: Array) -> None:
     """Copy with broadcasting. Scratch memory is a small multiple of the source's size."""
-    if target.dtype == source.dtype:
+    if target.dtype.names is not None:
+        _copy_structures(target, source)
+    elif target.dtype == source.dtype:
         target[...] = source
-        return
-    with np.errstate(all="ignore"):
-        _convert(target, source)
+    else:
+        with np.errstate(all="ignore"):
+            _convert(target, source)
+
+
+def _copy_structures(target: Array, source: Array) -> None:
+    """NumPy goes field by field, which is slow and leaves the padding between them as it was."""
+    whole = np.dtype((np.void, target.itemsize))
+    if target.dtype == source.dtype:
+        target.view(whole)[...] = source.view(whole)
+    else:  # another byte order
+        target.view(whole)[...] = np.zeros((), whole)
+        target[...] = source
 
 
 def _convert(target: Array, source: Array) -> None:

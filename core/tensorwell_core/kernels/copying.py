@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorwell_core.dtypes import Array
+from tensorwell_core.dtypes import Array, is_little_endian
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.kernels import parallel
 from tensorwell_core.kernels.blocks import Tiles, memory_order, pair_up, pieces, scratch
@@ -96,7 +96,7 @@ def chunks(array: Array, size: int = _CHUNK_BYTES) -> Iterator[memoryview]:
 
 def read(array: Array, start: int, stop: int) -> Array:
     """A slice of the flattened array, contiguous and little-endian; a view where that can be."""
-    if array.flags.c_contiguous and array.dtype.isnative:
+    if array.flags.c_contiguous and is_little_endian(array.dtype):
         return array.reshape(-1)[start:stop]
     flat = np.empty(min(stop, array.size) - start, array.dtype.newbyteorder("="))
     for source, target in pair_up(array, start, flat):

@@ -43,13 +43,16 @@ class _Copying(Creation):
 class FromData(_Copying, op="tensor"):
     """A row-major copy of the data."""
 
+    keeps_floats_exact: ClassVar[bool] = False
+    """Or else Python's floats become float32, as in PyTorch."""
+
     data: f.Data
     dtype: f.DType | None = None
 
     @classmethod
     def of(cls, /, **arguments: Any) -> Self:
-        if f.is_literal(arguments.get("data")):
-            dtype = arguments.get("dtype")
+        dtype = arguments.get("dtype")
+        if f.is_literal(arguments.get("data")) and not (dtype is None and cls.keeps_floats_exact):
             known = None if dtype is None else dtypes.resolve(dtype)
             arguments["data"] = literals.to_array(arguments["data"], known)
         return super().of(**arguments)
@@ -65,6 +68,7 @@ class Put(FromData, op="put"):
     """Store a row-major copy of the data under a name, replacing what was there."""
 
     has_route: ClassVar[bool] = False
+    keeps_floats_exact: ClassVar[bool] = True
 
     if_version: f.Version | None = None
 

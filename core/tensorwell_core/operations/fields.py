@@ -132,8 +132,9 @@ def is_literal(value: Any) -> bool:
 
 def _data(value: Any) -> Any:
     if isinstance(value, np.ndarray):
-        dtypes.of_numpy(value.dtype)
-        return value
+        native = dtypes.of_numpy(value.dtype).numpy
+        # NumPy's `isnative` overlooks the byte order of a structure's fields that are arrays.
+        return value.astype(native) if native.names and value.dtype != native else value
     if is_literal(value):
         return literals.widest(value)
     return value if isinstance(value, Stream) else _ref(value)
@@ -151,7 +152,7 @@ def _members(value: Any) -> dict[str, Any]:
     distinct: dict[object, Any] = {}
     for key, member in value.items():
         try:
-            data = literals.to_array(member, None) if is_literal(member) else _data(member)
+            data = _data(member)
         except InvalidArgument as error:
             raise InvalidArgument(f"{quote(key)}: {error}") from None
         members[names.check_name(key)] = distinct.setdefault(_identity(data), data)

@@ -1,6 +1,9 @@
-"""Python numbers and nested lists as arrays and back, with the dtypes that PyTorch infers."""
+"""Python's and JSON's values, in nested lists, as arrays and back."""
 
 import math
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -36,6 +39,8 @@ def widest(data: Any) -> Array:
 
 def to_array(data: Any, dtype: DType | None) -> Array:
     """As `torch.tensor(data, dtype)`."""
+    if dtype is not None and dtype.kind == "opaque":
+        return opaque_array(data, dtype)
     array = widest(data)
     inferred = None if hasattr(_first_leaf(data), "dtype") else _INFERRED.get(array.dtype.kind)
     dtype = dtype or inferred or dtypes.of_numpy(array.dtype)
@@ -45,6 +50,80 @@ def to_array(data: Any, dtype: DType | None) -> Array:
     result = arrays.private(contiguous(dtype, array.shape))
     copying.copy(result, array)
     return result
+
+
+def opaque_array(data: Any, dtype: DType) -> Array:
+    """Dates, strings or structures, as `tolist` or `to_json` gives them. Nothing is cut off."""
+    try:
+        return _as_numpy(data, dtype.numpy)
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise InvalidArgument(
+            f"{quote(data)} cannot be converted to {dtype}: {str(error)[:300]}"
+        ) from None
+
+
+def _as_numpy(data: Any, numpy: np.dtype[Any]) -> Array:
+    if numpy.names is not None:
+        return _structures(data, numpy)
+    if numpy.kind in "mM":
+        return _times(data, numpy)
+    if numpy.type in (np.str_, np.bytes_, np.void):
+        return _strings(data, numpy)
+    return to_array(data, dtypes.of_numpy(numpy))
+
+
+def _strings(data: Any, numpy: np.dtype[Any]) -> Array:
+    is_text = numpy.kind == "U"
+    length = numpy.itemsize // 4 if is_text else numpy.itemsize
+
+    def checked(value: Any) -> Any:
+        value = value.item() if isinstance(value, np.generic) else value
+        if isinstance(value, str) and not is_text:
+            value = value.encode("latin-1")
+        if not isinstance(value, str if is_text else bytes) or len(value) > length:
+            raise ValueError(f"an element is a string of up to {length} characters")
+        return value
+
+    return np.array(_map_leaves(checked, data, list | tuple), numpy)
+
+
+def _times(data: Any, numpy: np.dtype[Any]) -> Array:
+    def checked(value: Any) -> Any:
+        element = np.array(value, numpy)
+        if not isinstance(value, int):  # which counts the dtype's own unit
+            given = np.array(value, numpy.type)
+            is_kept = (element == given) & (element.astype(given.dtype) == given)
+            if not np.all(is_kept | np.isnat(given)):
+                raise ValueError(f"it would become {element}")
+        return element
+
+    return np.array(_map_leaves(checked, data, list | tuple), numpy)
+
+
+def _structures(data: Any, numpy: np.dtype[Any]) -> Array:
+    """A structure is a tuple or a mapping of its fields, and only lists nest."""
+    names = numpy.names or ()
+
+    def field(name: str, record: Any) -> Any:
+        if isinstance(record, tuple | np.void) and len(record) == len(names):
+            return record[names.index(name)]
+        if isinstance(record, dict) and record.keys() == set(names):
+            return record[name]
+        raise ValueError(f"an element is a tuple or a mapping of the fields {names}")
+
+    array = np.zeros(np.shape(_map_leaves(lambda record: 0, data)), numpy)
+    for name in names if array.size else ():
+        values = _as_numpy(_map_leaves(partial(field, name), data), numpy[name].base)
+        if values.shape != array[name].shape:
+            raise ValueError(f"the field {name!r} has the shape {numpy[name].shape}")
+        array[name] = values
+    return array
+
+
+def _map_leaves(function: Callable[[Any], Any], data: Any, nesting: Any = list) -> Any:
+    if isinstance(data, nesting):
+        return [_map_leaves(function, item, nesting) for item in data]
+    return function(data)
 
 
 def check_fit(array: Array, dtype: DType) -> None:
@@ -69,9 +148,30 @@ def check_list_size(layout: Layout, limit: int) -> None:
 
 
 def to_json(array: Array) -> Any:
+    """Dates are ISO 8601, durations count their unit, and bytes are Latin-1 text."""
+    if (names := array.dtype.names) is not None:
+        fields = [to_json(array[name]) for name in names]
+        return _zipped(names, fields, array.ndim)
+    if array.dtype.kind == "M":
+        return np.asarray(np.datetime_as_string(array)).tolist()
+    if array.dtype.kind == "m":
+        return np.where(np.isnat(array), "NaT", array.view(np.int64).astype(object)).tolist()
+    if array.dtype.kind == "U":
+        if np.ascontiguousarray(array).view(np.uint32).max(initial=0) > sys.maxunicode:
+            raise InvalidArgument(f"the bytes of this {array.dtype} tensor are not text")
+        return array.tolist()
+    if array.dtype.type in (np.bytes_, np.void):
+        return _map_leaves(lambda value: value.decode("latin-1"), array.tolist())
     if array.dtype.kind in "biu" or (array.dtype.kind == "f" and np.isfinite(array).all()):
         return array.tolist()
     return _json_values(array.tolist())
+
+
+def _zipped(names: tuple[str, ...], fields: Sequence[Any], depth: int) -> Any:
+    """From nested lists for each field, to nested lists of objects."""
+    if not depth:
+        return dict(zip(names, fields, strict=True))
+    return [_zipped(names, row, depth - 1) for row in zip(*fields, strict=True)]
 
 
 def _json_values(values: Any) -> Any:
