@@ -1,15 +1,15 @@
-"""The awaited forms. Each runs its blocking twin on a worker thread, so there is one logic.
+"""The awaited forms. Each runs its blocking twin, so there is one logic.
 
-A call that is cancelled still finishes there: it happens wholly or not at all. Only `wait`, which
-may last for ever, runs on the event loop itself.
+The twin runs in a fiber, on the event loop: see Note [Fibers]. It runs on a worker thread where the
+client has slow work of its own, such as files or an argument that takes long to convert.
 """
 
-import os
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
-from contextvars import copy_context
-from functools import cache, partial, wraps
-from types import TracebackType
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeAlias, TypeVar, overload
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
+from functools import partial, wraps
+from types import EllipsisType, NoneType, TracebackType
+from typing import Any, Concatenate, ParamSpec, Self, TypeAlias, TypeVar, overload
+
+import numpy as np
 
 from tensorwell._batch import Steps
 from tensorwell._group import Group, GroupMapping
@@ -20,52 +20,61 @@ from tensorwell._store_methods import StoreMethods
 from tensorwell._tensor import Tensor
 from tensorwell._tensor_methods import TensorMethods
 from tensorwell._types import DataLike
+from tensorwell_core import fibers
 from tensorwell_core.backend import Backend
 from tensorwell_core.handle import Handle
-from tensorwell_core.limits import MAX_RANK
+from tensorwell_core.limits import MAX_RANK, KiB
 from tensorwell_core.operations.base import TensorOperation
 from tensorwell_core.operations.views import ViewOperation
 from tensorwell_core.store.directory import StrPath
-
-if TYPE_CHECKING:
-    from concurrent.futures import Executor
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Later: TypeAlias = Coroutine[Any, Any, T]
 
-_WORKER_THREADS = 32
+_PLAIN = frozenset((NoneType, bool, int, float, complex, str, EllipsisType, np.ndarray))
+_SMALL_BYTES = 64 * KiB
 
 
-@cache
-def _workers(pid: int) -> "Executor":
-    """Our own, so that transfers cannot starve the loop's; a forked child needs new ones."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    return ThreadPoolExecutor(_WORKER_THREADS, "tensorwell-async")
-
-
-async def _in_thread(call: Callable[[], Any], executor: "Executor | None" = None) -> Any:
-    import asyncio
-
-    result = await asyncio.get_running_loop().run_in_executor(
-        executor or _workers(os.getpid()), call
-    )
-    twin = {Tensor: AsyncTensor, Group: AsyncGroup, Store: AsyncStore}.get(type(result))
+async def _call(
+    method: Callable[..., Any], owner: Any, args: Iterable[Any], kwargs: dict[str, Any]
+) -> Any:
+    if not (_PLAIN.issuperset(map(type, args)) and _PLAIN.issuperset(map(type, kwargs.values()))):
+        slow: list[object] = []
+        args, kwargs = _blocking(args, slow), _blocking(kwargs, slow)
+        method = _slow(method) if slow else method
+    if owner._session.backend.maps_memory:
+        method = _slow(method)
+    result = await fibers.call(partial(method, owner, *args, **kwargs))
+    twin = _TWINS.get(type(result))
     return twin(result) if twin else result
 
 
-def _blocking(value: Any, depth: int = 3) -> Any:
-    """Arguments for a worker thread, which may read a tensor that stands for an index or number."""
-    if isinstance(value, AsyncTensor):
-        return value.blocking
-    if type(value) is slice:
-        return slice(*map(_blocking, (value.start, value.stop, value.step)))
-    if depth and type(value) in (tuple, list) and len(value) <= MAX_RANK:  # or it is data
-        return type(value)(_blocking(item, depth - 1) for item in value)
-    if depth and type(value) is dict:
-        return {key: _blocking(item, depth - 1) for key, item in value.items()}
-    return value
+def _blocking(value: Any, slow: list[object], depth: int = 3) -> Any:
+    """Arguments for the blocking twin. `slow` collects those that may take long to convert."""
+    kind = type(value)
+    if kind in _PLAIN or isinstance(value, np.generic | np.dtype | type | Reference):
+        return getattr(value, "blocking", value)
+    if kind is slice:
+        return slice(*_blocking((value.start, value.stop, value.step), slow))
+    if depth and kind in (tuple, list) and len(value) <= MAX_RANK:  # or it is data
+        return kind([_blocking(item, slow, depth - 1) for item in value])
+    if depth and kind is dict:
+        slow += [value] if len(value) > MAX_RANK else []
+        return {key: _blocking(item, slow, depth - 1) for key, item in value.items()}
+    slow.append(value)
+    return value.blocking if kind in _TWINS.values() else value
+
+
+def _slow(method: Callable[P, T], when: Callable[[Any], bool] | None = None) -> Callable[P, T]:
+    """For a method that takes long by itself: always, or `when(self)`."""
+
+    @wraps(method)
+    def on_a_thread(*args: P.args, **kwargs: P.kwargs) -> T:
+        work = partial(method, *args, **kwargs)
+        return work() if when and not when(args[0]) else fibers.off_loop(work)
+
+    return on_a_thread
 
 
 @overload
@@ -83,9 +92,7 @@ def _awaited(
 def _awaited(method: Callable[..., Any]) -> Callable[..., Later[Any]]:
     @wraps(method)
     async def awaited(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return await _in_thread(
-            lambda: method(self.blocking, *_blocking(args), **_blocking(kwargs))
-        )
+        return await _call(method, self.blocking, args, kwargs)
 
     return awaited
 
@@ -100,9 +107,9 @@ class AsyncTensor(TensorInfo, Reference, TensorMethods["AsyncTensor", Later["Asy
         self._handle = blocking._handle
 
     numpy = _awaited(Tensor.numpy)
-    torch = _awaited(Tensor.torch)
-    tobytes = _awaited(Tensor.tobytes)
-    tolist = _awaited(Tensor.tolist)
+    torch = _awaited(_slow(Tensor.torch))
+    tobytes = _awaited(_slow(Tensor.tobytes))
+    tolist = _awaited(_slow(Tensor.tolist, lambda tensor: tensor.nbytes > _SMALL_BYTES))
     item = _awaited(Tensor.item)
     digest = _awaited(Tensor.digest)
     stats = _awaited(Tensor.stats)
@@ -126,7 +133,8 @@ class AsyncTensor(TensorInfo, Reference, TensorMethods["AsyncTensor", Later["Asy
         return AsyncTensor(self.blocking._view(operation, **arguments))
 
     async def _apply(self, operation: type[TensorOperation], /, **arguments: Any) -> "AsyncTensor":
-        return await _apply(self.blocking._apply, operation, arguments, arguments.get("out", self))
+        result: AsyncTensor = await _call(_applying(operation), self.blocking, (), arguments)
+        return _same(result, arguments.get("out", self))
 
 
 class AsyncGroup(GroupMapping[AsyncTensor]):
@@ -134,8 +142,8 @@ class AsyncGroup(GroupMapping[AsyncTensor]):
         self.blocking = blocking
         self._handle = blocking._handle
 
-    numpy = _awaited(Group.numpy)
-    torch = _awaited(Group.torch)
+    numpy = _awaited(_slow(Group.numpy, lambda group: len(group) > MAX_RANK))
+    torch = _awaited(_slow(Group.torch))
 
     def __getitem__(self, key: str) -> AsyncTensor:
         return AsyncTensor(self.blocking[key])
@@ -152,7 +160,7 @@ class AsyncBatch(Steps[AsyncTensor]):
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
     ) -> None:
         if kind is None:
-            await _in_thread(self._run)
+            await fibers.call(partial(fibers.off_loop, self._run))
 
     def _wrap(self, tensor: Tensor) -> AsyncTensor:
         return AsyncTensor(tensor)
@@ -173,16 +181,16 @@ class AsyncStore(StoreMethods[Later[AsyncTensor]]):
     read = _awaited(Store.read)
     delete = _awaited(Store.delete)
     exists = _awaited(Store.exists)
-    list = _awaited(Store.list)
-    list_groups = _awaited(Store.list_groups)
+    list = _awaited(_slow(Store.list))
+    list_groups = _awaited(_slow(Store.list_groups))
     usage = _awaited(Store.usage)
     put_group = _awaited(Store.put_group)
     get_group = _awaited(Store.get_group)
     delete_group = _awaited(Store.delete_group)
-    share_module = _awaited(Store.share_module)
-    load = _awaited(Store.load)
-    save = _awaited(Store.save)
-    close = aclose = _awaited(Store.close)
+    share_module = _awaited(_slow(Store.share_module))
+    load = _awaited(_slow(Store.load))
+    save = _awaited(_slow(Store.save))
+    close = aclose = _awaited(_slow(Store.close))
 
     async def wait(
         self, name_or_prefix: str, newer_than: int | None = 0, timeout: float | None = None
@@ -215,12 +223,10 @@ class AsyncStore(StoreMethods[Later[AsyncTensor]]):
         # A thread of its own: waiters must not take the workers that the loader may need.
         own = ThreadPoolExecutor(1, "tensorwell-once")
         try:
-            group: AsyncGroup = await _in_thread(
-                partial(copy_context().run, self.blocking.once, prefix, load, key, timeout), own
-            )
+            work = partial(self.blocking.once, prefix, load, key, timeout)
+            return AsyncGroup(await fibers.call(partial(fibers.off_loop, work, own)))
         finally:
             own.shutdown(wait=False)
-        return group
 
     def batch(self) -> AsyncBatch:
         """Collect operations, without `await`, in an `async with` block."""
@@ -238,16 +244,22 @@ class AsyncStore(StoreMethods[Later[AsyncTensor]]):
         return AsyncStore, (self.blocking,)
 
     async def _apply(self, operation: type[TensorOperation], /, **arguments: Any) -> AsyncTensor:
-        return await _apply(self.blocking._apply, operation, arguments, arguments.get("out"))
+        result: AsyncTensor = await _call(_applying(operation), self.blocking, (), arguments)
+        return _same(result, arguments.get("out"))
 
 
-async def _apply(
-    apply: Callable[..., Tensor],
-    operation: type[TensorOperation],
-    arguments: dict[str, Any],
-    given: object,
-) -> AsyncTensor:
-    result: AsyncTensor = await _in_thread(lambda: apply(operation, **_blocking(arguments)))
+_TWINS: dict[type, Callable[[Any], Any]] = {
+    Tensor: AsyncTensor,
+    Group: AsyncGroup,
+}
+
+
+def _applying(operation: type[TensorOperation]) -> Callable[..., Any]:
+    return lambda owner, **arguments: owner._apply(operation, **arguments)
+
+
+def _same(result: AsyncTensor, given: object) -> AsyncTensor:
+    """A call that returns a tensor it was given returns that very object."""
     return given if isinstance(given, AsyncTensor) and given._handle is result._handle else result
 
 
@@ -261,15 +273,13 @@ async def aconnect(
     ca: StrPath | None = None,
 ) -> AsyncStore:
     """`connect`, for asyncio."""
-    store: AsyncStore = await _in_thread(
-        partial(
-            connect,
-            url,
-            token,
-            shared_memory=shared_memory,
-            deterministic=deterministic,
-            timeout=timeout,
-            ca=ca,
-        )
+    reach = partial(
+        _slow(connect),
+        url,
+        token,
+        shared_memory=shared_memory,
+        deterministic=deterministic,
+        timeout=timeout,
+        ca=ca,
     )
-    return store
+    return AsyncStore(await fibers.call(reach))

@@ -47,7 +47,7 @@ def to_problem(error: errors.TensorwellError) -> Document:
         "type": problem_type(kind),
         "title": kind.__name__,
         "status": STATUSES[kind],
-        "detail": str(error),
+        "detail": str(error).encode(errors="backslashreplace").decode(),  # it may quote any input
     }
     if isinstance(error, errors.OutOfMemory):
         problem |= {"requested": error.requested, "free": error.free}

@@ -46,6 +46,10 @@ class Fiber(greenlet):
     is_interrupted = False
     finished: "LoopFuture[None] | None" = None
 
+    @property
+    def is_busy(self) -> bool:
+        return self.work is not None
+
     def park(self, *, interruptible: bool) -> None:
         """Until `resume`, which may also come for no reason."""
         if interruptible and self.is_interrupted:
@@ -53,10 +57,10 @@ class Fiber(greenlet):
         self.parent.switch()  # type: ignore[union-attr]
 
     def resume(self) -> None:
-        if self.work:
+        if self.is_busy:
             self.parent = getcurrent()
             self.switch()
-            if self.work or not self.finished:
+            if self.is_busy or not self.finished:
                 return
             if self.finished.cancelled():  # nobody will take the outcome, which may hold tensors
                 self.result = self.error = None
@@ -113,7 +117,7 @@ async def call(function: Callable[[], T], until: "LoopFuture[Any] | None" = None
     fiber = idle.pop() if idle else Fiber(_serve)
     fiber.work, fiber.parent, fiber.gr_context = function, getcurrent(), copy_context()
     fiber.switch()
-    if fiber.work:
+    if fiber.is_busy:
         await fiber.finish(until)
     result: T = fiber.result
     error, fiber.result, fiber.error, fiber.gr_context = fiber.error, None, None, None

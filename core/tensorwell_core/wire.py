@@ -11,8 +11,10 @@ An operand is a name, nested lists, or an object with one key:
 import codecs
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from tensorwell_core import arrays, documents, dtypes
@@ -24,7 +26,7 @@ from tensorwell_core.formats.reading import json_object
 from tensorwell_core.handle import GroupHandle, Handle, Storage
 from tensorwell_core.kernels import copying
 from tensorwell_core.layout import Layout, contiguous, strided
-from tensorwell_core.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH, MAX_JSON_VALUES
+from tensorwell_core.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH, MAX_JSON_VALUES, KiB, MiB
 from tensorwell_core.names import check_name
 from tensorwell_core.operations import OPERATIONS, Operation
 from tensorwell_core.operations.base import map_operand
@@ -32,6 +34,9 @@ from tensorwell_core.operations.entries import Page
 from tensorwell_core.operations.fields import Earlier, integer, integers, version
 from tensorwell_core.rules import scalars
 from tensorwell_core.stream import Chunk, Stream
+
+_JOINED_ARRAY_BYTES = 128 * KiB
+_JOINED_BYTES = 4 * MiB
 
 
 class Encoder:
@@ -47,14 +52,18 @@ class Encoder:
     def operation(self, operation: Operation[Any]) -> Document:
         document: Document = {"op": operation.op}
         self._arrays = {}
+        given = vars(operation)
         for name, kind in operation.kinds.items():
-            if (value := getattr(operation, name)) is not None:
-                if kind.operand == "members":  # streams from one pipe can go only in its order
-                    for member in sorted(value.values(), key=lambda m: getattr(m, "position", 0)):
-                        self.operand(member)
-                document[name] = (
-                    map_operand(self.operand, value) if kind.operand else kind.to_json(value)
-                )
+            if (value := given.get(name)) is None:
+                continue
+            if not kind.operand:
+                document[name] = kind.to_json(value)
+            elif kind.operand != "members":
+                document[name] = self.operand(value)
+            else:  # streams from one pipe can go only in its order
+                for member in sorted(value.values(), key=lambda m: getattr(m, "position", 0)):
+                    self.operand(member)
+                document[name] = map_operand(self.operand, value)
         return document
 
     def operand(self, value: Any) -> Any:
@@ -75,7 +84,9 @@ class Encoder:
             seen[id(value)] = self._first_sight(value)
         return seen[id(value)]
 
-    def result(self, result: object) -> Any:
+    @staticmethod
+    def result(result: object) -> Any:
+        """Its arrays are left in it, for `json`."""
         match result:
             case Handle():
                 return documents.of_handle(result)
@@ -86,22 +97,53 @@ class Encoder:
                     "items": [documents.of_handle(entry) for entry in entries],
                     "cursor": cursor,
                 }
-            case np.ndarray():
-                return self.operand(result)
             case str():
                 return {"digest": result}
-            case None:
-                return None
+            case None | np.ndarray() | dict() | list() | tuple() | int() | float():
+                return result
         numbers = dataclasses.asdict(result)  # type: ignore[call-overload]
         return {name: None if n is None else scalars.to_json(n) for name, n in numbers.items()}
+
+    def json(self, document: object) -> bytes:
+        """Arrays that are still in it get attached, in their order."""
+        return msgspec.json.encode(document, enc_hook=self._plain)
 
     def chunks(self) -> Iterator[Chunk]:
         for data in self._attached:
             yield from data.chunks() if isinstance(data, Stream) else copying.chunks(data)
 
+    @property
+    def is_small(self) -> bool:
+        """Whether copying its arrays together costs less than sending each by itself."""
+        return self.nbytes <= min(len(self._attached) * _JOINED_ARRAY_BYTES, _JOINED_BYTES)
+
+    def joined(self, text: bytes) -> bytes:
+        """The whole message, for one that is small."""
+        pieces = [text]
+        for data in self._attached:
+            if isinstance(data, Stream):
+                pieces += map(bytes, data.chunks())
+            elif data.dtype.isnative:
+                pieces.append(data.tobytes())
+            else:
+                pieces += map(bytes, copying.chunks(data))
+        return b"".join(pieces)
+
+    def _plain(self, value: object) -> object:
+        if isinstance(value, np.ndarray):
+            return self._attach(value)
+        if isinstance(value, str):  # a subclass, such as NumPy's
+            return str.__str__(value)
+        raise TypeError(f"JSON cannot hold a {type(value).__name__}")
+
     def _first_sight(self, value: Handle | Array | Stream) -> Document:
-        if isinstance(value, Handle):
-            return {"handle": documents.of_handle(value) | {"number": len(self._handles)}}
+        if not isinstance(value, Handle):
+            return self._attach(value)
+        document = documents.of_handle(value)
+        document["number"] = len(self._handles)
+        return {"handle": document}
+
+    def _attach(self, value: Array | Stream) -> Document:
         layout = value.layout if isinstance(value, Stream) else arrays.layout_of(value)
         place = {"dtype": layout.dtype.name, "shape": layout.shape, "start": self.nbytes}
         self._attached.append(value)
@@ -115,12 +157,12 @@ class Decoder:
     def __init__(
         self,
         attach: Callable[[Handle], Handle],
-        attached: Callable[[Layout, int], Stream] | None = None,
+        attached: Callable[[Layout, int], Array | Stream] | None = None,
     ) -> None:
         """`attached(layout, start)` gives an array that follows the JSON."""
         self._attach = attach
         self._attached = attached
-        self._seen: dict[object, Handle | Stream] = {}
+        self._seen: dict[object, Any] = {}
 
     def step(self, document: object) -> Operation[Any]:
         if not isinstance(document, dict):
@@ -147,7 +189,7 @@ class Decoder:
             case {"layout": {"dtype": dtype, "shape": shape, "strides": strides}}:
                 return strided(dtypes.resolve(dtype), integers(shape), integers(strides))
             case {"attached": place}:
-                return self._stream(*_place(place))
+                return self._data(*_place(place))
             case {"real": _, "imag": _}:
                 return scalars.parse(value)
             case {"handle": dict(document)}:
@@ -156,12 +198,15 @@ class Decoder:
                 raise InvalidArgument(f"{quote(value)} does not describe a tensor")
         return value
 
-    def _stream(self, layout: Layout, start: int) -> Handle | Stream:
+    def _data(self, layout: Layout, start: int) -> Any:
         if self._attached is None:
             raise InvalidArgument("this request has no attached data")
-        return self._seen.setdefault((start, layout), self._attached(layout, start))
+        place = (start, layout.shape, layout.dtype.name)
+        if place not in self._seen:
+            self._seen[place] = self._attached(layout, start)
+        return self._seen[place]
 
-    def _handle(self, document: Document) -> Handle | Stream:
+    def _handle(self, document: Document) -> Any:
         try:
             number = integer(document["number"]) if "number" in document else object()
             if number in self._seen:
@@ -195,9 +240,34 @@ def parse(text: bytes) -> Document:
     containers = text.count(b"[") + text.count(b"{")
     if containers + text.count(b",") > MAX_JSON_VALUES:
         raise InvalidArgument(f"JSON is limited to {MAX_JSON_VALUES} values; send arrays as data")
-    document = json_object(text.removeprefix(codecs.BOM_UTF8).strip() or b"{}", "the body")
+    document = _quickly(text)
+    if document is None:
+        document = json_object(text.removeprefix(codecs.BOM_UTF8).strip() or b"{}", "the body")
     if containers > MAX_JSON_DEPTH:
         _check_depth(document)
+    return document
+
+
+def _quickly(text: bytes) -> Document | None:
+    """None unless it is plainly right. The slow parser takes `NaN`, and names what is wrong."""
+    with suppress(ValueError, RecursionError):
+        document = msgspec.json.decode(text)
+        # msgspec passes over a repeated key, and then a colon is missing, unless one is escaped.
+        is_whole = msgspec.json.encode(document).count(b":") == text.count(b":")
+        if type(document) is dict and is_whole and b"\\u003" not in text:
+            return document
+    return None
+
+
+def with_arrays(document: Any, receive: Callable[[Layout], Array]) -> Any:
+    """A result of the service's, with each array that it describes received in turn."""
+    match document:
+        case {"attached": place}:
+            return receive(contiguous(dtypes.resolve(place["dtype"]), tuple(place["shape"])))
+        case dict():
+            return {key: with_arrays(value, receive) for key, value in document.items()}
+        case list():
+            return [with_arrays(value, receive) for value in document]
     return document
 
 

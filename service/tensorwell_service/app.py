@@ -11,29 +11,41 @@ from starlette.types import ASGIApp
 
 from tensorwell_service import problems, schemas
 from tensorwell_service.context import Service
+from tensorwell_service.dispatch import Dispatcher
 from tensorwell_service.housekeeping import keep_house
 from tensorwell_service.metrics.meter import Meter
 from tensorwell_service.metrics.tally import Tally
 from tensorwell_service.middleware import Reception
 from tensorwell_service.routes import (
     batch,
-    clients,
     dashboard,
     data,
     groups,
     health,
+    leases,
     nodes,
     operations,
+    store,
     tensors,
 )
 from tensorwell_service.settings import Settings
-from tensorwell_service.shortcut import Shortcut
 
 _DESCRIPTION = """
 Tensors in shared memory, with PyTorch's semantics. Send `Authorization: Bearer TOKEN`. Errors are
 problem documents. A write with an `Idempotency-Key` header is applied only once.
 """
-_BUSIEST_FIRST = (tensors, batch, data, health, groups, clients, nodes, operations, dashboard)
+_ROUTERS = (
+    tensors,
+    batch,
+    data,
+    health,
+    groups,
+    store,
+    leases,
+    nodes,
+    operations,
+    dashboard,
+)
 
 
 class Api(FastAPI):
@@ -52,10 +64,7 @@ class Api(FastAPI):
         )
         self.settings = settings
         self.tally = Tally()
-        # One flat list is a tenth faster than `include_router`.
-        self.router.routes[:0] = [
-            route for module in _BUSIEST_FIRST for route in module.router.routes
-        ]
+        self.router.routes[:0] = [route for module in _ROUTERS for route in module.router.routes]
         for route in self.router.routes:
             if isinstance(route, APIRoute):
                 route.responses = route.responses | schemas.PROBLEMS
@@ -63,7 +72,7 @@ class Api(FastAPI):
 
     def build_middleware_stack(self) -> ASGIApp:
         """Called as each worker starts. Ours goes outermost, where it also sees a 500."""
-        app = Shortcut(super().build_middleware_stack(), self.routes)
+        app = Dispatcher(super().build_middleware_stack(), self.routes)
         return Reception(app, self.settings, self.tally.take_sheet())
 
     def openapi(self) -> dict[str, Any]:

@@ -73,7 +73,7 @@ class Connection(HttpToolsProtocol):
             if task.done():
                 result: T = task.result()
                 return result
-            raise Draining("the service is stopping; ask again")
+            raise Draining
         finally:
             task.cancel()
 
@@ -264,6 +264,9 @@ class _Outlet:
 
 class Draining(Unavailable):
     """The client should repeat the request, which another worker or a restart will answer."""
+
+    def __init__(self) -> None:
+        super().__init__("the service is stopping; ask again")
 
 
 def connection_of(scope: Scope) -> Connection:

@@ -9,10 +9,13 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 from starlette.requests import Request
 
 from tensorwell import protocol
+from tensorwell_core import fibers
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.operations import Operation
+from tensorwell_core.operations.base import Waiting
 from tensorwell_core.store.engine import Engine
 from tensorwell_service.cluster import PEER_PATH
+from tensorwell_service.connection import Draining, connection_of
 from tensorwell_service.settings import Settings
 
 if TYPE_CHECKING:
@@ -23,6 +26,9 @@ T = TypeVar("T")
 
 _THREADS = 64
 _MAX_KEY_LENGTH = 200
+_IDEMPOTENCY_KEY = protocol.IDEMPOTENCY_KEY.encode()
+
+DEFAULT_WAIT_SECONDS, MAX_WAIT_SECONDS = 30.0, 3600.0
 
 
 class Service:
@@ -80,20 +86,50 @@ async def in_thread(request: Request, call: Callable[P, T], *args: P.args, **kwa
     return await asyncio.get_running_loop().run_in_executor(threads_for(request), work)
 
 
+async def on_loop(request: Request, call: Callable[[], T]) -> T:
+    """For calls of the engine, which leaves the loop by itself where it must. See Note [Fibers]."""
+    try:
+        return await fibers.call(call, connection_of(request.scope).ending)
+    except fibers.Interrupted:
+        raise Draining from None
+
+
 def apply_once(request: Request, operation: Operation[T]) -> T:
     """Run an operation, unless an earlier request with this Idempotency-Key did. It blocks."""
-    key = idempotency_key(request)
-    scoped = key and f"{key} {request.method} {request.scope['path']}?{request.url.query}"
-    result: T = engine_of(request).run_batch([operation], scoped).only()
-    return result
+    engine, key, scope = engine_of(request), idempotency_key(request), request.scope
+    scoped = key and f"{key} {scope['method']} {scope['path']}?{scope['query_string'].decode()}"
+
+    def attempt() -> T:
+        result: T = fibers.off_loop(lambda: engine.run_batch([operation], scoped).only())
+        return result
+
+    if isinstance(operation, Waiting):
+        waited: T = bounded(operation).run_parking(engine, attempt)
+        return waited
+    return attempt()
 
 
 async def run(request: Request, operation: type[Operation[T]], /, **arguments: Any) -> T:
-    return await in_thread(request, apply_once, request, operation.of(**arguments))
+    return await on_loop(request, partial(apply_once, request, operation.of(**arguments)))
+
+
+def bounded(operation: Waiting[T]) -> Waiting[T]:
+    """Nothing waits for ever in the service, whose client may have gone unnoticed."""
+    if operation.timeout is None:
+        operation.timeout = DEFAULT_WAIT_SECONDS
+    elif operation.timeout > MAX_WAIT_SECONDS:
+        raise InvalidArgument(f"one request waits for at most {MAX_WAIT_SECONDS:g} s")
+    return operation
+
+
+def header(request: Request, name: bytes) -> str | None:
+    """Quicker than `request.headers`. `name` is in lower case."""
+    value: bytes | None = request.scope["state"]["headers"].get(name)
+    return None if value is None else value.decode("latin-1")
 
 
 def idempotency_key(request: Request) -> str | None:
-    key = request.headers.get(protocol.IDEMPOTENCY_KEY)
+    key = header(request, _IDEMPOTENCY_KEY)
     if key is not None and not 0 < len(key) <= _MAX_KEY_LENGTH:
         raise InvalidArgument(f"an Idempotency-Key has 1 to {_MAX_KEY_LENGTH} characters")
     return key

@@ -27,6 +27,7 @@ SMALL_BYTES = 64 * KiB
 _PIECE_BYTES = MiB
 _WRITER_PATIENCE_SECONDS = 5.0
 _WATCH_SECONDS = 0.25
+_CONDITIONS = frozenset((b"if-match", b"if-none-match", b"range"))
 _RANGE = re.compile(r"bytes=\s*(\d{0,19})-(\d{0,19})", re.IGNORECASE)
 
 
@@ -141,6 +142,11 @@ class Download(Response):
         connection.transport.abort()
 
 
+def is_unconditional(request: Request) -> bool:
+    """Whether it asks for the whole body, whatever the version."""
+    return _CONDITIONS.isdisjoint(request.scope["state"]["headers"]) and request.method != "HEAD"
+
+
 def etag(version: int) -> str:
     return f'"{version}"'
 
@@ -154,7 +160,9 @@ def _matches(header: str, tag: str) -> bool:
 def _range(request: Request, length: int, tag: str) -> range | None:
     """The one range that was asked for. RFC 9110 lets a server ignore any other kind."""
     match = _RANGE.fullmatch(request.headers.get("range", ""))
-    if not match or not any(match.groups()) or request.headers.get("if-range", tag) != tag:
+    if request.method == "HEAD" or request.headers.get("if-range", tag) != tag:
+        return None
+    if not match or not any(match.groups()):
         return None
     first, last = match.groups()
     if first and last and int(last) < int(first):

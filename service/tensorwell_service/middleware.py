@@ -50,6 +50,7 @@ class Reception:
             await self._app(scope, receive, send)
             return
         started, headers, cells = perf_counter(), dict(scope["headers"]), self._sheet.cells
+        scope["state"]["headers"] = headers
         request_id = headers.get(_REQUEST_ID)
         if not (request_id and _PLAIN_ID.fullmatch(request_id)):
             self._last_id += 1

@@ -1,86 +1,77 @@
-"""A request's body, received on the event loop and consumed by an operation on a thread."""
+"""A request's body, for the blocking code that consumes it."""
 
-import asyncio
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
-from queue import SimpleQueue
+from functools import partial
 from typing import Any, TypeVar
 
+import msgspec
+import numpy as np
 from starlette.requests import Request
 
-from tensorwell_core import wire
-from tensorwell_core.errors import InvalidArgument, TensorwellError, Unavailable
+from tensorwell_core import arrays, fibers, wire
+from tensorwell_core.dtypes import Array
+from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.formats.reading import read_exactly
 from tensorwell_core.layout import Layout
-from tensorwell_core.limits import MAX_JSON_BYTES, KiB, MiB
+from tensorwell_core.limits import MAX_JSON_BYTES, KiB
 from tensorwell_core.stream import Chunk, Stream
-from tensorwell_service.connection import connection_of
-from tensorwell_service.context import service_of, threads_for
-from tensorwell_service.intake import Intake, cut_off, stalled
+from tensorwell_service.context import on_loop
+from tensorwell_service.intake import cut_off
+from tensorwell_service.pump import Pump, receive_piece
 
 T = TypeVar("T")
 
-# A body up to this size is received before a thread is taken for it.
+# A body up to this size is received whole before anything is done with it.
 _SMALL_BYTES = 256 * KiB
-_BUFFERED_BYTES = 4 * MiB
+# JSON that is any longer takes a while to parse, or asks for many steps.
+_SHORT_JSON_BYTES = 8 * KiB
 # Less than this is not worth a system call of its own.
 _DIRECT_BYTES = 32 * KiB
+# An array that is taken out of a large body stays in memory until the request ends.
+_KEPT_BYTES = 4 * KiB
+_QUOTED_CHARACTERS = 200
 _ANY_LENGTH = range(1 << 64)
+_CODINGS = frozenset((b"content-range", b"content-encoding", b"transfer-encoding"))
 
 
 class Body:
     """Read once, front to back."""
 
+    position = 0
+    _rest = memoryview(b"")
+    _pump: Pump | None = None
+    """Of a body that is consumed while it arrives."""
+    _ended = False
+    _expected = _ANY_LENGTH, ""
+
     def __init__(self, request: Request) -> None:
-        headers = request.headers
-        if "content-range" in headers:
-            raise InvalidArgument(
-                "Content-Range is not supported; write a region with PATCH ?index="
-            )
-        for header, plain in (("Content-Encoding", "identity"), ("Transfer-Encoding", "chunked")):
-            if any(value.lower() != plain for value in headers.getlist(header)):
-                raise InvalidArgument(f"that {header} is not supported; send the bytes as they are")
-        if headers.get("content-type", "").lower().startswith("multipart/"):
+        headers = request.scope["state"]["headers"]
+        if not _CODINGS.isdisjoint(headers):
+            _check_codings(request)
+        if headers.get(b"content-type", b"").lower().startswith(b"multipart/"):
             raise InvalidArgument(
                 "send the bytes as the body (curl --data-binary or -T), not a form"
             )
-        chunked = "transfer-encoding" in headers
-        self.length = None if chunked else int(headers.get("content-length", 0))
-        self.position = 0
+        chunked = b"transfer-encoding" in headers
+        self.length = None if chunked else int(headers.get(b"content-length", 0))
         self._request = request
-        self._connection = connection_of(request.scope)
-        self._stall_seconds = service_of(request).settings.stall_seconds
-        self._loop = asyncio.get_running_loop()
-        self._arrivals: SimpleQueue[bytes | Intake | TensorwellError | None] = SimpleQueue()
-        self._arrived = 0
-        self._lent: Intake | None = None
-        self._intake: Intake | None = None
-        """Set once all that arrived before it was read."""
-        self._demand = asyncio.Event()
-        self._rest = memoryview(b"")
-        self._ended = False
-        self._expected = _ANY_LENGTH, ""
 
-    async def feed(self, consume: Callable[[], T], inline_below: int = 0) -> T:
-        """Run `consume` on a thread, and receive what it reads.
+    async def feed(self, consume: Callable[[], T], json_bytes: int | None = None) -> T:
+        """Run `consume`, and receive what it reads. `json_bytes` are what it parses, if not all.
 
-        One that never blocks may run on the event loop, for a body below `inline_below` bytes.
+        For a small body it runs in a fiber, and must block only as the engine does.
         """
-        if self.length is not None and self.length <= _SMALL_BYTES:
-            while await self._receive():
-                pass
-            if self.length < inline_below:
-                return consume()
-            return await self._loop.run_in_executor(threads_for(self._request), consume)
-        work, pump = _on_own_thread(consume), asyncio.create_task(self._pump())
-        try:
-            return await asyncio.wrap_future(work)
-        finally:
-            pump.cancel()
-            self._arrivals.put(InvalidArgument("the request was cancelled"))
-            if self._lent:
-                self._give_back(self._lent, work)
+        if self.length is None or self.length > _SMALL_BYTES:
+            self._pump = Pump(self._request, self.length)
+            return await self._pump.feed(consume)
+        pieces, has_more = [], True
+        while has_more:
+            piece, has_more = await receive_piece(self._request)
+            pieces.append(piece)
+        self._rest = memoryview(b"".join(pieces))
+        if (self.length if json_bytes is None else json_bytes) > _SHORT_JSON_BYTES:
+            consume = partial(fibers.off_loop, consume)
+        return await on_loop(self._request, consume)
 
     def read(self, nbytes: int) -> bytes:
         """Fewer only at the end."""
@@ -102,16 +93,30 @@ class Body:
 
         return Stream(layout, chunks, start, read_into)
 
+    def data(self, layout: Layout, start: int) -> Array | Stream:
+        """`stream`, or the array itself if its bytes are next and have arrived."""
+        nbytes = layout.nbytes
+        is_here = start == self.position and 0 < nbytes <= len(self._rest)
+        if not is_here or self.length is None or (self._pump and nbytes > _KEPT_BYTES):
+            return self.stream(layout, start)
+        piece, self._rest = self._rest[:nbytes], self._rest[nbytes:]
+        self.position += nbytes
+        return np.ndarray(layout.shape, layout.dtype.numpy, bytes(piece))
+
+    def at_hand(self, stream: Stream) -> Array | Stream:
+        """A small body's stream as an array, for which the engine need not leave the loop."""
+        if self._pump or not stream.layout.nbytes:
+            return stream
+        array = arrays.private(stream.layout)
+        stream.pour(arrays.as_bytes(array))
+        return array
+
     def read_into(self, memory: memoryview) -> None:
         """Fill it with the next bytes, which `expect` or the body's length has promised."""
         while memory:
-            if (
-                self._intake
-                and self._intake.left
-                and not self._rest
-                and len(memory) > _DIRECT_BYTES
-            ):
-                count = self._intake.read_into(memory)
+            intake = None if self._rest or not self._pump else self._pump.intake
+            if intake and intake.left and len(memory) > _DIRECT_BYTES:
+                count = intake.read_into(memory)
             elif self._next():
                 count = min(len(memory), len(self._rest))
                 memory[:count], self._rest = self._rest[:count], self._rest[count:]
@@ -137,6 +142,14 @@ class Body:
             return wire.parse(self.read(MAX_JSON_BYTES + 1))
         wire.check_json_length(declared)
         return wire.parse(read_exactly(self.read, declared, "the body's JSON"))
+
+    def parse(self, kind: type[T], nbytes: int | None = None) -> T:
+        """`json`, as a msgspec structure."""
+        try:
+            return msgspec.convert(self.json(nbytes), kind)
+        except (msgspec.ValidationError, UnicodeError) as error:
+            cause = str(error).replace("`", "'")[:_QUOTED_CHARACTERS]
+            raise InvalidArgument(f"the body is wrong: {cause}") from None
 
     def _skip_to(self, start: int, nbytes: int) -> None:
         if nbytes and start != self.position:
@@ -171,74 +184,15 @@ class Body:
         )
 
     def _next(self) -> bool:
-        while not (self._rest or self._ended):
-            if self._intake:
-                memory = memoryview(bytearray(min(self._intake.left, _SMALL_BYTES)))
-                self._rest = memory and memory[: self._intake.read_into(memory)]
-                self._ended = not self._rest
-                continue
-            if self._arrivals.empty():
-                self._loop.call_soon_threadsafe(self._demand.set)
-            match arrival := self._arrivals.get():
-                case TensorwellError():
-                    self._arrivals.put(arrival)
-                    raise type(arrival)(*arrival.args)
-                case Intake():
-                    self._intake = arrival
-                case _:
-                    self._ended, self._rest = arrival is None, memoryview(arrival or b"")
+        if not (self._rest or self._ended):
+            self._rest = self._pump.next_piece() if self._pump else self._rest
+            self._ended = not self._rest
         return bool(self._rest)
 
-    async def _pump(self) -> None:
-        """Nothing is received until it is wanted, so that a refusal can precede 100 Continue."""
-        while True:
-            await self._demand.wait()
-            self._demand.clear()
-            while self._arrivals.qsize() * _SMALL_BYTES < _BUFFERED_BYTES:
-                if not await self._receive() or self._borrow_socket():
-                    return
 
-    def _borrow_socket(self) -> bool:
-        """See Note [Bypass]."""
-        if self.length is not None:
-            self._lent = self._connection.lend(self.length - self._arrived)
-        if self._lent:
-            self._arrivals.put(self._lent)
-        return self._lent is not None
-
-    def _give_back(self, intake: Intake, work: Future[T]) -> None:
-        self._request.scope["state"]["bypassed_bytes"] = intake.received
-        if work.done():
-            self._connection.take_back(intake)
-        else:  # the service is stopping
-            intake.interrupt()
-        work.add_done_callback(lambda _: intake.close())
-
-    async def _receive(self) -> bool:
-        """Queue one piece, or the end, or why there is none. Says whether more will come."""
-        may_stall = self._connection.awaits_body
-        try:
-            async with asyncio.timeout(self._stall_seconds) if may_stall else nullcontext():
-                message = await self._request.receive()
-        except TimeoutError:
-            self._arrivals.put(stalled(self._stall_seconds))
-            return False
-        if message["type"] != "http.request":
-            self._arrivals.put(cut_off())
-            return False
-        self._arrived += len(message["body"])
-        self._arrivals.put(message["body"])
-        if not message["more_body"]:
-            self._arrivals.put(None)
-        return bool(message["more_body"])
-
-
-def _on_own_thread(call: Callable[[], T]) -> Future[T]:
-    """A sender sets the pace, so in a pool of any size, slow ones could take every thread."""
-    executor = ThreadPoolExecutor(1, "tensorwell-upload")
-    try:
-        return executor.submit(call)
-    except RuntimeError as error:
-        raise Unavailable("the service has too many uploads to start another") from error
-    finally:
-        executor.shutdown(wait=False)
+def _check_codings(request: Request) -> None:
+    if "content-range" in request.headers:
+        raise InvalidArgument("Content-Range is not supported; write a region with PATCH ?index=")
+    for header, plain in (("Content-Encoding", "identity"), ("Transfer-Encoding", "chunked")):
+        if any(value.lower() != plain for value in request.headers.getlist(header)):
+            raise InvalidArgument(f"that {header} is not supported; send the bytes as they are")

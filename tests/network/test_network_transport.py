@@ -2,14 +2,16 @@
 
 import socket
 import threading
+import time
 from contextlib import closing, contextmanager, suppress
 
-import httpx
 import pytest
 
 from harness import KiB, MiB
-from tensorwell._http import backend
+from tensorwell._http import greeting
+from tensorwell._http.address import Address
 from tensorwell._http.connection import Connection
+from tensorwell._http.sockets import TransportError
 from tensorwell._http.transport import Request, Transport
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -44,7 +46,7 @@ def scripted(*connections):
         listener.settimeout(30)
         thread = threading.Thread(target=serve)
         thread.start()
-        with closing(Transport(listener.getsockname(), None)) as transport:
+        with closing(Transport(Address("http", *listener.getsockname()), None)) as transport:
             yield transport, hung_up
         thread.join()
 
@@ -80,6 +82,7 @@ def test_a_connection_that_was_closed_or_left_unread_is_not_used_again():
     with scripted(*connections) as (transport, hung_up):
         assert transport.send(GET).read() == b"first"
         hung_up.acquire()
+        time.sleep(0.01)  # one that was in use just now is not checked
         transport.send(GET).close()
         assert transport.send(GET).read() == b"third"
 
@@ -101,7 +104,7 @@ def test_a_connection_that_was_closed_or_left_unread_is_not_used_again():
 def test_a_broken_answer_is_an_error(answer, cause):
     with (
         scripted([answer]) as (transport, _),
-        pytest.raises(httpx.RemoteProtocolError, match=cause),
+        pytest.raises(TransportError, match=cause),
         closing(transport.send(GET)) as response,
     ):
         read_in_two(response, len(DATA))
@@ -117,8 +120,8 @@ def test_a_broken_answer_is_an_error(answer, cause):
 )
 def test_a_malformed_request_is_not_completed(headers, body):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        transport = Transport(listener.getsockname(), None)
-        with pytest.raises(httpx.LocalProtocolError):
+        transport = Transport(Address("http", *listener.getsockname()), None)
+        with pytest.raises((ValueError, TransportError), match="control character|declared"):
             transport.send(Request("PUT", "/", headers, body, 30))
 
 
@@ -143,5 +146,5 @@ def test_the_owners_token_goes_only_to_a_trusted_address(
     store_id = (server.directory / "id").read_text()
     monkeypatch.setenv("TENSORWELL_DIR", str(server.directory))
     monkeypatch.setenv("TENSORWELL_URL", variable)
-    monkeypatch.setattr(backend, "_greet", lambda *_: {"store": store_id})
-    assert backend._owners_token(Connection(url, 1)) == (server.token if is_sent else None)
+    monkeypatch.setattr(greeting, "_ask", lambda *_: {"store": store_id})
+    assert greeting._owners_token(Connection(url, 1)) == (server.token if is_sent else None)

@@ -1,32 +1,38 @@
 """Operations as requests."""
 
+import copy
 import itertools
-import json
+import math
 import os
+import time
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-import httpx
+import msgspec
 import numpy as np
 
 from tensorwell import protocol
-from tensorwell._http.connection import Connection, checked
+from tensorwell._http.connection import Connection, checked, read_json
+from tensorwell._http.greeting import greet
 from tensorwell._http.lease import Hold, Lease
-from tensorwell._http.transport import Request, Response
-from tensorwell._http.waiting import Waits
-from tensorwell_core import arrays, dtypes
-from tensorwell_core.backend import Access, Outcome
+from tensorwell._http.response import Response
+from tensorwell._http.retries import RETRY_SECONDS
+from tensorwell._http.transport import Request
+from tensorwell_core import arrays, dtypes, fibers, wire
+from tensorwell_core.backend import Access, Outcome, waited_in_vain
 from tensorwell_core.documents import Document
 from tensorwell_core.dtypes import Array
-from tensorwell_core.errors import Conflict, InvalidArgument, Unavailable
+from tensorwell_core.errors import Conflict, InvalidArgument, Timeout, Unavailable
 from tensorwell_core.handle import GroupHandle, Handle
 from tensorwell_core.kernels import copying
 from tensorwell_core.layout import Layout, contiguous, strided
-from tensorwell_core.limits import KiB, MiB
+from tensorwell_core.limits import MiB
 from tensorwell_core.operations import Operation, queries
+from tensorwell_core.operations.base import Waiting
 from tensorwell_core.rules.indexing import Index
 from tensorwell_core.rules.memory_formats import is_dense
 from tensorwell_core.store import directory
@@ -35,12 +41,11 @@ from tensorwell_core.wire import Encoder
 
 T = TypeVar("T")
 
-# A body up to this size goes out with its headers, in one write.
-_JOINED_BODY_BYTES = 64 * KiB
 # A group up to this size is downloaded whole, rather than in a round trip per member.
 _PREFETCHED_GROUP_BYTES = 16 * MiB
-# Enough to reach another worker if one dies, yet a wrong address fails at once.
-_GREETING_SECONDS = 0.1
+# A wait is a series of requests, each shorter than proxies allow.
+_POLL_SECONDS = 30.0
+_POLL_GRACE_SECONDS = 10.0
 
 
 class HttpBackend:
@@ -57,50 +62,30 @@ class HttpBackend:
         self._connection = connection = Connection(url, timeout, ca)
         self._deterministic = deterministic
         try:
-            if token := token or os.environ.get("TENSORWELL_TOKEN") or _owners_token(connection):
-                connection.token = protocol.check_token(token)
-            self.hello = _greet(connection, "/v1/store", "lease_seconds")
+            self.hello = greet(connection, token)
         except BaseException:
             connection.close()
             raise
         self.token, self.ca = connection.token, connection.ca
         self.store_id: str = self.hello["id"]
-        connection.store_id = self.store_id
         self._lease = Lease(connection, self.hello["lease_seconds"])
-        self._waits = Waits(connection)
         self._end_lease = weakref.finalize(self, self._lease.close)
 
     def run(self, operation: Operation[T]) -> T:
-        result: T = self.run_batch([operation]).only()
-        return result
+        result: T
+        if not isinstance(operation, Waiting):
+            result = self._send([operation]).only()
+            return result
+        for left in _polls(operation.timeout):
+            poll = copy.copy(operation)
+            poll.timeout = left()
+            with suppress(Timeout):
+                result = self._send([poll], self._silence_in_a_poll(poll.timeout)).only()
+                return result
+        raise operation.timed_out()
 
     def run_batch(self, operations: Iterable[Operation[Any]]) -> Outcome:
-        self._check_open()
-        steps, encoder, key = list(operations), Encoder(), os.urandom(12).hex()
-        news = self._lease.news()
-        document = {
-            "operations": [encoder.operation(step) for step in steps],
-            "deterministic": self._deterministic,
-            "lease": news,
-        }
-        retries = self._connection.retries()
-        try:
-            answer, attached = self._connection.exchange(
-                lambda: self._batch_request(document, encoder, key), _read_batch, retries
-            )
-        except BaseException:
-            self._disown(steps, key, 0)
-            raise
-        self._lease.delivered(news)
-        if retries.count:
-            self._disown(steps, key, len(answer["results"]))
-        else:
-            self._lease.note_answer(key)
-        results = [
-            self._decode(steps[position], result, attached, f"{key}/{position}")
-            for position, result in enumerate(answer["results"])
-        ]
-        return Outcome(results, protocol.from_problem(answer) if "type" in answer else None)
+        return self._send(list(operations))
 
     def read(self, source: Handle | str, index: Index | None, out: Array | None) -> Array:
         if index is None and out is None and (prefetched := self._prefetched(source)) is not None:
@@ -108,16 +93,19 @@ class HttpBackend:
 
         def receive(response: Response) -> Array:
             layout = layout_of(checked(response))
-            destination = arrays.destination(layout, out)
-            # A download can break off, and a call that raises must leave `out` as it was.
-            received = destination if out is None else arrays.private(layout)
-            response.read_into(arrays.as_bytes(received).data)
+            if out is not None:
+                arrays.destination(layout, out)
+            array = _receive_array(response, layout)
             response.finish()
-            if received is not destination:
-                copying.copy(destination, received)
-            return destination
+            return array
 
-        return self._connection.exchange(lambda: self._read_request(source, index), receive)
+        received = self._connection.exchange(lambda: self._read_request(source, index), receive)
+        if out is None:
+            return received
+        # A download can break off, and a call that raises must leave `out` as it was.
+        place = partial(copying.copy, out, received)
+        fibers.off_loop(place) if out.nbytes > MiB else place()
+        return out
 
     @contextmanager
     def reading(self, source: Handle | str) -> Iterator[Stream]:
@@ -145,12 +133,23 @@ class HttpBackend:
         return arrays.view(memory, layout)
 
     def wait(self, name: str, newer_than: int, timeout: float | None) -> int:
-        self._check_open()
-        return self._waits.wait(name, newer_than, timeout)
+        connection = self._connection
+
+        def poll(left: Callable[[], float]) -> Request:
+            self._check_open()
+            seconds = left()
+            path = f"/v1/wait/{quote(name)}?newer_than={newer_than}&timeout={seconds:f}"
+            silence = self._silence_in_a_poll(seconds)
+            return connection.request("GET", path, timeout=silence, waits=True)
+
+        for left in _polls(timeout):
+            with suppress(Timeout):
+                retries = connection.retries(outages=math.inf)
+                return int(connection.exchange(partial(poll, left), read_json, retries)["version"])
+        raise waited_in_vain(name, newer_than, timeout)
 
     async def wait_async(self, name: str, newer_than: int, timeout: float | None) -> int:
-        self._check_open()
-        return await self._waits.wait_async(name, newer_than, timeout)
+        return await fibers.call(partial(self.wait, name, newer_than, timeout))
 
     @contextmanager
     def claim(self, name: str) -> Iterator[bool]:
@@ -170,7 +169,7 @@ class HttpBackend:
             response.close()
 
     def close(self) -> None:
-        self._waits.dismiss()  # not at exit, where a daemon thread would print the error
+        self._connection.transport().dismiss()  # not at exit, where a daemon thread would complain
         self._end_lease()
 
     def _check_open(self) -> None:
@@ -178,44 +177,73 @@ class HttpBackend:
             raise Unavailable("this store is closed")
         self._lease.adopt_after_fork()
 
+    def _send(self, steps: list[Operation[Any]], poll_seconds: float | None = None) -> Outcome:
+        """One request to /v1/batch. With `poll_seconds`, its step may wait for that long."""
+        self._check_open()
+        connection, lease = self._connection, self._lease
+        encoder, key, news = Encoder(), os.urandom(12).hex(), lease.news()
+        text = encoder.json(
+            {
+                "operations": [encoder.operation(step) for step in steps],
+                "deterministic": self._deterministic,
+                "lease": news,
+            }
+        )
+        headers = {protocol.IDEMPOTENCY_KEY: key, protocol.JSON_LENGTH: str(len(text))}
+
+        def request() -> Request:
+            body: bytes | Iterable[Any]
+            if encoder.is_small:
+                body = encoder.joined(text)
+            else:
+                body = itertools.chain([text], encoder.chunks())
+                headers["content-length"] = str(len(text) + encoder.nbytes)
+            waits = poll_seconds is not None
+            return connection.request("POST", "/v1/batch", body, headers, poll_seconds, waits)
+
+        retries = (
+            connection.retries(RETRY_SECONDS, math.inf) if poll_seconds else connection.retries()
+        )
+        try:
+            answer = connection.exchange(request, partial(_read_batch, steps), retries)
+        except BaseException:
+            self._disown(steps, key, 0)
+            raise
+        documents = answer["results"]
+        lease.delivered(news)
+        if retries.count:
+            self._disown(steps, key, len(documents))
+        else:
+            lease.note_answer(key)
+        results = []
+        for position, document in enumerate(documents):
+            step = steps[position]
+            results.append(result := step.decode(document))
+            if step.keeps_result and step.target is None:
+                self._keep(result, f"{key}/{position}")
+        return Outcome(results, protocol.from_problem(answer) if "type" in answer else None)
+
+    def _keep(self, result: Handle | GroupHandle, ticket: str) -> None:
+        handle = result.whole if isinstance(result, GroupHandle) else result
+        hold = handle.storage.keeper = self._lease.hold(ticket, handle.storage.id)
+        if handle.role == "group" and handle.storage.capacity <= _PREFETCHED_GROUP_BYTES:
+            hold.whole = handle.detached()
+
     def _disown(self, steps: list[Operation[Any]], key: str, first: int) -> None:
         """An attempt whose answer was lost may have held results that we never got."""
         for position in range(first, len(steps)):
             if steps[position].keeps_result:
                 self._lease.disown(f"{key}/{position}")
 
-    def _batch_request(self, document: Document, encoder: Encoder, key: str) -> Request:
-        text = json.dumps(document).encode()
-        headers = {
-            protocol.IDEMPOTENCY_KEY: key,
-            protocol.JSON_LENGTH: str(len(text)),
-            "content-length": str(len(text) + encoder.nbytes),
-        }
-        chunks = itertools.chain([text], encoder.chunks())
-        body = b"".join(map(bytes, chunks)) if encoder.nbytes <= _JOINED_BODY_BYTES else chunks
-        return self._connection.request("POST", "/v1/batch", body, headers)
+    def _silence_in_a_poll(self, seconds: float) -> float:
+        return seconds + min(self._connection.timeout, _POLL_GRACE_SECONDS)
 
     def _read_request(self, source: Handle | str, index: Index | None) -> Request:
         self._check_open()
-        document = Encoder().operation(queries.Read(tensor=source, index=index))
+        encoder = Encoder()
+        document = encoder.operation(queries.Read(tensor=source, index=index))
         del document["op"]
-        return self._connection.request("POST", "/v1/read", json.dumps(document).encode())
-
-    def _decode(
-        self, step: Operation[Any], document: Any, attached: memoryview, ticket: str
-    ) -> Any:
-        if isinstance(step, queries.Read):
-            place = document["attached"]
-            layout = contiguous(dtypes.resolve(place["dtype"]), tuple(place["shape"]))
-            memory = np.frombuffer(attached, np.uint8, layout.nbytes, place["start"])
-            return arrays.view(memory.copy(), layout)
-        result = step.decode(document)
-        if step.keeps_result and step.target is None:
-            handle = result.whole if isinstance(result, GroupHandle) else result
-            hold = handle.storage.keeper = self._lease.hold(ticket, handle.storage.id)
-            if handle.role == "group" and handle.storage.capacity <= _PREFETCHED_GROUP_BYTES:
-                hold.whole = handle.detached()
-        return result
+        return self._connection.request("POST", "/v1/read", encoder.json(document))
 
     def _prefetched(self, source: Handle | str) -> Array | None:
         hold = None if isinstance(source, str) else source.storage.keeper
@@ -230,46 +258,37 @@ class HttpBackend:
         )
 
 
-def _greet(connection: Connection, path: str, field: str) -> Document:
-    """A first request is not retried, so that a wrong address is reported at once."""
-    try:
-        answer = connection.json("GET", path, seconds=_GREETING_SECONDS)
-    except Unavailable as error:
-        hung_up = isinstance(error.__cause__, httpx.ReadError | httpx.RemoteProtocolError)
-        if hung_up and connection.url.startswith("http:"):
-            raise Unavailable(f"{error} (if it speaks TLS, use https://)") from error
-        raise
-    if not isinstance(answer, dict) or field not in answer:
-        raise Unavailable(f"what answers at {connection.url} is not Tensorwell")
-    return answer
+def _polls(timeout: float | None) -> Iterator[Callable[[], float]]:
+    """For each request of a wait, a function that says how long it may wait if it is sent now."""
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    while True:
+        yield lambda: min(max(deadline - time.monotonic(), 0), _POLL_SECONDS)
+        if time.monotonic() >= deadline:
+            return
 
 
-def _read_batch(response: Response) -> tuple[Document, memoryview]:
+def _read_batch(steps: list[Operation[Any]], response: Response) -> Document:
     """A batch that stopped is a problem document that also has the earlier results."""
     if protocol.JSON_LENGTH not in response.headers:
         checked(response)
         raise Unavailable(f"the answer lacks {protocol.JSON_LENGTH}; does a proxy remove it?")
-    body = response.read()
-    length = int(response.headers[protocol.JSON_LENGTH])
-    return json.loads(body[:length]), memoryview(body)[length:]
+    answer: Document = msgspec.json.decode(
+        response.take(int(response.headers[protocol.JSON_LENGTH]))
+    )
+    results = answer["results"]
+    for position, document in enumerate(results):
+        if steps[position].gives_arrays:
+            results[position] = wire.with_arrays(document, partial(_receive_array, response))
+    response.finish()
+    return answer
+
+
+def _receive_array(response: Response, layout: Layout) -> Array:
+    array = arrays.private(layout)
+    response.read_into(arrays.as_bytes(array).data)
+    return array
 
 
 def layout_of(response: Response) -> Layout:
     shape = tuple(int(size) for size in response.headers[protocol.SHAPE].split(",") if size)
     return contiguous(dtypes.resolve(response.headers[protocol.DTYPE]), shape)
-
-
-def _owners_token(connection: Connection) -> str | None:
-    """The token in our own store's directory, which goes only to the service of that store.
-
-    Anyone can learn the store's id and repeat it, so the address must be trusted as well.
-    """
-    if not (connection.is_local or connection.is_at(os.environ.get("TENSORWELL_URL", ""))):
-        return None
-    path = directory.locate()
-    token = directory.read_note(path, "token")
-    if token and _greet(connection, "/healthz", "store")["store"] == directory.read_note(
-        path, "id"
-    ):
-        return token
-    return None

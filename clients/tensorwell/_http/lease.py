@@ -57,7 +57,8 @@ class Lease:
         if not self._held:
             self._renewed = time.monotonic()
         self._held[ticket] = storage_id
-        self._start_thread()
+        if self._thread is None:
+            self._start_thread()
         return Hold(self, ticket)
 
     def release(self, ticket: str) -> None:

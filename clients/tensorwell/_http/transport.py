@@ -1,34 +1,29 @@
-"""HTTP/1.1 on kept sockets. A body with a length goes straight between socket and memory.
+"""HTTP/1.1 requests on kept connections.
 
-httpx's own transport copies a body several times, 64 KiB at a time, and takes longer over a small
-request than the service does. This one raises the same errors.
+httpx copies a body several times, 64 KiB at a time, and takes longer over a small request than
+the service does.
 """
 
-import os
-import socket
 import ssl
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any, NamedTuple
-from weakref import WeakSet
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
 
-import httptools
-import httpx
-
-from tensorwell.protocol import skip_pacing_on_loopback
-from tensorwell_core.limits import MAX_HEAD_BYTES, KiB, MiB
+from tensorwell._http.address import Address, Proxy
+from tensorwell._http.response import Response
+from tensorwell._http.sockets import Line, TransportError, UnreachableError, dial
+from tensorwell_core import fibers
+from tensorwell_core.errors import Unavailable
 from tensorwell_core.stream import Chunk
 
-CONNECT_SECONDS = 5.0
+_CONNECT_SECONDS = 5.0
 # The service keeps idle connections for longer than this, so it is rarely the one to close them.
 _IDLE_SECONDS = 60.0
+# A connection that was in use this lately is not worth checking: a failed request is retried.
+_FRESH_SECONDS = 0.005
 _MOST_IDLE = 32
-_PARSED_BYTES = 64 * KiB
-_CHUNK_BYTES = MiB
-
-_lines: WeakSet[socket.socket] = WeakSet()
 
 
 class Request(NamedTuple):
@@ -39,32 +34,51 @@ class Request(NamedTuple):
     body: bytes | Iterable[Chunk]
     timeout: float
     """The longest silence."""
-    watch: Callable[[socket.socket], AbstractContextManager[object]] = nullcontext
-    """Open until the answer begins, for whoever may have to break off the wait."""
+    waits: bool = False
+    """Whether it waits for other clients, so that `dismiss` or a cancellation breaks it off."""
 
 
 class Transport:
-    """Any number of threads may share it, but no two processes."""
+    """Any number of threads and tasks may share it, but no two processes."""
 
-    def __init__(self, address: tuple[str, int] | str, tls: ssl.SSLContext | None) -> None:
-        """`address` is a host and a port, or the path of a Unix socket."""
+    def __init__(
+        self, address: Address, tls: ssl.SSLContext | None, proxy: Proxy | None = None
+    ) -> None:
         self._address = address
         self._tls = tls
-        self._idle: deque[tuple[socket.socket, float]] = deque()
-        self._closed = False
+        self._proxy = proxy
+        self._idle: deque[tuple[Line, float]] = deque()
+        self._waiting: set[Line] = set()
+        self._closed = self._dismissed = False
 
-    def send(self, request: Request) -> "Response":
-        line = self._reuse() or self._connect(min(request.timeout, CONNECT_SECONDS))
-        _lines.add(line)
+    def send(self, request: Request) -> Response:
+        head = _head(self._as_forwarded(request) if self._proxy and not self._tls else request)
+        line = self._reuse() or fibers.off_loop(lambda: self._connect(request.timeout))
         try:
-            line.settimeout(request.timeout)
-            with request.watch(line):
-                # A service that refuses a body answers at once, and soon stops receiving.
-                is_whole = all(_send(line, chunk) for chunk in _serialized(request))
-                return Response(line, self._keep if is_whole else _drop)
+            line.patience, line.is_waiting, body = request.timeout, request.waits, request.body
+            if request.waits:
+                self._waiting.add(line)
+                if self._dismissed:
+                    raise Unavailable("this store was closed")
+            # A service that refuses a body answers at once, and soon stops receiving.
+            if isinstance(body, bytes):
+                is_whole = line.send(head + body)
+            else:
+                nbytes = int(request.headers["content-length"])
+                is_whole = fibers.off_loop(lambda: line.send(head) and _stream(line, body, nbytes))
+            return Response(line, self._keep if is_whole else Line.close)
         except BaseException:
             line.close()
             raise
+        finally:
+            line.is_waiting = False
+            self._waiting.discard(line)
+
+    def dismiss(self) -> None:
+        """Break off the requests that wait, now and later."""
+        self._dismissed = True
+        for line in self._waiting.copy():
+            line.interrupt()
 
     def close(self) -> None:
         self._closed = True
@@ -72,17 +86,18 @@ class Transport:
             while True:
                 self._idle.pop()[0].close()
 
-    def _reuse(self) -> socket.socket | None:
+    def _reuse(self) -> Line | None:
         try:
             while True:
                 line, since = self._idle.pop()
-                if time.monotonic() - since < _IDLE_SECONDS and _is_quiet(line):
+                idle = time.monotonic() - since
+                if idle < _FRESH_SECONDS or (idle < _IDLE_SECONDS and line.is_quiet()):
                     return line
                 line.close()
         except IndexError:
             return None
 
-    def _keep(self, line: socket.socket) -> None:
+    def _keep(self, line: Line) -> None:
         if len(self._idle) >= _MOST_IDLE:
             line.close()
             return
@@ -90,223 +105,49 @@ class Transport:
         if self._closed:
             self.close()
 
-    def _connect(self, seconds: float) -> socket.socket:
+    def _connect(self, timeout: float) -> Line:
+        proxy, seconds = self._proxy, min(timeout, _CONNECT_SECONDS)
         try:
-            if isinstance(self._address, str):
-                return _dial(socket.AF_UNIX, self._address, seconds)
-            *others, last = socket.getaddrinfo(*self._address, type=socket.SOCK_STREAM)
-            for family, *_, address in others:
-                with suppress(OSError):
-                    line = _dial(family, address, seconds)
-                    break
-            else:
-                line = _dial(last[0], last[-1], seconds)
-            if self._tls:
-                return self._tls.wrap_socket(line, server_hostname=self._address[0])
-            return line
+            line = Line(dial(proxy.address if proxy else self._address, seconds))
+            if not self._tls:
+                return line
+            with line.socket:  # wrapping it takes its descriptor over
+                if proxy:
+                    self._open_tunnel(line, proxy, seconds)
+                return Line(self._tls.wrap_socket(line.socket, server_hostname=self._address.host))
         except OSError as error:
-            kind = httpx.ConnectTimeout if isinstance(error, TimeoutError) else httpx.ConnectError
-            raise kind(str(error)) from error
+            way = f" (through the proxy at {proxy.address.authority})" if proxy else ""
+            raise UnreachableError(f"{error}{way}") from error
+
+    def _open_tunnel(self, line: Line, proxy: Proxy, seconds: float) -> None:
+        endpoint, line.patience = self._address.endpoint, seconds
+        line.send(_head(Request("CONNECT", endpoint, {"host": endpoint} | proxy.headers, b"", 0)))
+        if (status := Response(line, Line.close).status_code) >= 300:
+            raise TransportError(f"status {status}")
+
+    def _as_forwarded(self, request: Request) -> Request:
+        return request._replace(
+            target=f"http://{self._address.authority}{request.target}",
+            headers=request.headers | (self._proxy.headers if self._proxy else {}),
+        )
 
 
-class Response:
-    """Its body is read once, front to back. Reaching the end closes it."""
-
-    def __init__(self, line: socket.socket, keep: Callable[[socket.socket], None]) -> None:
-        self.line = line
-        self._keep: Callable[[socket.socket], None] | None = keep
-        self._message = message = _Message()
-        parsed = 0
-        while not message.status:
-            if parsed > MAX_HEAD_BYTES:
-                raise httpx.RemoteProtocolError("the answer's head is too long")
-            parsed += self._parse_more()
-        self.status_code, self.headers = message.status, message.headers
-        self._unreceived: int | None = None
-        """Of a body with a length, which needs the parser no more."""
-        if "content-length" in self.headers and not message.is_complete:
-            self._unreceived = int(self.headers["content-length"]) - sum(map(len, message.pieces))
-        if not message.keeps_alive:
-            self._keep = _drop
-
-    def read(self) -> bytes:
-        return b"".join(self.chunks())
-
-    def chunks(self) -> Iterator[Chunk]:
-        while piece := self._next_piece():
-            yield piece
-
-    def read_into(self, memory: memoryview) -> None:
-        """Fill it with the body's next bytes."""
-        pieces = self._message.pieces
-        while memory:
-            if self._unreceived and not pieces:
-                count = self._receive_into(memory[: self._unreceived])
-                self._unreceived -= count
-                self._message.is_complete = not self._unreceived
-            elif piece := memoryview(self._next_piece()):
-                count = min(len(piece), len(memory))
-                memory[:count] = piece[:count]
-                if count < len(piece):
-                    pieces.appendleft(piece[count:])
-            else:
-                raise httpx.RemoteProtocolError("the answer is shorter than its data")
-            memory = memory[count:]
-
-    def finish(self) -> None:
-        """After `read_into` has had all that was expected."""
-        if self._next_piece():
-            raise httpx.RemoteProtocolError("the answer is longer than its data")
-
-    def close(self) -> None:
-        keep, self._keep = self._keep, None
-        if keep:
-            del self._message.parser  # they refer to each other
-            (keep if self._message.is_complete else _drop)(self.line)
-
-    def _next_piece(self) -> Chunk:
-        """Empty at the end."""
-        message = self._message
-        while not (message.pieces or message.is_complete):
-            if self._unreceived is None:
-                self._parse_more()
-            else:
-                memory = memoryview(bytearray(min(self._unreceived, _CHUNK_BYTES)))
-                self.read_into(memory)
-                return memory
-        if message.pieces:
-            return message.pieces.popleft()
-        self.close()
-        return b""
-
-    def _receive_into(self, memory: memoryview) -> int:
-        try:
-            count = self.line.recv_into(memory)
-        except OSError as error:
-            raise _read_failure(error) from error
-        if not count:
-            raise httpx.RemoteProtocolError("the connection closed before the answer's end")
-        return count
-
-    def _parse_more(self) -> int:
-        message = self._message
-        try:
-            data = self.line.recv(_PARSED_BYTES)
-            message.parser.feed_data(data)
-        except OSError as error:
-            raise _read_failure(error) from error
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            raise httpx.RemoteProtocolError(f"the answer is not valid HTTP: {error}") from error
-        if not data:
-            is_unframed = message.headers.keys().isdisjoint(("content-length", "transfer-encoding"))
-            if not (message.status and is_unframed):
-                raise httpx.RemoteProtocolError("the connection closed before the answer's end")
-            message.is_complete = True
-        return len(data)
-
-
-class _Message:
-    """What the parser has found of the final answer. Interim ones are passed over."""
-
-    def __init__(self) -> None:
-        self.parser = httptools.HttpResponseParser(self)
-        self.status = 0
-        self.headers: dict[str, str] = {}
-        self.pieces: deque[Chunk] = deque()
-        self.keeps_alive = self.is_complete = False
-
-    def on_message_begin(self) -> None:
-        if self.status:
-            raise ValueError("one request got two answers")
-        self.headers.clear()
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if not self.status:
-            self.headers[name.decode("latin-1").lower()] = value.decode("latin-1").rstrip()
-
-    def on_headers_complete(self) -> None:
-        if (status := self.parser.get_status_code()) >= 200:
-            self.status, self.keeps_alive = status, self.parser.should_keep_alive()
-
-    def on_body(self, body: bytes) -> None:
-        if body:  # an empty piece would mean the end
-            self.pieces.append(body)
-
-    def on_message_complete(self) -> None:
-        self.is_complete = bool(self.status)
-
-
-def _dial(family: int, address: Any, seconds: float) -> socket.socket:
-    line = socket.socket(family)
-    try:
-        if not isinstance(address, str):
-            line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            skip_pacing_on_loopback(line, address[0])
-        line.settimeout(seconds)
-        line.connect(address)
-    except BaseException:
-        line.close()
-        raise
-    return line
-
-
-def _serialized(request: Request) -> Iterator[Chunk]:
+def _head(request: Request) -> bytes:
     lines = [
         f"{request.method} {request.target} HTTP/1.1",
         *map(": ".join, request.headers.items()),
     ]
     if not "".join(lines).isprintable():
-        raise httpx.LocalProtocolError("a header has a control character")
-    head = "\r\n".join([*lines, "\r\n"]).encode()
-    if isinstance(request.body, bytes):
-        yield head + request.body
-        return
-    yield head
-    left = int(request.headers["content-length"])
-    for chunk in request.body:
-        if (left := left - len(chunk)) < 0:
+        raise ValueError("a header has a control character")
+    return "\r\n".join([*lines, "\r\n"]).encode()
+
+
+def _stream(line: Line, body: Iterable[Chunk], nbytes: int) -> bool:
+    for chunk in body:
+        if (nbytes := nbytes - len(chunk)) < 0:
             break
-        yield chunk
-    if left:
-        raise httpx.LocalProtocolError("the body does not have the length that was declared")
-
-
-def _send(line: socket.socket, chunk: Chunk) -> bool:
-    """Says whether the other side took it. `sendall` would time the whole, not each silence."""
-    rest = memoryview(chunk)
-    try:
-        while rest:
-            rest = rest[line.send(rest) :]
-    except TimeoutError as error:
-        raise httpx.WriteTimeout(str(error)) from error
-    except OSError:
-        return False
+        if not line.send(chunk):
+            return False
+    if nbytes:
+        raise TransportError("the body does not have the length that was declared")
     return True
-
-
-def _is_quiet(line: socket.socket) -> bool:
-    """An idle connection that has anything to read was closed, or is out of step."""
-    try:
-        line.settimeout(0)
-        line.recv(1)
-    except OSError as error:
-        return isinstance(error, BlockingIOError | ssl.SSLWantReadError)
-    return False
-
-
-def _drop(line: socket.socket) -> None:
-    line.close()
-
-
-def _read_failure(error: OSError) -> httpx.TransportError:
-    return (httpx.ReadTimeout if isinstance(error, TimeoutError) else httpx.ReadError)(str(error))
-
-
-def _close_inherited() -> None:
-    """A claim or an upload ends with its connection, which a child's copy would keep open."""
-    for line in _lines:
-        line.close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_inherited)

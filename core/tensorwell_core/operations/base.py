@@ -1,7 +1,9 @@
 """What every operation shares."""
 
 import dataclasses
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import (
     TYPE_CHECKING,
     Annotated,
@@ -15,19 +17,30 @@ from typing import (
     get_origin,
 )
 
-from tensorwell_core import documents
-from tensorwell_core.errors import InvalidArgument, quote
+from tensorwell_core import documents, fibers
+from tensorwell_core.errors import InvalidArgument, Timeout, quote
 from tensorwell_core.handle import Handle
 from tensorwell_core.limits import MAX_BATCH_OPERATIONS
 from tensorwell_core.names import Binding
 from tensorwell_core.operations import fields as f
+from tensorwell_core.rules import scalars
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     from tensorwell_core.store.engine import Engine
 
 T = TypeVar("T")
 
+_SECONDS = f.Kind(f.seconds, {"type": "number", "minimum": 0, "examples": [0]}, scalars.to_json)
+
 OPERATIONS: dict[str, type["Operation[Any]"]] = {}
+
+
+def _kind(annotation: Any) -> f.Kind:
+    annotated = annotation if get_origin(annotation) is Annotated else get_args(annotation)[0]
+    kind: f.Kind = annotated.__metadata__[0]
+    return kind
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False)
@@ -46,6 +59,8 @@ class Operation(Generic[T]):
     """Whether its result is a new handle, which must keep its storage alive."""
     keeps_layout: ClassVar[bool] = False
     """Whether its target's layout comes back just as it was sent, and so may be stale."""
+    gives_arrays: ClassVar[bool] = False
+    """Whether its encoded result has arrays, which `decode` then gets as private ones."""
 
     def __init__(self, **arguments: Any) -> None:
         """Defaults stay on the class. A generated method for each would double the import time."""
@@ -97,6 +112,10 @@ class Operation(Generic[T]):
         """The result of a retry, from what the first attempt recorded."""
         return self.run(engine)
 
+    def encode(self, result: T) -> Any:
+        """The result as JSON, perhaps with arrays in it, unless `wire.Encoder` knows its type."""
+        return result
+
     def decode(self, document: Any) -> T:
         """The result, from its JSON."""
         return document  # type: ignore[no-any-return]
@@ -137,6 +156,34 @@ class Nameable(TensorOperation):
         return None
 
 
+class Waiting(Operation[T]):
+    """Waits for other processes. `run` blocks, and at the timeout raises having changed nothing."""
+
+    timeout: Annotated[float, _SECONDS] | None = None
+
+    def ready(self, engine: "Engine") -> "Future[Any]":
+        """After a try in vain: done once another may succeed. It is never cancelled."""
+        raise NotImplementedError
+
+    def timed_out(self) -> Timeout:
+        return Timeout(f"{self.op} waited in vain for {self.timeout:g} s")
+
+    def run_parking(self, engine: "Engine", attempt: Callable[[], T]) -> T:
+        """For a fiber: `attempt` runs this with no time to wait, as often as it takes."""
+        timeout, started = self.timeout, time.monotonic()
+        while True:
+            self.timeout = 0.0
+            try:
+                with suppress(Timeout):
+                    return attempt()
+            finally:
+                self.timeout = timeout
+            left = None if timeout is None else started + timeout - time.monotonic()
+            if left is not None and left <= 0:
+                raise self.timed_out()
+            fibers.wait_for(self.ready(engine), left)
+
+
 def check_batch_length(length: int) -> None:
     if length > MAX_BATCH_OPERATIONS:
         raise InvalidArgument(f"a batch has at most {MAX_BATCH_OPERATIONS} operations")
@@ -147,9 +194,3 @@ def map_operand(replace: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, dict):
         return {key: replace(member) for key, member in value.items()}
     return replace(value)
-
-
-def _kind(annotation: Any) -> f.Kind:
-    annotated = annotation if get_origin(annotation) is Annotated else get_args(annotation)[0]
-    kind: f.Kind = annotated.__metadata__[0]
-    return kind

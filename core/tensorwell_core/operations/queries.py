@@ -88,6 +88,7 @@ class Read(Operation[Array], op="read"):
     """A copy of the elements, as a step of a batch."""
 
     has_route: ClassVar[bool] = False
+    gives_arrays: ClassVar[bool] = True
 
     tensor: f.Ref
     index: f.Index | None = None

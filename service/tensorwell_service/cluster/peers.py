@@ -5,10 +5,8 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-import httpx
-
 from tensorwell._http.connection import Connection, checked, read_json
-from tensorwell._http.transport import Response
+from tensorwell._http.response import Response
 from tensorwell_core.errors import TensorwellError, Timeout, Unauthorized, Unavailable
 from tensorwell_core.limits import MiB
 from tensorwell_core.stream import Chunk
@@ -88,17 +86,17 @@ class Peers:
     @contextmanager
     def _talking_to(self, node: Node) -> Iterator[Connection]:
         if node.url not in self._connections:
-            self._connections.setdefault(node.url, Connection(node.url, self._timeout))
+            opened = Connection(node.url, self._timeout, direct=True)
+            self._connections.setdefault(node.url, opened)
         connection = self._connections[node.url]
         connection.token = self._session.membership().token
         try:
             yield connection
         except Corrupt:
             raise
-        except (Unavailable, Unauthorized, Timeout, httpx.TransportError) as error:
+        except (Unavailable, Unauthorized, Timeout) as error:
             self._failed[node.id] = time.monotonic() + _AVOIDED_SECONDS
-            cause = error if isinstance(error, TensorwellError) else "the transfer broke off"
-            raise Unavailable(f"the node at {node.url} failed: {cause}") from None
+            raise Unavailable(f"the node at {node.url} failed: {error}") from None
 
 
 def _path(node: Node, blob_id: int) -> str:

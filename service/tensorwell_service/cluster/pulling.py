@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, TypeVar
 
-import httpx
-
 from tensorwell._http.backend import layout_of
+from tensorwell._http.sockets import TransportError
 from tensorwell_core import arrays
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import NotFound, OutOfMemory, Unavailable
@@ -133,5 +132,5 @@ class RemoteSnapshot(Snapshot):
     def _chunks(self) -> Iterator[Chunk]:
         try:
             yield from self._response.chunks()
-        except httpx.TransportError as error:
+        except TransportError as error:
             raise Unavailable("the node that holds this version broke off") from error

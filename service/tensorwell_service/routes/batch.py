@@ -1,38 +1,50 @@
 """Many operations in one request. The Python client sends all of its operations this way."""
 
-import json
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Annotated, Any
 
+import msgspec
 from fastapi import APIRouter
-from pydantic import BaseModel, ConfigDict, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
 from tensorwell import protocol
+from tensorwell_core import fibers
 from tensorwell_core.backend import Outcome
-from tensorwell_core.errors import InvalidArgument, quote
+from tensorwell_core.errors import InvalidArgument, Timeout, quote
 from tensorwell_core.handle import GroupHandle, Handle
 from tensorwell_core.limits import MAX_BATCH_LISTINGS, MAX_BATCH_OPERATIONS
 from tensorwell_core.operations import OPERATIONS, Operation, entries, groups
+from tensorwell_core.operations.base import Waiting
+from tensorwell_core.stream import Stream
 from tensorwell_core.wire import Decoder, Encoder, attached_bytes
 from tensorwell_service import problems, schemas
-from tensorwell_service.context import engine_of, idempotency_key, service_of
-from tensorwell_service.routes.clients import LeaseNews, Ticket, apply_news
+from tensorwell_service.context import (
+    bounded,
+    engine_of,
+    header,
+    idempotency_key,
+    on_loop,
+    service_of,
+)
+from tensorwell_service.responses import with_arrays
+from tensorwell_service.routes.leases import LeaseNews, Ticket, apply_news
 from tensorwell_service.routes.paths import StrictRoute, if_version
 from tensorwell_service.uploads import Body
 
 router = APIRouter(tags=["batch"], route_class=StrictRoute)
+
+_JSON_LENGTH = protocol.JSON_LENGTH.encode()
+_PROBLEM = (b"content-type", protocol.PROBLEM_JSON.encode())
 
 
 class BatchLease(LeaseNews):
     id: Ticket
 
 
-class Batch(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    operations: list[Any] = Field(max_length=MAX_BATCH_OPERATIONS)
+class Batch(msgspec.Struct, forbid_unknown_fields=True):
+    operations: Annotated[list[Any], msgspec.Meta(max_length=MAX_BATCH_OPERATIONS)]
     deterministic: bool | None = None
     lease: BatchLease | None = None
 
@@ -73,75 +85,119 @@ async def batch(request: Request) -> Response:
     A step has its route's arguments, with `op` and `tensor`. Results without a name last until the
     batch ends.
     """
-    body = Body(request)
-    return await body.feed(lambda: _run(request, body))
+    body, json_bytes = Body(request), _json_length(request)
+    answer = await body.feed(lambda: _begin(request, body, json_bytes), json_bytes)
+    return answer if isinstance(answer, Response) else await on_loop(request, answer)
 
 
-def _run(request: Request, body: Body) -> Response:
-    asked, key = _read(request, body), idempotency_key(request)
-    engine, service, first = (
-        engine_of(request, asked.deterministic),
-        service_of(request),
-        body.position,
-    )
-    if asked.lease:
-        if key is None:
+def _begin(
+    request: Request, body: Body, json_bytes: int | None
+) -> Response | Callable[[], Response]:
+    """The answer, or for a step that waits, what is left to do once its data has arrived."""
+    run = _Run(request, body, _read(request, body, json_bytes))
+    if not run.waits:
+        return run.answer(run.attempt())
+    operation = bounded(run.decode_alone())
+    return partial(run.wait, operation)
+
+
+class _Run:
+    def __init__(self, request: Request, body: Body, asked: Batch) -> None:
+        self._request, self._asked, first = request, asked, body.position
+        self._key = idempotency_key(request)
+        self._engine = engine_of(request, asked.deterministic)
+        self._decoder = Decoder(
+            self._engine.attach, lambda layout, start: body.data(layout, first + start)
+        )
+        self._steps: list[Operation[Any]] = []
+        if asked.lease and self._key is None:
             raise InvalidArgument(
                 "a batch with a lease needs an Idempotency-Key, to name its holds"
             )
-        apply_news(service, asked.lease.id, asked.lease)
-    decoder = Decoder(engine.attach, lambda layout, start: body.stream(layout, first + start))
-    steps: list[Operation[Any]] = []
 
-    def decoded() -> Iterator[Operation[Any]]:
-        for document in asked.operations:
-            steps.append(decoder.step(document))
-            yield steps[-1]
+    @property
+    def waits(self) -> bool:
+        match self._asked.operations:
+            case [{"op": str(name)}]:
+                return issubclass(OPERATIONS.get(name, Operation), Waiting)
+        return False
 
-    outcome = engine.run_batch(decoded(), key)
-    if asked.lease:
-        holds = {
-            f"{key}/{position}": _storage_id(result)
-            for position, result in enumerate(outcome.results)
-            if steps[position].keeps_result and steps[position].target is None
-        }
-        if holds:
-            service.site.leases.update(asked.lease.id, service.settings.lease_seconds, holds)
-    return _answer(request, outcome)
+    def decode_alone(self) -> Any:
+        operation = self._decoder.step(self._asked.operations[0])
+        operation.replace_operands(
+            lambda data: self._engine.stage(data) if isinstance(data, Stream) else data
+        )
+        self._steps.append(operation)
+        return operation
+
+    def wait(self, operation: Waiting[Any]) -> Response:
+        def attempt() -> Outcome:
+            outcome = self.attempt()
+            if isinstance(outcome.error, Timeout):
+                outcome.raise_error()
+            return outcome
+
+        return self.answer(operation.run_parking(self._engine, attempt))
+
+    def attempt(self) -> Outcome:
+        return fibers.off_loop(self._attempt)
+
+    def _attempt(self) -> Outcome:
+        asked, key, steps, service = self._asked, self._key, self._steps, service_of(self._request)
+        if asked.lease:
+            apply_news(service, asked.lease.id, asked.lease)
+
+        def decoded() -> Iterator[Operation[Any]]:
+            for position, document in enumerate(asked.operations):
+                if position == len(steps):
+                    step = self._decoder.step(document)
+                    steps.append(bounded(step) if isinstance(step, Waiting) else step)
+                yield steps[position]
+
+        outcome = self._engine.run_batch(decoded(), key)
+        if asked.lease:
+            holds = {
+                f"{key}/{position}": _storage_id(result)
+                for position, result in enumerate(outcome.results)
+                if steps[position].keeps_result and steps[position].target is None
+            }
+            if holds:
+                service.site.leases.update(asked.lease.id, service.settings.lease_seconds, holds)
+        return outcome
+
+    def answer(self, outcome: Outcome) -> Response:
+        pairs = zip(self._steps, outcome.results, strict=False)
+        answer = {"results": [Encoder.result(step.encode(result)) for step, result in pairs]}
+        if not outcome.error:
+            return with_arrays(answer)
+        problem = problems.document(self._request, outcome.error)
+        outcome.error.__traceback__ = None  # its frames hold tensors, and a cycle would keep them
+        return with_arrays(answer | problem, problem["status"], _PROBLEM)
 
 
-def _read(request: Request, body: Body) -> Batch:
-    """Whatever is wrong with the message as a whole is refused before any step runs."""
-    if if_version(request) is not None:
-        raise InvalidArgument("a batch takes no If-Match: give its steps an if_version")
-    length = request.headers.get(protocol.JSON_LENGTH)
+def _json_length(request: Request) -> int | None:
+    length = header(request, _JSON_LENGTH)
     if length is not None and not (length.isascii() and length.isdecimal() and len(length) < 19):
         raise InvalidArgument(
             f"{protocol.JSON_LENGTH} must be a number of bytes, not {quote(length)}"
         )
-    asked = Batch.model_validate(body.json(None if length is None else int(length)))
-    names = [step.get("op") for step in asked.operations if isinstance(step, dict)]
-    if names.count(entries.List.op) + names.count(groups.GetGroup.op) > MAX_BATCH_LISTINGS:
-        raise InvalidArgument(f"a batch has at most {MAX_BATCH_LISTINGS} list and get_group steps")
+    return None if length is None else int(length)
+
+
+def _read(request: Request, body: Body, json_bytes: int | None) -> Batch:
+    """Whatever is wrong with the message as a whole is refused before any step runs."""
+    if if_version(request) is not None:
+        raise InvalidArgument("a batch takes no If-Match: give its steps an if_version")
+    asked = body.parse(Batch, json_bytes)
+    if len(asked.operations) > MAX_BATCH_LISTINGS:
+        names = [step.get("op") for step in asked.operations if isinstance(step, dict)]
+        if names.count(entries.List.op) + names.count(groups.GetGroup.op) > MAX_BATCH_LISTINGS:
+            raise InvalidArgument(
+                f"a batch has at most {MAX_BATCH_LISTINGS} list and get_group steps"
+            )
     body.expect(attached_bytes(asked.operations), "the data that is attached after the JSON")
     return asked
 
 
 def _storage_id(result: Handle | GroupHandle) -> int:
     return (result.whole if isinstance(result, GroupHandle) else result).storage.id
-
-
-def _answer(request: Request, outcome: Outcome) -> Response:
-    encoder, error = Encoder(), outcome.error
-    answer: dict[str, Any] = {"results": [encoder.result(result) for result in outcome.results]}
-    if error:
-        answer |= problems.document(request, error)
-        error.__traceback__ = None  # its frames hold tensors, and a cycle would keep them
-    text = json.dumps(answer, separators=(",", ":")).encode()
-    plain = protocol.PROBLEM_JSON if error else "application/json"
-    return Response(
-        b"".join([text, *encoder.chunks()]),
-        answer.get("status", 200),
-        {protocol.JSON_LENGTH: str(len(text))},
-        "application/octet-stream" if encoder.nbytes else plain,
-    )

@@ -30,7 +30,8 @@ from tensorwell_core.stream import Chunk, Stream
 from tensorwell_core.wire import Decoder
 from tensorwell_service import schemas
 from tensorwell_service.context import apply_once, engine_of, in_thread
-from tensorwell_service.downloads import SMALL_BYTES, Download, etag
+from tensorwell_service.downloads import SMALL_BYTES, Download, etag, is_unconditional
+from tensorwell_service.responses import Reply
 from tensorwell_service.routes.operations import metadata
 from tensorwell_service.routes.paths import Name, StrictRoute, if_version
 from tensorwell_service.uploads import Body
@@ -43,8 +44,6 @@ _INDEX = Field(None, description="As in Python, without the brackets.", examples
 _UPLOAD = schemas.binary_body(
     "An .npy file, or row-major little-endian bytes with shape and dtype."
 )
-# An index that is any longer takes a while to parse.
-_SHORT_REQUEST_BYTES = 4096
 _JSON_PIECE_ELEMENTS = 1 << 14
 
 
@@ -84,7 +83,7 @@ async def parse_read(request: Request) -> queries.Read:
     def parse() -> Any:
         return Decoder(engine_of(request).attach).operation(queries.Read, body.json())
 
-    parsed: queries.Read = await body.feed(parse, inline_below=_SHORT_REQUEST_BYTES)
+    parsed: queries.Read = await body.feed(parse)
     return parsed
 
 
@@ -128,11 +127,11 @@ async def _upload(
     body = Body(request)
 
     def apply() -> Response:
-        arguments[operand] = _contents(body, query)
+        arguments[operand] = body.at_hand(_contents(body, query))
         built = operation.of(if_version=if_version(request), **arguments)
-        return metadata(apply_once(request, built), created=False)
+        return metadata(apply_once(request, built))
 
-    return await body.feed(apply)
+    return await body.feed(apply, json_bytes=0)
 
 
 def _contents(body: Body, query: RawQuery) -> Stream:
@@ -163,6 +162,9 @@ async def download(request: Request, read: queries.Read, format: Format) -> Resp
     if format == "raw" and (small := engine.read_small(read.tensor, read.index, SMALL_BYTES)):
         handle, array = small
         headers = _headers(handle, handle.layout, format)
+        if is_unconditional(request):
+            plain = [(name.encode(), value.encode()) for name, value in headers.items()]
+            return Reply(array.tobytes(), 200, *plain)
         return Download(request, array.nbytes, arrays.as_bytes(array).data, headers)
     try:
         snapshot = engine.snapshot(read.tensor, read.index, wait=0)
@@ -186,6 +188,8 @@ async def download(request: Request, read: queries.Read, format: Format) -> Resp
 def _headers(handle: Handle, layout: Layout, format: Format) -> dict[str, str]:
     return {
         "content-type": "application/json" if format == "json" else "application/octet-stream",
+        "accept-ranges": "bytes",
+        "cache-control": "no-store",
         "etag": etag(handle.version),
         protocol.SHAPE: ",".join(map(str, layout.shape)),
         protocol.DTYPE: layout.dtype.name,

@@ -3,12 +3,12 @@
 import inspect
 import os
 from typing import Any
-from urllib.parse import quote as quote_url
 
 from fastapi import APIRouter
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
+from tensorwell_core import documents
 from tensorwell_core.errors import InvalidArgument, NotFound, quote
 from tensorwell_core.handle import Handle
 from tensorwell_core.operations import OPERATIONS, Operation
@@ -17,8 +17,8 @@ from tensorwell_core.operations.factories import Empty
 from tensorwell_core.wire import Decoder, Encoder
 from tensorwell_service import schemas
 from tensorwell_service.context import apply_once, engine_of
-from tensorwell_service.downloads import etag
-from tensorwell_service.routes.paths import Name, StrictRoute, if_version
+from tensorwell_service.responses import etag_header, json_reply, with_arrays
+from tensorwell_service.routes.paths import Name, StrictRoute, if_version, location
 from tensorwell_service.uploads import Body
 
 router = APIRouter(route_class=StrictRoute)
@@ -46,18 +46,17 @@ async def _serve(request: Request, operation: type[Operation[Any]], tensor: str 
             arguments["name"] = f"tensor-{os.urandom(8).hex()}"  # REST has no handles to keep it
         built = Decoder(engine_of(request).attach).operation(operation, arguments)
         result = apply_once(request, built)
-        if isinstance(result, Handle):
-            return metadata(result, created=built.target is None)
-        return JSONResponse(Encoder().result(result))
+        if not isinstance(result, Handle):
+            return with_arrays(Encoder.result(built.encode(result)))
+        if built.target is not None:
+            return metadata(result)
+        return metadata(result, 201, location(request, f"/v1/tensors/{result.name}"))
 
     return await body.feed(apply)
 
 
-def metadata(handle: Handle, *, created: bool) -> Response:
-    headers = {"etag": etag(handle.version)}
-    if created:
-        headers["location"] = f"/v1/tensors/{quote_url(str(handle.name))}"
-    return JSONResponse(Encoder().result(handle), 201 if created else 200, headers)
+def metadata(handle: Handle, status: int = 200, *headers: tuple[bytes, bytes]) -> Response:
+    return json_reply(documents.of_handle(handle), status, etag_header(handle.version), *headers)
 
 
 def _add_route(path: str, operation: type[Operation[Any]]) -> None:

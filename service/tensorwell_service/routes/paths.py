@@ -2,18 +2,25 @@
 
 import inspect
 import re
-from collections.abc import Callable, Coroutine
-from typing import Annotated, Any
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import cached_property
+from typing import Annotated, Any, get_type_hints
+from urllib.parse import parse_qsl
+from urllib.parse import quote as quote_url
 
 from fastapi import Path
+from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
+from pydantic import BaseModel, ValidationError
 from starlette.convertors import PathConvertor, StringConvertor, register_url_convertor
 from starlette.requests import Request
 from starlette.responses import Response
 
 from tensorwell import protocol
 from tensorwell_core.errors import InvalidArgument, Unavailable, quote
-from tensorwell_service.context import service_of
+from tensorwell_service.context import header, service_of
+
+_STORE = protocol.STORE.encode()
 
 
 class _NameConvertor(PathConvertor):
@@ -34,57 +41,76 @@ class StrictRoute(APIRoute):
     """Refuses what FastAPI would pass over, and so do something else than was asked."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = self._call_directly if self.is_plain() else super().get_route_handler()
-        takes_query = bool(self.dependant.query_params)
+        handle = super().get_route_handler()
 
         async def checked(request: Request) -> Response:
-            _check_store(request)
-            if request.scope["query_string"]:
-                _check_query(request, takes_query)
+            self._checked_query(request)
             return await handle(request)
 
         return checked
 
-    def is_plain(self) -> bool:
-        """FastAPI's search for parameters is a quarter of a small request, and these have none."""
+    @cached_property
+    def is_simple(self) -> bool:
+        """Whether `call_directly` can serve it."""
         signature = inspect.signature(self.endpoint)
-        takes_little = set(signature.parameters) <= {"request", "name"}
-        return takes_little and signature.return_annotation is Response
+        simple = {"request", "name", *(["query"] if self._query_model else [])}
+        return signature.parameters.keys() <= simple and signature.return_annotation is Response
 
-    async def _call_directly(self, request: Request) -> Response:
-        response: Response = await self.endpoint(request, **request.path_params)
+    def call_directly(self, request: Request) -> Awaitable[Response]:
+        arguments, query = request.scope["path_params"], self._checked_query(request)
+        if model := self._query_model:
+            try:
+                arguments = arguments | {"query": model.model_validate(query)}
+            except ValidationError as error:
+                causes = [item | {"loc": ("query", *item["loc"])} for item in error.errors()]
+                raise RequestValidationError(causes) from None
+        response: Awaitable[Response] = self.endpoint(request=request, **arguments)
         return response
+
+    @cached_property
+    def _query_model(self) -> type[BaseModel] | None:
+        model = get_type_hints(self.endpoint).get("query")
+        return model if isinstance(model, type) and issubclass(model, BaseModel) else None
+
+    def _checked_query(self, request: Request) -> dict[str, str]:
+        _check_store(request)
+        query: dict[str, str] = {}
+        if text := request.scope["query_string"]:
+            for name, value in parse_qsl(text.decode(), keep_blank_values=True):
+                if not self.dependant.query_params:
+                    raise InvalidArgument(
+                        f"this route takes no query, so not {quote(name)}: arguments go in a JSON "
+                        "body, and a version in If-Match"
+                    )
+                if name in query:
+                    raise InvalidArgument(
+                        f"the query has {quote(name)} twice; join values with commas"
+                    )
+                query[name] = value
+        return query
 
 
 def _check_store(request: Request) -> None:
-    ours = service_of(request).site.id
-    if request.headers.get(protocol.STORE, ours) != ours:
+    if header(request, _STORE) not in (None, service_of(request).engine.store_id):
         raise Unavailable(
             "the store that this client connected to is gone, and the service has another; "
             "connect again"
         )
 
 
-def _check_query(request: Request, takes_query: bool) -> None:
-    seen = set()
-    for name, _ in request.query_params.multi_items():
-        if not takes_query:
-            raise InvalidArgument(
-                f"this route takes no query, so not {quote(name)}: arguments go in a JSON body, "
-                "and a version in If-Match"
-            )
-        if name in seen:
-            raise InvalidArgument(f"the query has {quote(name)} twice; join values with commas")
-        seen.add(name)
+def location(request: Request, path: str) -> tuple[bytes, bytes]:
+    """Relative to the request's URL, so that it keeps whatever prefix a proxy serves us under."""
+    to_root = "../" * (request.scope["raw_path"].count(b"/") - 1)
+    return b"location", (to_root + quote_url(path.removeprefix("/"))).encode()
 
 
 def if_version(request: Request) -> int | None:
     """`If-Match: "7"` asks for that version, and `If-None-Match: *` for none at all."""
-    if (unless := request.headers.get("if-none-match")) is not None:
-        if unless != "*" or "if-match" in request.headers:
+    if (unless := header(request, b"if-none-match")) is not None:
+        if unless != "*" or header(request, b"if-match") is not None:
             raise InvalidArgument("a write takes If-None-Match only as *, and without If-Match")
         return 0
-    if (tag := request.headers.get("if-match")) is None:
+    if (tag := header(request, b"if-match")) is None:
         return None
     if not re.fullmatch(r'"?\d{1,18}"?', tag, re.ASCII):
         raise InvalidArgument(f'If-Match takes one version, such as "7", not {quote(tag)}')

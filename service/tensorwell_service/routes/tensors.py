@@ -1,23 +1,21 @@
-"""Metadata, listing, deleting, waiting and checking."""
+"""Metadata, listing, deleting and waiting."""
 
 from typing import Annotated
 
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
 from tensorwell_core import documents
-from tensorwell_core.errors import Unauthorized
 from tensorwell_core.limits import MAX_INT64, MAX_PAGE_LENGTH
 from tensorwell_core.names import check_name
 from tensorwell_core.operations import entries
-from tensorwell_core.store import checking
 from tensorwell_core.wire import Encoder
 from tensorwell_service import schemas
 from tensorwell_service.connection import connection_of
 from tensorwell_service.context import engine_of, in_thread, run
-from tensorwell_service.downloads import etag
+from tensorwell_service.responses import etag_header, json_reply
 from tensorwell_service.routes.paths import Name, StrictRoute, if_version
 
 router = APIRouter(tags=["tensors"], route_class=StrictRoute)
@@ -45,7 +43,7 @@ async def describe_tensor(request: Request, name: Name) -> Response:
         handle = engine.describe(name)
     else:
         handle = await in_thread(request, engine.describe, name)
-    return JSONResponse(documents.of_handle(handle), headers={"etag": etag(handle.version)})
+    return json_reply(documents.of_handle(handle), 200, etag_header(handle.version))
 
 
 @router.get("/v1/tensors", response_model=schemas.Listing)
@@ -55,8 +53,9 @@ async def list_tensors(request: Request, query: Annotated[PageQuery, Query()]) -
 
 
 @router.delete("/v1/tensors/{name:name}", status_code=204)
-async def delete_tensor(request: Request, name: Name) -> None:
+async def delete_tensor(request: Request, name: Name) -> Response:
     await run(request, entries.Delete, name=name, if_version=if_version(request))
+    return Response(status_code=204)
 
 
 @router.get("/v1/wait/{name:name}")
@@ -66,15 +65,6 @@ async def wait(request: Request, name: Name, query: Annotated[WaitQuery, Query()
     return Version(version=await connection_of(request.scope).while_open(waiting))
 
 
-@router.post("/v1/check")
-async def check(request: Request) -> checking.Report:
-    """Verify the store, repair its records, and take back memory that has no owner."""
-    engine = engine_of(request)
-    if engine.read_only:
-        raise Unauthorized("this token is read-only, and a check may repair the store")
-    return await in_thread(request, checking.check, engine.site)
-
-
 async def page(request: Request, query: PageQuery, *, groups: bool) -> Response:
     found = await run(request, entries.List, groups=groups, **query.model_dump())
-    return await in_thread(request, lambda: JSONResponse(Encoder().result(found)))
+    return await in_thread(request, lambda: json_reply(Encoder.result(found)))

@@ -1,0 +1,47 @@
+"""The store as a whole."""
+
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
+from starlette.requests import Request
+
+from tensorwell_core.errors import Unauthorized
+from tensorwell_core.handle import Usage
+from tensorwell_core.operations import queries
+from tensorwell_core.store import checking
+from tensorwell_service.context import engine_of, in_thread, run, service_of
+from tensorwell_service.routes.paths import StrictRoute
+
+router = APIRouter(tags=["store"], route_class=StrictRoute)
+
+
+class StoreInfo(BaseModel):
+    id: str = Field(description="Also in the directory's `id` file: who sees both can map it.")
+    directory: str
+    read_only: bool = Field(description="Whether the caller's token is.")
+    lease_seconds: float
+
+
+@router.get("/v1/store")
+async def describe_store(request: Request) -> StoreInfo:
+    service = service_of(request)
+    return StoreInfo(
+        id=service.site.id,
+        directory=service.site.directory.path,
+        read_only=engine_of(request).read_only,
+        lease_seconds=service.settings.lease_seconds,
+    )
+
+
+@router.get("/v1/usage")
+async def usage(request: Request) -> Usage:
+    """Bytes, counted in whole pages."""
+    return await run(request, queries.Measure)
+
+
+@router.post("/v1/check")
+async def check(request: Request) -> checking.Report:
+    """Verify the store, repair its records, and take back memory that has no owner."""
+    engine = engine_of(request)
+    if engine.read_only:
+        raise Unauthorized("this token is read-only, and a check may repair the store")
+    return await in_thread(request, checking.check, engine.site)
