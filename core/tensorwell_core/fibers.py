@@ -42,7 +42,7 @@ class Fiber(greenlet):
 
     work: Callable[[], Any] | None = None
     result: Any = None
-    error: BaseException | None = None
+    failure: BaseException | None = None
     is_interrupted = False
     finished: "LoopFuture[None] | None" = None
 
@@ -63,7 +63,7 @@ class Fiber(greenlet):
             if self.is_busy or not self.finished:
                 return
             if self.finished.cancelled():  # nobody will take the outcome, which may hold tensors
-                self.result = self.error = None
+                self.result = self.failure = None
             else:
                 self.finished.set_result(None)
 
@@ -99,7 +99,7 @@ def _work() -> None:
     try:
         fiber.result = fiber.work()
     except BaseException as error:
-        fiber.error = error
+        fiber.failure = error
     fiber.work = None
 
 
@@ -120,7 +120,7 @@ async def call(function: Callable[[], T], until: "LoopFuture[Any] | None" = None
     if fiber.is_busy:
         await fiber.finish(until)
     result: T = fiber.result
-    error, fiber.result, fiber.error, fiber.gr_context = fiber.error, None, None, None
+    error, fiber.result, fiber.failure, fiber.gr_context = fiber.failure, None, None, None
     if len(idle) < _MOST_IDLE and not (until and until.done()):
         idle.append(fiber)
     if error is None:

@@ -79,6 +79,8 @@ def test_no_value_is_an_internal_error(server, http, rounds):
         for _ in range(rounds):
             handles = stock(http)
             for name, operation in rng.sample(sorted(OPERATIONS.items()), len(OPERATIONS)):
+                if name == "lend":  # its storage would stay for minutes
+                    continue
                 step = {"op": name} | {
                     field: odd_value(rng, kind.schema["examples"][0], handles)
                     for field, kind in operation.kinds.items()

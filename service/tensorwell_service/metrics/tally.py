@@ -51,7 +51,8 @@ class Totals(NamedTuple):
 class Tally:
     def __init__(self) -> None:
         # Builds of Python for an old glibc, such as conda-forge's, lack `os.memfd_create`.
-        self._fd = ctypes.CDLL(None, use_errno=True).memfd_create(b"metrics", _MFD_CLOEXEC)
+        libc = ctypes.CDLL(None, use_errno=True)
+        self._fd = libc.memfd_create(b"tensorwell-metrics", _MFD_CLOEXEC)
         if self._fd < 0:
             raise OSError(ctypes.get_errno(), "cannot make the file for the metrics")
 
