@@ -7,6 +7,7 @@ from functools import partial
 from tensorwell_core import dtypes
 from tensorwell_core.backend import Backend
 from tensorwell_core.dtypes import Array
+from tensorwell_core.formats.contents import Notes
 from tensorwell_core.handle import GroupHandle, Member
 from tensorwell_core.layout import strided
 from tensorwell_core.limits import KiB, MiB
@@ -16,6 +17,11 @@ _SMALL_BYTES = 256 * KiB
 _RUN_BYTES = 4 * MiB
 # Members that are asked for out of order come back to a run, and are then better read alone.
 _MOST_READS_OF_A_RUN = 3
+
+
+def group_contents(backend: Backend, group: GroupHandle) -> tuple[dict[str, Stream], Notes]:
+    """All of a group that goes into a file."""
+    return member_streams(backend, group), Notes(key=group.key)
 
 
 def member_streams(backend: Backend, group: GroupHandle) -> dict[str, Stream]:

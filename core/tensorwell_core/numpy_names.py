@@ -57,7 +57,7 @@ def parse(name: str) -> np.dtype[Any] | None:
 
 def description_of(numpy: np.dtype[Any]) -> object:
     """As in the header of an `.npy` file."""
-    plain = numpy_format.drop_metadata(numpy)  # type: ignore[no-untyped-call]
+    plain = numpy_format.drop_metadata(numpy)
     return plain.str if plain.names is None else plain.descr
 
 

@@ -157,9 +157,33 @@ def test_every_dtype_is_shown_and_survives_a_pipe(cli, store, dtype):
 
 @on_one_path
 def test_json_keeps_extreme_numbers(cli, store):
-    for text in (b'["nan", "-inf", 0.5]', b"[9223372036854775807, -1]", b"true"):
+    for text in (
+        b"[1798876812.345, 1e+39]",
+        b'["nan", "-inf", 0.5]',
+        b"[9223372036854775807, -1]",
+        b"true",
+    ):
         cli("put", "x", stdin=text)
         assert cli("get", "x", "--json").data == text + b"\n"
+
+
+@on_both_sides
+@pytest.mark.parametrize(
+    ("dtype", "values"),
+    [
+        ("datetime64[D]", ["2024-01-05", "NaT"]),
+        ("<U4", [["año", "nan"]]),
+        ("[('x', '<f8'), ('tag', '|S2')]", [{"x": 0.1, "tag": "ab"}]),
+    ],
+)
+def test_dates_strings_and_structures(cli, store, dtype, values):
+    assert cli("put", "x", "--dtype", dtype, stdin=json.dumps(values).encode()).status == 0
+    assert cli("info", "x", "--stats", "--json").json["dtype"] == dtype
+    assert dtype in cli("ls").text
+    for format in ("npy", "safetensors"):
+        cli("put", "y", stdin=cli("get", "x", "-f", format).data)
+        assert cli("get", "y", "--json").json == values
+    assert cli("get", "x", "-f", "text").text == f"{store.read('x')}\n"
 
 
 @on_both_sides

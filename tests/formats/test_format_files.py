@@ -5,16 +5,18 @@ import struct
 import sys
 import tracemalloc
 import zipfile
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import safetensors.numpy as reference
 from hypothesis import given
 
+from tensorwell import _files
 from tensorwell_core.dtypes import UINT8, resolve
 from tensorwell_core.errors import InvalidArgument
-from tensorwell_core.formats import npy, npz
-from tensorwell_core.formats.files import open_file, save_file
+from tensorwell_core.formats import checkpoints, npy, npz, saving
+from tensorwell_core.formats.contents import Contents
 from tensorwell_core.formats.progress import with_progress
 from tensorwell_core.layout import contiguous
 from tensorwell_core.limits import MiB
@@ -31,6 +33,16 @@ ARRAYS = {
 }
 SUFFIXES = [".npy", ".npz", ".safetensors"]
 ONE = stream_of(np.arange(4))
+
+
+@contextmanager
+def open_file(path):
+    with _files.opened(path) as contents:
+        yield contents.data
+
+
+def save_file(path, data, key):
+    saving.save_file(path, Contents(data), key)
 
 
 def refused(path, cause):
@@ -77,24 +89,6 @@ def test_reads_numpys_archives(tmp_path, save):
         assert list(loaded) == list(arrays)
         for key, array in arrays.items():
             assert_holds(loaded[key], array)
-
-
-def test_ties_pass_to_and_from_the_librarys_torch_models(tmp_path):
-    torch = pytest.importorskip("torch")
-    from safetensors.torch import load_model, save_model
-
-    def build():
-        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
-        model[1].weight = model[0].weight
-        return model
-
-    first, second = build(), build()
-    save_model(first, str(tmp_path / "theirs.safetensors"))
-    with open_file(tmp_path / "theirs.safetensors") as loaded:
-        assert loaded["0.weight"] is loaded["1.weight"]
-        save_file(tmp_path / "ours.safetensors", loaded, "")
-    load_model(second, tmp_path / "ours.safetensors")
-    assert torch.equal(second[1].weight, first[1].weight)
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
@@ -161,9 +155,8 @@ def test_refused_saves_leave_nothing(tmp_path, name, contents, cause):
 @pytest.mark.parametrize(
     ("name", "data", "cause"),
     [
-        ("model.pt", b"PK", "is a pickle"),
-        ("pytorch_model.bin", b"PK", "is a pickle"),
-        ("a.pkl", b"\x80", "is a pickle"),
+        ("a.pkl", b"\x80", "pickles are never loaded"),
+        ("a.bin", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("a.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("a.csv", b"1,2", "suffix"),
         ("a.npz", b"", "not a zip"),
@@ -219,7 +212,8 @@ MEMBER = npy.header(UINT8, (64,)) + bytes(range(64))
 BAD_ARCHIVES = {
     "objects": (archive(MEMBER.replace(b"'|u1'", b"'|O' ")), "'x.npy'.*pickled"),
     "torch.save": (archive(b"\x80", "archive/data.pkl"), "is a pickle"),
-    "other file": (archive(b"hello", "notes.txt"), "not in .npy format"),
+    "other file": (archive(b"hello", "notes.txt"), "holds no .npy data"),
+    "not an array": (archive(b"hello"), "not in .npy format"),
     "huge shape": (archive(npy.header(UINT8, (1 << 50,))), "too short"),
     "padding": (archive(MEMBER + bytes(MiB)), "too long"),
     "impossible size": (patched(archive(MEMBER), 24, 1 << 31), "can unpack to"),
@@ -247,7 +241,7 @@ def test_duplicate_members(tmp_path):
 @given(damaged(archive(MEMBER)))
 def test_a_damaged_archive_never_gives_wrong_values(data):
     try:
-        values = [joined(member.chunks()) for member in npz.read(io.BytesIO(data)).values()]
+        values = [joined(member.chunks()) for member in npz.read(io.BytesIO(data)).data.values()]
     except InvalidArgument:
         return
     assert all(value == bytes(range(64)) for value in values)
@@ -275,8 +269,7 @@ def snapshot(tmp_path):
 @pytest.mark.parametrize("name", [".", INDEX])
 def test_a_sharded_checkpoint(snapshot, name):
     with open_file(snapshot / name) as loaded:
-        assert list(loaded) == ["b", "a", "tied", "head"]
-        assert (loaded["tied"], loaded["head"]) == (loaded["a"], loaded["b"])
+        assert list(loaded) == ["b", "a"]
         assert_holds(loaded["a"], np.arange(2))
         assert_holds(loaded["b"], np.arange(3))
 
@@ -298,15 +291,46 @@ def test_a_bad_index(snapshot, weight_map, cause):
 
 def test_directories_without_an_index(snapshot):
     (snapshot / INDEX).unlink()
-    refused(snapshot, "several")
-    (snapshot / SHARDS[0]).unlink()
     refused(snapshot, "holds the shard")
+    (snapshot / SHARDS[0]).unlink()
     (snapshot / SHARDS[1]).rename(snapshot / "model.safetensors")
     (snapshot / "pytorch_model.bin").touch()
     with open_file(snapshot) as loaded:
         assert list(loaded) == ["b"]
     (snapshot / "model.safetensors").unlink()
-    refused(snapshot, "pickles are never loaded")
+    (snapshot / "pytorch_model.bin").unlink()
+    refused(snapshot, "holds no .safetensors file")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "model.safetensors model.safetensors.index.json model-00001-of-00002.safetensors",
+        "model.safetensors.index.json consolidated.safetensors pytorch_model.bin",
+        "model.safetensors model.fp16.safetensors model.safetensors.index.fp16.json",
+        "model.safetensors.index.fp16.json model.fp16-00001-of-00002.safetensors",
+        "model.safetensors.fp16.index.json model-00001-of-00002.fp16.safetensors",
+        "pytorch_model.bin training_args.bin optimizer.pt",
+        "diffusion_pytorch_model.safetensors.index.json diffusion_pytorch_model.safetensors",
+        "a.safetensors a.safetensors.index.json a-00001-of-00002.safetensors",
+        "a.safetensors a.fp16.safetensors a.bin",
+        "a.safetensors.index.json first.safetensors second.safetensors",
+        "a.safetensors.index.json a.safetensors.index.fp16.json",
+        "a.safetensors a.safetensors.index.fp16.json a.fp16-00001-of-00002.safetensors",
+        "v1.5.safetensors .hidden.safetensors",
+        "weights.PT README.md",
+    ],
+)
+def test_a_folder_gives_the_first_of_these(tmp_path, names):
+    for name in names.split():
+        (tmp_path / name).touch()
+    assert checkpoints.find(tmp_path).name == names.split()[0]
+
+
+def test_a_folder_with_several_checkpoints(tmp_path):
+    for name in ("a.safetensors", "b.safetensors"):
+        (tmp_path / name).touch()
+    refused(tmp_path, "several")
 
 
 def test_no_bar_without_a_terminal(capsys):

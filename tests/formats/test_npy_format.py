@@ -1,5 +1,4 @@
 import io
-import tempfile
 
 import numpy as np
 import pytest
@@ -10,10 +9,14 @@ from hypothesis.extra import numpy as numpy_st
 from tensorwell_core.dtypes import BUILT_IN, resolve
 from tensorwell_core.errors import InvalidArgument, OutOfMemory
 from tensorwell_core.formats import npy
+from tensorwell_core.memory import host
 
 from .support import assert_holds, damaged, joined, noise, pieces, seeded
 
 NUMPY_OWN = [row for row in BUILT_IN if row.numpy.type.__module__ == "numpy"]
+OTHERS = [
+    resolve(name) for name in ("M8[us]", "m8[D]", "<U2", "|S3", "|V5", "[('1L', '<i2', (2,))]")
+]
 
 
 def saved(array, version=None):
@@ -39,7 +42,7 @@ def literal(**changes):
 
 @seeded
 @given(
-    dtype=st.sampled_from(NUMPY_OWN),
+    dtype=st.sampled_from(NUMPY_OWN + OTHERS),
     shape=numpy_st.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=4),
     byte_order=st.sampled_from("<>"),
     order=st.sampled_from("CF"),
@@ -56,11 +59,14 @@ def test_a_big_endian_fortran_array_of_many_chunks():
     assert_holds(parsed(saved(array), 100_003), array)
 
 
-@pytest.mark.parametrize("dtype", NUMPY_OWN, ids=str)
+@pytest.mark.parametrize("dtype", NUMPY_OWN + OTHERS, ids=str)
 @pytest.mark.parametrize("shape", [(), (0, 3), (2, 3), (1,) * 64], ids=len)
 def test_writes_what_numpy_writes(dtype, shape):
     array = noise(dtype.numpy, shape)
-    assert npy.header(dtype, shape) + array.tobytes() == saved(array)
+    header = npy.header(dtype, shape)
+    assert header[10:].rstrip() == saved(array)[10:].partition(b"\n")[0].rstrip()
+    assert len(header) % 64 == 0
+    assert np.load(io.BytesIO(header + array.tobytes())).tobytes() == array.tobytes()
 
 
 @pytest.mark.parametrize("dtype", [row for row in BUILT_IN if row not in NUMPY_OWN], ids=str)
@@ -86,8 +92,7 @@ BAD = {
     "not a dict": (framed("[1]"), "is a dict of"),
     "unknown field": (literal(extra=1), "is a dict of"),
     "objects": (saved(np.array([{}], object)), "pickled"),
-    "structured": (saved(np.zeros(1, [("a", "f4"), ("b", "O")])), "structured"),
-    "text": (saved(np.array(["a"])), "<U1"),
+    "structured": (saved(np.zeros(1, [("a", "f4"), ("b", "O")])), "pickled"),
     "nameless bytes": (saved(np.zeros(1, resolve("bfloat16").numpy)), "bfloat16"),
     "zero time unit": (literal(descr="<M8[s/0]"), "cannot be stored"),
     "order": (literal(fortran_order=1), "fortran_order"),
@@ -111,9 +116,12 @@ def test_refused(data, cause):
 
 
 def test_no_room_to_reorder(monkeypatch):
-    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: open("/dev/full", "r+b"))  # noqa: SIM115
-    with pytest.raises(OutOfMemory, match="TMPDIR"):
-        joined(parsed(saved(np.zeros((2, 3), order="F"))).chunks())
+    monkeypatch.setattr(host, "memory_room", lambda: host.Room(0, 0, ""))
+    stream = parsed(saved(np.arange(6, dtype="u1").reshape(2, 3).copy("F")))
+    with pytest.raises(OutOfMemory, match="Fortran"):
+        joined(stream.chunks())
+    stream.pour(memory := np.empty(6, "u1"))
+    assert memory.tolist() == list(range(6))
 
 
 @seeded

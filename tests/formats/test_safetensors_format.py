@@ -1,5 +1,6 @@
 import io
 import json
+import math
 
 import numpy as np
 import pytest
@@ -9,16 +10,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 
-from tensorwell_core.dtypes import BUILT_IN
+from tensorwell_core.dtypes import BUILT_IN, PACKED, resolve
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.formats import safetensors
+from tensorwell_core.formats.contents import NO_NOTES, Notes
 from tensorwell_core.stream import Stream
 
 from .support import damaged, joined, noise, seeded, stream_of
 
 
-def written(members, metadata=None, extended=True):
-    length, chunks = safetensors.write(members, metadata, extended=extended)
+def written(members, notes=NO_NOTES):
+    length, chunks = safetensors.write(members, notes)
     data = joined(chunks)
     assert len(data) == length
     return data
@@ -50,7 +52,7 @@ def noted(key, value):
 
 @st.composite
 def groups(draw):
-    dtypes = st.sampled_from([row.numpy for row in BUILT_IN])
+    dtypes = st.sampled_from([row.numpy for row in (*BUILT_IN, *PACKED, resolve("M8[s]"))])
     shapes = numpy_st.array_shapes(min_dims=0, min_side=0, max_side=3)
     streams = draw(
         st.lists(st.builds(noise, dtypes, shapes).map(stream_of), min_size=1, max_size=5)
@@ -58,18 +60,25 @@ def groups(draw):
     return draw(st.dictionaries(st.text(max_size=3), st.sampled_from(streams), max_size=8))
 
 
+attributes = st.dictionaries(
+    st.text(max_size=2) | st.sampled_from(["format", "tensorwell.ties", "tensorwell.key"]),
+    st.text(max_size=1) | st.integers(),
+    max_size=2,
+)
+
+
 @seeded
-@given(groups(), st.dictionaries(st.text(max_size=2), st.text(max_size=1), max_size=2))
-def test_round_trip(members, metadata):
-    data = written(members, metadata)
+@given(groups(), st.builds(Notes, attributes, st.none() | st.text(max_size=1)))
+def test_round_trip(members, notes):
+    data = written(members, notes)
     contents, values = parsed(data)
     assert list(contents.entries) == list(members)
-    assert contents.metadata == metadata
+    assert contents.notes == notes
     assert (len(data) - contents.nbytes) % 64 == 0
     for key, member in members.items():
         ours = contents.entries[key]
         assert (ours.layout, values[key]) == (member.layout, joined(member.chunks()))
-        assert ours.begin % member.layout.dtype.itemsize == 0
+        assert ours.begin % math.gcd(member.layout.dtype.itemsize, 64) == 0
         for other in members:
             is_tied = other == key or (members[other] is member and member.layout.numel > 0)
             assert (contents.entries[other] is ours) == is_tied
@@ -103,25 +112,28 @@ def test_an_alias_needs_no_layout():
 
 
 def test_metadata_that_names_a_key_is_no_tie():
-    one = stream_of(np.zeros(1))
-    contents, _ = parsed(written({"a": one}, {"best": "a"}))
-    assert (list(contents.entries), contents.metadata) == (["a"], {"best": "a"})
-    contents, _ = parsed(reference_numpy.save({"pt": np.zeros(1)}, {"format": "pt"}))
-    assert (list(contents.entries), contents.metadata) == (["pt"], {"format": "pt"})
+    contents, _ = parsed(reference_numpy.save({"3": np.zeros(1)}, {"epoch": "3"}))
+    assert (list(contents.entries), contents.notes) == (["3"], Notes({"epoch": "3"}))
 
 
-@pytest.mark.parametrize(
-    ("key", "metadata", "cause"),
-    [
-        ("__metadata__", None, "reserves"),
-        ("\ud800", None, "surrogate"),
-        ("a", {"tensorwell.ties": "{}"}, "reserved"),
-        ("a", {"step": 1}, "text to text"),
-    ],
-)
-def test_what_cannot_be_written(key, metadata, cause):
+def test_packed_floats_are_the_librarys():
+    torch = pytest.importorskip("torch")
+    from safetensors.torch import save
+
+    if not hasattr(torch, "float4_e2m1fn_x2"):
+        pytest.skip("this torch has no float4")
+    theirs = save({"a": torch.arange(6, dtype=torch.uint8).view(2, 3).view(torch.float4_e2m1fn_x2)})
+    contents, values = parsed(theirs)
+    layout = contents.entries["a"].layout
+    assert (layout.dtype.name, layout.shape) == ("float4_e2m1fn_x2", (2, 3))
+    ours = written({"a": Stream(layout, lambda: iter([values["a"]]))})
+    assert reference.deserialize(ours) == reference.deserialize(theirs)
+
+
+@pytest.mark.parametrize(("key", "cause"), [("__metadata__", "reserves"), ("\ud800", "surrogate")])
+def test_what_cannot_be_written(key, cause):
     with pytest.raises(InvalidArgument, match=cause):
-        safetensors.write({key: stream_of(np.zeros(1))}, metadata, extended=True)
+        safetensors.write({key: stream_of(np.zeros(1))})
 
 
 def test_a_stream_that_ends_early_is_not_passed_off_as_whole():
@@ -143,7 +155,8 @@ BAD = {
     "duplicate key": (framed(b'{"a":1,"a":2}'), "duplicate key 'a'"),
     "surrogate": (framed({"\ud800": entry()}), "surrogate"),
     "unknown field": (framed({"a": entry(extra=[[]])}), "expected dtype, shape"),
-    "packed dtype": (framed({"a": entry(dtype="F4")}), "'a': dtype 'F4'"),
+    "packed dtype": (framed({"a": entry(dtype="F4")}), "'a': F4 packs 2"),
+    "unknown dtype": (framed({"a": entry(dtype="F3")}), "'a': dtype 'F3'"),
     "dtype of a list": (framed({"a": entry(dtype=[])}), "dtype"),
     "boolean size": (framed({"a": entry(shape=[True])}), "list of integers"),
     "NaN size": (framed({"a": entry(shape=[float("nan")])}), "list of integers"),

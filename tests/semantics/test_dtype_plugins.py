@@ -43,6 +43,12 @@ for store in (tw.open(sys.argv[1]), tw.connect(*sys.argv[2:], shared_memory=Fals
     assert x.view(2, 2).t().clone().tobytes() == fill + bytes(3) + b"\\1\\2\\3" + fill
     assert x.stats() == tw.Stats(4, None, None, None, 2, 0)
     assert store.put("image", x.numpy()).digest() == x.digest()
+    x[0] = x.numpy(copy=True)[1]
+    x[3] = (4, 5, 6)
+    assert x.tolist() == [(1, 2, 3), (1, 2, 3), (0, 0, 0), (4, 5, 6)]
+    store.save("image", file := pixels.__file__ + ".npy")
+    assert np.load(file).dtype == x.dtype
+    assert store["image"].digest() == store.load(file, "image").digest()
     assert store.empty(5, dtype=pixels.RGB, device="meta").nbytes == 15
     for convert in (lambda: x.to("float32"), lambda: x.copy_(np.ones(4)), lambda: x.append_(1)):
         assert "cannot be converted" in refusal(convert)

@@ -1,21 +1,25 @@
-"""NumPy's `.npy` format: one array, after a header that is a Python literal."""
+"""NumPy's `.npy` format: one array, after a header that is a Python literal.
+
+NumPy allows no other fields in the header, so attributes follow it as a Python comment.
+"""
 
 import ast
-import errno
-import io
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib import format as numpy_format
 
-from tensorwell_core.dtypes import BUILT_IN, DType
+from tensorwell_core import arrays, dtypes, numpy_names
+from tensorwell_core.dtypes import Array, DType
 from tensorwell_core.errors import InvalidArgument, OutOfMemory, quote
+from tensorwell_core.formats.contents import NO_NOTES, Notes, as_comment, from_comment
 from tensorwell_core.formats.reading import Read, exactly, read_exactly
 from tensorwell_core.kernels import copying
+from tensorwell_core.kernels.blocks import pair_up
 from tensorwell_core.layout import Layout, Shape, contiguous
-from tensorwell_core.limits import MAX_NPY_HEADER_BYTES
+from tensorwell_core.limits import MAX_NPY_HEADER_BYTES, MiB
+from tensorwell_core.memory import host
 from tensorwell_core.stream import Chunk, Stream
 
 MAGIC = b"\x93NUMPY"
@@ -23,29 +27,41 @@ MAGIC = b"\x93NUMPY"
 # For each version, the bytes that give the header's length, and the header's encoding.
 _VERSIONS = {(1, 0): (2, "latin1"), (2, 0): (4, "latin1"), (3, 0): (4, "utf8")}
 
-# NumPy writes the types of ml_dtypes as nameless bytes, or under codes that it cannot read back.
-_BY_CODE = {row.numpy.str[1:]: row for row in BUILT_IN if row.numpy.isbuiltin == 1}
+_ALIGNMENT = 64
+# `numpy.load` refuses a longer header, unless it is told otherwise.
+_NUMPYS_HEADER_BYTES = 10_000
+# Of columns that are put into place together, so that each row gets whole cache lines.
+_COLUMNS_BYTES = 16 * MiB
 
 
 class Header(NamedTuple):
     layout: Layout
     """Contiguous in the logical shape, whatever the order of the stored bytes."""
     fortran_order: bool
-    big_endian: bool
+    stored: np.dtype[Any]
+    """With the file's byte order."""
+    notes: Notes
 
 
-def header(dtype: DType, shape: Shape) -> bytes:
+def header(dtype: DType, shape: Shape, notes: Notes = NO_NOTES) -> bytes:
     """What goes before row-major little-endian elements."""
-    if dtype not in _BY_CODE.values():
+    if dtype.numpy.isbuiltin == 2:  # NumPy would write a type of ml_dtypes as nameless bytes
         raise InvalidArgument(
             f".npy and .npz cannot hold dtype {dtype.name}: "
             f"use {'safetensors' if dtype.safetensors else 'raw bytes'}, or convert the tensor"
         )
-    descr = dtype.numpy.newbyteorder("<").str
-    text = io.BytesIO()
-    fields = {"descr": descr, "fortran_order": False, "shape": tuple(shape)}
-    numpy_format.write_array_header_1_0(text, fields)
-    return text.getvalue()
+    description = numpy_names.description_of(dtype.numpy)
+    text = f"{{'descr': {description!a}, 'fortran_order': False, 'shape': {tuple(shape)}, }}"
+    if comment := as_comment(notes):
+        text += f"  # {comment}"
+        if len(text) + 2 * _ALIGNMENT > _NUMPYS_HEADER_BYTES:
+            raise InvalidArgument(
+                f"NumPy reads {_NUMPYS_HEADER_BYTES} bytes of header, and the attributes take "
+                f"{len(comment)}: use safetensors"
+            )
+    start = MAGIC + b"\1\0"
+    text += " " * (-(len(start) + 2 + len(text) + 1) % _ALIGNMENT) + "\n"
+    return start + len(text).to_bytes(2, "little") + text.encode()
 
 
 def read_header(read: Read) -> Header:
@@ -65,20 +81,22 @@ def read_header(read: Read) -> Header:
         raise InvalidArgument(
             f"a .npy header of {length} bytes is past the limit of {MAX_NPY_HEADER_BYTES}"
         )
-    fields = _fields(read_exactly(read, length, "the .npy header"), encoding)
+    text = read_exactly(read, length, "the .npy header")
+    fields = _fields(text, encoding)
     descr, fortran_order, shape = fields["descr"], fields["fortran_order"], fields["shape"]
-    dtype = _dtype(descr)
+    stored = _stored_dtype(descr)
     if not isinstance(fortran_order, bool):
         raise InvalidArgument(f"fortran_order must be True or False, not {quote(fortran_order)}")
     if not isinstance(shape, tuple) or any(type(size) is not int for size in shape):
         raise InvalidArgument(f"a .npy shape must be a tuple of integers, not {quote(shape)}")
-    big_endian = descr.startswith(">") and dtype.itemsize > 1
-    return Header(contiguous(dtype, shape), fortran_order, big_endian)
+    notes = from_comment(text.partition(b"}  # ")[2])
+    return Header(contiguous(dtypes.of_numpy(stored), shape), fortran_order, stored, notes)
 
 
 def _fields(raw: bytes, encoding: str) -> dict[str, Any]:
     try:
-        text = re.sub(r"(?<=\d)L\b", "", raw.decode(encoding))  # Python 2 wrote sizes as 3L
+        # Python 2 wrote sizes as 3L. A field's name, which is in quotes, may look the same.
+        text = re.sub(r"""('[^']*'|"[^"]*")|(?<=\d)L\b""", r"\1", raw.decode(encoding))
         fields = ast.literal_eval(text)
     except (SyntaxError, ValueError, TypeError, OverflowError, MemoryError, RecursionError):
         raise InvalidArgument(f"the .npy header is not a Python literal: {quote(raw)}") from None
@@ -89,63 +107,61 @@ def _fields(raw: bytes, encoding: str) -> dict[str, Any]:
     return fields
 
 
-def _dtype(descr: object) -> DType:
-    if not isinstance(descr, str):
-        raise InvalidArgument(f"a tensor holds numbers, not the structured dtype {quote(descr)}")
-    code = descr[1:] if descr.startswith(("<", ">", "|", "=")) else descr
-    if code in _BY_CODE:
-        return _BY_CODE[code]
-    if code.startswith("O"):
-        raise InvalidArgument("the .npy data holds pickled Python objects, which are never loaded")
-    if code.startswith("V"):
+def _stored_dtype(descr: object) -> np.dtype[Any]:
+    if isinstance(descr, str) and re.fullmatch(r"<V[124]|<f1", descr):  # plain bytes are |V2
         raise InvalidArgument(
             f"dtype {quote(descr)} is nameless bytes. NumPy saves bfloat16 and float8 that way, "
             "losing their type: use safetensors for them"
         )
-    raise InvalidArgument(f"dtype {quote(descr)} cannot be stored; known: {', '.join(_BY_CODE)}")
+    return numpy_names.from_description(descr)
 
 
 def stream(header: Header, chunks: Callable[[], Iterator[Chunk]]) -> Stream:
     """The array whose body, as stored, `chunks()` yields."""
     layout = header.layout
-    order_matters = layout.numel > 0 and sum(size > 1 for size in layout.shape) > 1
 
-    def row_major() -> Iterator[Chunk]:
-        body = exactly(chunks(), layout.nbytes, "the .npy data")
-        if header.big_endian:
-            body = _swapped(body, layout.dtype)
-        if header.fortran_order and order_matters:
-            body = _transposed(body, layout)
-        return body
+    def body() -> Iterator[Chunk]:
+        return exactly(chunks(), layout.nbytes, "the .npy data")
 
-    return Stream(layout, row_major)
+    def swapped() -> Iterator[Chunk]:
+        for run in _runs(body(), header.stored, MiB):
+            yield from copying.chunks(run)
+
+    def transpose_into(memory: memoryview) -> None:
+        columns, done = arrays.view(np.frombuffer(memory, np.uint8), layout).T, 0
+        for run in _runs(body(), header.stored, min(_COLUMNS_BYTES, layout.nbytes)):
+            for target, source in pair_up(columns, done, run):
+                copying.copy(target, source)
+            done += run.size
+
+    def transposed() -> Iterator[Chunk]:
+        """The first row ends with the last column, so in pieces it needs a whole copy."""
+        if layout.nbytes > (room := host.memory_room()).free:
+            raise OutOfMemory(
+                f"reordering a Fortran-order array takes {layout.nbytes} bytes of this process's "
+                f"memory, and {room.free} are free",
+                layout.nbytes,
+            )
+        memory = np.empty(layout.nbytes, np.uint8)
+        transpose_into(memory.data)
+        yield from copying.chunks(memory)
+
+    if header.fortran_order and layout.numel and sum(size > 1 for size in layout.shape) > 1:
+        return Stream(layout, transposed, read_into=transpose_into)
+    return Stream(layout, body if header.stored == layout.dtype.numpy else swapped)
 
 
-def _swapped(body: Iterator[Chunk], dtype: DType) -> Iterator[Chunk]:
-    partial = b""
+def _runs(body: Iterator[Chunk], dtype: np.dtype[Any], nbytes: int) -> Iterator[Array]:
+    """Whole elements, about `nbytes` at a time, each run valid until the next is asked for."""
+    buffer = np.empty(max(nbytes // dtype.itemsize, 1) * dtype.itemsize, np.uint8)
+    filled = 0
     for chunk in body:
-        data = partial + chunk if partial else chunk
-        whole = len(data) // dtype.itemsize
-        partial = bytes(data[whole * dtype.itemsize :])
-        if whole:
-            yield np.frombuffer(data, dtype.numpy, whole).byteswap().view(np.uint8).data
-
-
-def _transposed(body: Iterator[Chunk], layout: Layout) -> Iterator[Chunk]:
-    """The first row ends with the last column, so the whole body waits in a temporary file."""
-    import tempfile  # slow to import, and rarely needed
-
-    try:
-        with tempfile.TemporaryFile() as spool:
-            spool.writelines(body)
-            spool.flush()
-            array = np.memmap(spool, layout.dtype.numpy, "r", shape=layout.shape, order="F")
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise OutOfMemory(
-            f"reordering a Fortran-order array takes {layout.nbytes} bytes in the temporary "
-            "directory (TMPDIR), which is full",
-            layout.nbytes,
-        ) from error
-    yield from copying.chunks(np.asarray(array))
+        rest = np.frombuffer(chunk, np.uint8)
+        while rest.size:
+            taken, rest = rest[: buffer.size - filled], rest[buffer.size - filled :]
+            buffer[filled : filled + taken.size] = taken
+            filled = (filled + taken.size) % buffer.size
+            if not filled:
+                yield buffer.view(dtype)
+    if filled:
+        yield buffer[:filled].view(dtype)

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar, cast
 
+import numpy as np
+
 from tensorwell_core.stream import Chunk, Stream
 
 Streams = TypeVar("Streams", bound=Stream | Mapping[str, Stream])
@@ -54,4 +56,8 @@ def _counted(stream: Stream, advance: Callable[[int], None]) -> Stream:
                 furthest = position
             yield chunk
 
-    return Stream(stream.layout, chunks, stream.position)
+    def read_into(memory: memoryview) -> None:
+        stream.pour(np.frombuffer(memory, np.uint8))
+        advance(stream.layout.nbytes - furthest)
+
+    return Stream(stream.layout, chunks, stream.position, read_into if stream.read_into else None)

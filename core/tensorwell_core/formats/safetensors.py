@@ -1,18 +1,24 @@
 """The safetensors format: a JSON header, then the bytes of every tensor with no gaps.
 
-The format has no ties, no key order and not every dtype, so `__metadata__` carries them as JSON:
+The format has no ties, no key order, only text for metadata and not every dtype, so `__metadata__`
+carries the rest as JSON:
 
     tensorwell.ties    {alias: key}  an alias has no entry of its own
     tensorwell.dtypes  {key: dtype}  its entry is U8, with one more dimension for an element's bytes
     tensorwell.order   {"keys": []}  all keys, where aliases must find their places among the rest
+    tensorwell.attrs   {}            the attributes, unless they are exactly the other metadata
+
+`tensorwell.key` is a group's key, as it is. No other metadata are ever taken for ties: what
+`safetensors.torch.save_model` writes cannot tell a tie from a slice, or from a user's note.
 """
 
 import json
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from tensorwell_core.dtypes import BUILT_IN, DType, resolve
+from tensorwell_core.dtypes import BUILT_IN, PACKED, DType, resolve
 from tensorwell_core.errors import InvalidArgument, quote
+from tensorwell_core.formats.contents import NO_NOTES, Notes, with_valid_keys
 from tensorwell_core.formats.reading import (
     Read,
     check_member_count,
@@ -21,16 +27,18 @@ from tensorwell_core.formats.reading import (
     read_exactly,
     text_mapping,
 )
-from tensorwell_core.layout import Layout, contiguous
+from tensorwell_core.layout import Layout, Shape, contiguous
 from tensorwell_core.limits import MAX_SAFETENSORS_HEADER_BYTES
 from tensorwell_core.stream import Chunk, Stream
 
 _METADATA = "__metadata__"
-_TIES, _DTYPES, _ORDER = _OWN_KEYS = ("tensorwell.ties", "tensorwell.dtypes", "tensorwell.order")
+_OWN = "tensorwell."
+_TIES, _DTYPES, _ORDER = _LAYOUT_KEYS = ("tensorwell.ties", "tensorwell.dtypes", "tensorwell.order")
+_ATTRS, _KEY = "tensorwell.attrs", "tensorwell.key"
 _LENGTH_BYTES = 8
 _ALIGNMENT = 64
 
-_BY_CODE = {row.safetensors: row for row in BUILT_IN if row.safetensors}
+_BY_CODE = {row.safetensors: row for row in (*BUILT_IN, *PACKED) if row.safetensors}
 
 
 class Entry(NamedTuple):
@@ -39,15 +47,20 @@ class Entry(NamedTuple):
     """Bytes from the start of the data section."""
 
 
-class Contents(NamedTuple):
+class Header(NamedTuple):
     entries: dict[str, Entry]
     """Tied keys share one object. Compare with `is`: empty tensors can be equal, yet not tied."""
-    metadata: dict[str, str]
+    notes: Notes
     nbytes: int
     """The length of the data section."""
 
+    def streams(self, stream: Callable[[Layout, int], Stream]) -> dict[str, Stream]:
+        """The members of a group, given how to read a layout from a place in the data section."""
+        streams = {id(entry): stream(*entry) for entry in self.entries.values()}
+        return with_valid_keys({key: streams[id(entry)] for key, entry in self.entries.items()})
 
-def read_header(read: Read) -> Contents:
+
+def read_header(read: Read) -> Header:
     """Consume exactly the header."""
     prefix = read_exactly(read, _LENGTH_BYTES, "the safetensors header's length")
     length = int.from_bytes(prefix, "little")
@@ -57,7 +70,9 @@ def read_header(read: Read) -> Contents:
     given = document.pop(_METADATA, None)
     metadata = {} if given is None else text_mapping(given, _METADATA)
     check_member_count(len(document))
-    own = {key: json_object(_utf8(metadata.pop(key)), key) for key in _OWN_KEYS if key in metadata}
+    own = {
+        key: json_object(_utf8(metadata.pop(key)), key) for key in _LAYOUT_KEYS if key in metadata
+    }
 
     dtypes = text_mapping(own.get(_DTYPES, {}), _DTYPES)
     entries = {}
@@ -68,52 +83,76 @@ def read_header(read: Read) -> Contents:
             raise InvalidArgument(f"tensor {quote(key)}: {error}") from None
     nbytes = _data_length(entries)
 
-    if _TIES in own:
-        ties = text_mapping(own[_TIES], _TIES)
-    else:
-        ties = dropped_aliases(metadata, entries)
-        metadata = {key: text for key, text in metadata.items() if key not in ties}
+    ties = text_mapping(own.get(_TIES, {}), _TIES)
     _check_ties(ties, entries)
     entries |= {alias: entries[key] for alias, key in ties.items()}
     check_member_count(len(entries))
     _utf8("".join(entries))
     if _ORDER in own:
         entries = _in_order(entries, own[_ORDER].get("keys"))
-    return Contents(entries, metadata, nbytes)
+    return Header(entries, notes_in(metadata), nbytes)
 
 
-def dropped_aliases(metadata: Mapping[str, object], keys: Container[str]) -> dict[str, str]:
-    """Ties as `safetensors.torch.save_model` notes them in metadata: `{dropped: kept}`."""
-    return {
-        alias: key
-        for alias, key in metadata.items()
-        if isinstance(key, str) and key in keys and alias not in keys and alias != "format"
+def notes_in(metadata: dict[str, str]) -> Notes:
+    plain = {name: text for name, text in metadata.items() if name != _KEY}
+    attrs = json_object(_utf8(metadata[_ATTRS]), _ATTRS) if _ATTRS in metadata else plain
+    return Notes(attrs, metadata.get(_KEY))
+
+
+def metadata_of(notes: Notes) -> dict[str, str]:
+    """Attributes that could be another tool's metadata are written just as they are."""
+    metadata = {
+        name: value
+        for name, value in notes.attrs.items()
+        if isinstance(value, str) and not name.startswith(_OWN)
     }
+    if not metadata or len(metadata) < len(notes.attrs):
+        # Transformers refuses metadata that names no format.
+        metadata = {"format": "pt"} | metadata | {_ATTRS: _compact(dict(notes.attrs))}
+    return metadata if notes.key is None else metadata | {_KEY: notes.key}
 
 
 def _entry(fields: object, recorded_dtype: str | None) -> Entry:
     if not isinstance(fields, dict) or fields.keys() != {"dtype", "shape", "data_offsets"}:
         raise InvalidArgument(f"expected dtype, shape and data_offsets, not {quote(fields)}")
-    code = fields["dtype"]
-    shape = _integers(fields["shape"], "shape")
+    layout = _layout(fields["dtype"], _integers(fields["shape"], "shape"), recorded_dtype)
     offsets = _integers(fields["data_offsets"], "data_offsets")
-    if recorded_dtype is not None:
-        dtype = resolve(recorded_dtype)
-        if code == "U8" and shape[-1:] == (dtype.itemsize,) and not dtype.safetensors:
-            shape = shape[:-1]
-        elif not code or code != dtype.safetensors:
-            raise InvalidArgument(f"{quote(code)} of shape {quote(shape)} cannot be {dtype.name}")
-    elif isinstance(code, str) and code in _BY_CODE:
-        dtype = _BY_CODE[code]
-    else:
-        raise InvalidArgument(f"dtype {quote(code)} cannot be stored; known: {', '.join(_BY_CODE)}")
-    layout = contiguous(dtype, shape)
     if len(offsets) != 2 or offsets[0] < 0 or offsets[1] - offsets[0] != layout.nbytes:
         raise InvalidArgument(
             f"data_offsets {quote(list(offsets))} do not span the {layout.nbytes} bytes "
-            f"of {dtype.name} with shape {shape}"
+            f"of {layout.dtype.name} with shape {layout.shape}"
         )
     return Entry(layout, offsets[0])
+
+
+def _layout(code: object, shape: Shape, recorded_dtype: str | None) -> Layout:
+    if recorded_dtype is not None:
+        dtype = resolve(recorded_dtype)
+        for layout in (contiguous(dtype, shape), contiguous(dtype, shape[:-1])):
+            if _as_written(layout) == (code, shape):
+                return layout
+        raise InvalidArgument(f"{quote(code)} of shape {quote(shape)} cannot be {dtype.name}")
+    if not (isinstance(code, str) and code in _BY_CODE):
+        raise InvalidArgument(f"dtype {quote(code)} cannot be stored; known: {', '.join(_BY_CODE)}")
+    dtype = _BY_CODE[code]
+    if count := PACKED.get(dtype):
+        if not shape or shape[-1] % count:
+            raise InvalidArgument(
+                f"{code} packs {count} numbers along the last dimension, and the shape "
+                f"{quote(shape)} leaves some over"
+            )
+        shape = (*shape[:-1], shape[-1] // count)
+    return contiguous(dtype, shape)
+
+
+def _as_written(layout: Layout) -> tuple[str, Shape]:
+    """The code and shape of its entry. The format counts packed numbers one by one."""
+    dtype, shape = layout.dtype, layout.shape
+    if not dtype.safetensors or (dtype in PACKED and not shape):
+        return "U8", (*shape, dtype.itemsize)
+    if dtype in PACKED:
+        return dtype.safetensors, (*shape[:-1], shape[-1] * PACKED[dtype])
+    return dtype.safetensors, shape
 
 
 def _integers(value: object, what: str) -> tuple[int, ...]:
@@ -144,14 +183,14 @@ def _in_order(entries: dict[str, Entry], keys: object) -> dict[str, Entry]:
 def header(
     layouts: Mapping[str, Layout],
     ties: Mapping[str, str],
-    metadata: Mapping[str, str] | None = None,
+    notes: Notes | None = None,
     *,
-    extended: bool,
+    extended: bool = True,
 ) -> tuple[bytes, list[str]]:
     """The header, and the keys whose bytes must follow it, in order.
 
     An alias that is also in `layouts` keeps its place among the keys; any other comes last.
-    Dtypes that the format lacks travel as bytes if `extended`, and are refused if not.
+    Dtypes that the format lacks travel as bytes. Unless `extended`, only opaque ones may.
     """
     stored = {key: layout for key, layout in layouts.items() if key not in ties}
     check_member_count(len(stored) + len(ties))
@@ -165,14 +204,16 @@ def header(
     begin = 0
     for key in order:
         layout = stored[key]
-        if not layout.dtype.safetensors and not extended:
+        if not (extended or layout.dtype.safetensors or layout.dtype.kind == "opaque"):
             raise InvalidArgument(
                 f"safetensors cannot hold dtype {layout.dtype.name}, which {quote(key)} has"
             )
-        document[key] = _fields(layout, begin)
-        begin += layout.nbytes
-    if notes := _metadata(layouts, ties, metadata or {}):
-        document = {_METADATA: notes} | document
+        code, shape = _as_written(layout)
+        end = begin + layout.nbytes
+        document[key] = {"dtype": code, "shape": shape, "data_offsets": (begin, end)}
+        begin = end
+    if metadata := (metadata_of(notes) if notes else {}) | _layout_metadata(layouts, ties):
+        document = {_METADATA: metadata} | document
 
     text = _utf8(_compact(document))
     text += b" " * (-(_LENGTH_BYTES + len(text)) % _ALIGNMENT)
@@ -181,11 +222,11 @@ def header(
 
 
 def write(
-    members: Mapping[str, Stream], metadata: Mapping[str, str] | None = None, *, extended: bool
+    members: Mapping[str, Stream], notes: Notes = NO_NOTES, *, extended: bool = True
 ) -> tuple[int, Iterator[Chunk]]:
     """The total length and the bytes. What cannot be written is refused before the first byte."""
     layouts = {key: member.layout for key, member in members.items()}
-    head, order = header(layouts, find_ties(members), metadata, extended=extended)
+    head, order = header(layouts, find_ties(members), notes, extended=extended)
 
     def chunks() -> Iterator[Chunk]:
         yield head
@@ -212,28 +253,14 @@ def _alignment(dtype: DType) -> int:
     return dtype.itemsize & -dtype.itemsize
 
 
-def _fields(layout: Layout, begin: int) -> dict[str, object]:
-    code, shape = layout.dtype.safetensors, layout.shape
-    if not code:
-        code, shape = "U8", (*shape, layout.dtype.itemsize)
-    return {"dtype": code, "shape": shape, "data_offsets": (begin, begin + layout.nbytes)}
-
-
-def _metadata(
-    layouts: Mapping[str, Layout], ties: Mapping[str, str], given: Mapping[str, str]
-) -> dict[str, str]:
-    metadata = text_mapping(dict(given), "metadata")
-    if reserved := metadata.keys() & _OWN_KEYS:
-        raise InvalidArgument(f"the metadata key {min(reserved)} is reserved")
-    # Even an empty record of ties keeps the user's own notes from being read as aliases.
-    if ties or dropped_aliases(metadata, layouts):
-        metadata[_TIES] = _compact(dict(ties))
+def _layout_metadata(layouts: Mapping[str, Layout], ties: Mapping[str, str]) -> dict[str, str]:
+    metadata = {}
     if ties:
-        metadata[_ORDER] = _compact({"keys": list(layouts)})
+        metadata = {_TIES: _compact(dict(ties)), _ORDER: _compact({"keys": list(layouts)})}
     dtypes = {
         key: layout.dtype.name
         for key, layout in layouts.items()
-        if key not in ties and _BY_CODE.get(layout.dtype.safetensors or "") is not layout.dtype
+        if key not in ties and _BY_CODE.get(_as_written(layout)[0]) is not layout.dtype
     }
     if dtypes:
         metadata[_DTYPES] = _compact(dtypes)

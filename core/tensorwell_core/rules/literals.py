@@ -105,7 +105,9 @@ def _structures(data: Any, numpy: np.dtype[Any]) -> Array:
     names = numpy.names or ()
 
     def field(name: str, record: Any) -> Any:
-        if isinstance(record, tuple | np.void) and len(record) == len(names):
+        if isinstance(record, np.void) and record.dtype == numpy:
+            return record[name]
+        if isinstance(record, tuple) and len(record) == len(names):
             return record[names.index(name)]
         if isinstance(record, dict) and record.keys() == set(names):
             return record[name]

@@ -16,12 +16,13 @@ import tensorwell as tw
 from tensorwell_core import dtypes
 from tensorwell_core.dtypes import Array
 from tensorwell_core.formats import npy, safetensors
-from tensorwell_core.formats.files import save_file
+from tensorwell_core.formats.contents import Contents
 from tensorwell_core.formats.progress import Streams, with_progress
+from tensorwell_core.formats.saving import save_file
 from tensorwell_core.kernels import copying
 from tensorwell_core.layout import Layout, contiguous
 from tensorwell_core.limits import MAX_JSON_ELEMENTS, MiB
-from tensorwell_core.members import member_streams
+from tensorwell_core.members import group_contents
 from tensorwell_core.names import check_name
 from tensorwell_core.rules import indexing, literals
 from tensorwell_core.sizes import format_size
@@ -81,7 +82,7 @@ def get(
             _send(store, selection, name, format or ("text" if sys.stdout.isatty() else "npy"))
         else:
             with with_progress(_stream(selection), name) as stream:
-                save_file(file, stream, name)
+                save_file(file, Contents(stream), name)
 
 
 @on_target
@@ -127,8 +128,9 @@ def _send(store: tw.Store, selection: Selection, name: str, format: Format) -> N
 
 
 def _send_group(store: tw.Store, group: tw.Group) -> None:
-    with _sending(member_streams(store._backend, group._handle), group.prefix) as members:
-        _, chunks = safetensors.write(members, extended=True)
+    members, notes = group_contents(store._backend, group._handle)
+    with _sending(members, group.prefix) as streams:
+        _, chunks = safetensors.write(streams, notes)
         sys.stdout.buffer.writelines(chunks)
 
 
@@ -142,7 +144,7 @@ def _sending(contents: Streams, label: str) -> AbstractContextManager[Streams]:
 
 def _encoded(stream: Stream, name: str, format: Format) -> Iterator[Chunk]:
     if format == "safetensors":
-        yield from safetensors.write({name: stream}, extended=True)[1]
+        yield from safetensors.write({name: stream})[1]
         return
     if format == "npy":
         yield npy.header(stream.layout.dtype, stream.layout.shape)

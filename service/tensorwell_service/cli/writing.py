@@ -2,17 +2,18 @@
 
 import json
 import os
-from contextlib import nullcontext
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-import numpy as np
 import typer
 
 import tensorwell as tw
+from tensorwell import _files, _interop
+from tensorwell._files import Value
 from tensorwell_core import dtypes
 from tensorwell_core.documents import Document
 from tensorwell_core.errors import quote
-from tensorwell_core.formats.progress import with_progress
+from tensorwell_core.formats.contents import Contents
 from tensorwell_core.layout import Layout, contiguous
 from tensorwell_core.names import check_name
 from tensorwell_core.operations.fields import integers
@@ -22,7 +23,7 @@ from tensorwell_service.cli import entries, output
 from tensorwell_service.cli.commands import Misuse
 from tensorwell_service.cli.entries import IfVersion, Name
 from tensorwell_service.cli.output import AsJson
-from tensorwell_service.cli.sources import Contents, contents_of
+from tensorwell_service.cli.sources import contents_of
 from tensorwell_service.cli.target import Target, on_target
 
 Source = Annotated[str, typer.Argument(metavar="FILE", help="A path, or - for standard input.")]
@@ -39,7 +40,7 @@ def put(
         str | None, typer.Option(metavar="SIZES", help="Of raw bytes, such as 2,3.")
     ] = None,
     dtype: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Of raw bytes, or of JSON's numbers.")
+        str | None, typer.Option(metavar="NAME", help="Of raw bytes, or of JSON's values.")
     ] = None,
     device: Device = "shm",
     ttl: Ttl = None,
@@ -66,8 +67,8 @@ def load(
     if_version: IfVersion = None,
     as_json: AsJson = False,
 ) -> None:
-    """An .npy file becomes a tensor. Safetensors, a sharded checkpoint's index or directory, or an
-    .npz becomes a group, whose members are named NAME/key.
+    """An .npy file becomes a tensor. Safetensors, an .npz, a torch checkpoint, the index of
+    shards or a model's folder becomes a group, whose members are named NAME/key.
     """
     with contents_of(file, None, None) as contents:
         options = {"device": device, "ttl": ttl, "if_version": if_version}
@@ -84,33 +85,35 @@ def _raw_layout(shape: str, dtype: tw.DType | None) -> Layout:
     return contiguous(dtype, sizes)
 
 
-def _one_tensor(contents: Contents, dtype: tw.DType | None) -> Contents:
-    if isinstance(contents, dict):
-        if len(contents) != 1:
-            raise tw.InvalidArgument(f"put takes one tensor, not {len(contents)}: use load")
-        [contents] = contents.values()
-    if isinstance(contents, Stream) and dtype not in (None, contents.layout.dtype):
-        raise tw.InvalidArgument(f"the data is {contents.layout.dtype}: --dtype does not convert")
-    return contents
+def _one_tensor(contents: Contents | Value, dtype: tw.DType | None) -> Contents | Value:
+    data = contents.data
+    if isinstance(data, Mapping):
+        if len(data) != 1:
+            raise tw.InvalidArgument(f"put takes one tensor, not {len(data)}: use load")
+        [data] = data.values()
+    given = data.layout if isinstance(data, Stream) else _interop.layout_of(data)
+    if dtype is not None and dtype.numpy != given.dtype.numpy:
+        raise tw.InvalidArgument(f"the data is {given.dtype}: --dtype does not convert")
+    return contents._replace(data=data)
 
 
 def _store(
-    target: Target, name: str, contents: Contents, file: str, as_json: bool, options: dict[str, Any]
+    target: Target,
+    name: str,
+    contents: Contents | Value,
+    file: str,
+    as_json: bool,
+    options: dict[str, Any],
 ) -> None:
     label = name if file == "-" else output.printable(os.path.basename(file))
-    with (
-        target.open(check_name(name), create=True) as store,
-        nullcontext(contents)
-        if isinstance(contents, np.ndarray)
-        else with_progress(contents, label) as data,
-    ):
-        if isinstance(data, dict):
-            group = store.put_group(name, data, **options)
-            record: Document = {"name": name, "kind": "group", "members": len(group)}
-            record |= {"nbytes": group.nbytes, "version": group.version}
-            what = f"a group of {output.counted(len(group), 'tensor')}"
+    with target.open(check_name(name), create=True) as store:
+        stored = _files.put(store, name, contents, label, **options)
+        if isinstance(stored, tw.Group):
+            record: Document = {"name": name, "kind": "group", "members": len(stored)}
+            record |= {"nbytes": stored.nbytes, "version": stored.version}
+            what = f"a group of {output.counted(len(stored), 'tensor')}"
         else:
-            record = entries.of_tensor(store.put(name, data, **options))
+            record = entries.of_tensor(stored)
             what = f"{record['dtype']} {record['shape']}"
     if as_json:
         output.print_json(record)

@@ -1,6 +1,6 @@
 """Groups, each as one safetensors stream."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query
 from pydantic import Field
@@ -10,9 +10,8 @@ from starlette.responses import JSONResponse, Response
 from tensorwell_core import documents
 from tensorwell_core.formats import safetensors
 from tensorwell_core.handle import GroupHandle
-from tensorwell_core.members import member_streams
+from tensorwell_core.members import group_contents
 from tensorwell_core.operations import groups
-from tensorwell_core.stream import Stream
 from tensorwell_service import schemas
 from tensorwell_service.context import apply_once, engine_of, in_thread, run
 from tensorwell_service.downloads import Download, etag
@@ -45,15 +44,15 @@ async def list_groups(request: Request, query: Annotated[tensors.PageQuery, Quer
     responses=schemas.DOWNLOAD,
 )
 async def get_group(request: Request, name: Name, query: Annotated[GetQuery, Query()]) -> Response:
-    """One version. Ties, and dtypes that safetensors lacks, are recorded in its `__metadata__`."""
+    """One version, as `save` writes it. What safetensors lacks is in its `__metadata__`."""
     group = await run(request, groups.GetGroup, prefix=name)
     if query.format == "json":
         return await in_thread(request, _metadata, group)
 
     def download() -> Response:
-        members = member_streams(engine_of(request), group)
+        members, notes = group_contents(engine_of(request), group)
         headers = {"content-type": "application/octet-stream", "etag": etag(group.whole.version)}
-        return Download(request, *safetensors.write(members, extended=True), headers)
+        return Download(request, *safetensors.write(members, notes), headers)
 
     return await in_thread(request, download)
 
@@ -68,8 +67,8 @@ async def put_group(request: Request, name: Name, query: Annotated[PutQuery, Que
     body = Body(request)
 
     def apply() -> Response:
-        arguments = query.model_dump() | {"prefix": name, "if_version": if_version(request)}
-        operation = groups.PutGroup.of(members=_members(body), **arguments)
+        arguments = _read_file(body) | query.model_dump(exclude_none=True)
+        operation = groups.PutGroup.of(prefix=name, if_version=if_version(request), **arguments)
         return _metadata(apply_once(request, operation))
 
     return await body.feed(apply)
@@ -84,12 +83,10 @@ def _metadata(group: GroupHandle) -> Response:
     return JSONResponse(documents.of_group(group), headers={"etag": etag(group.whole.version)})
 
 
-def _members(body: Body) -> dict[str, Stream]:
-    contents = safetensors.read_header(body.read)
-    body.expect(contents.nbytes, "the data of this safetensors header")
+def _read_file(body: Body) -> dict[str, Any]:
+    """The arguments of `PutGroup` that the file gives."""
+    header = safetensors.read_header(body.read)
+    body.expect(header.nbytes, "the data of this safetensors header")
     first = body.position
-    streams = {
-        id(entry): body.stream(entry.layout, first + entry.begin)
-        for entry in contents.entries.values()
-    }
-    return {key: streams[id(entry)] for key, entry in contents.entries.items()}
+    members = header.streams(lambda layout, begin: body.stream(layout, first + begin))
+    return {"members": members, "key": header.notes.key}
