@@ -1,17 +1,17 @@
 """The speeds that Tensorwell sets itself, each beside the peers that it should beat."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from benchmarks.cases import Case, Comparison, Contestant, Pace, bounded, labels, race
+from benchmarks.suites import small_requests
 from benchmarks.systems.cluster import CLUSTER
 from benchmarks.systems.flight import FLIGHTS
 from benchmarks.systems.local import NUMPY, TORCH
 from benchmarks.systems.ours import HTTP, SERVICE, SHARED_MEMORY
 from benchmarks.systems.redis import REDIS_ON_HOST, REDIS_TCP
 from benchmarks.systems.vineyard import VINEYARD, VINEYARD_PICKLING
-from benchmarks.workloads import appending, bundling, creating, pulling, serving, storing, streaming
+from benchmarks.workloads import appending, creating, pulling, serving, storing, streaming
 from tensorwell_core.limits import GiB, KiB, MiB
 from tensorwell_core.sizes import format_size
 
@@ -36,8 +36,7 @@ def cases(quick: bool) -> Iterator[Case]:
     for verb in ("put", "read"):
         for size in (16,) if quick else (16, 100, 512):
             yield _stores(f"HTTP {verb}", size * MiB, 2, HTTP, *FLIGHTS, REDIS_TCP)
-    yield _stores("HTTP read", KiB, 0.8, HTTP, *FLIGHTS)
-    yield from _many_requests(100 if quick else 1000)
+    yield from small_requests.cases(quick)
     yield from _pulls((16 * MiB,) if quick else (64 * MiB, 256 * MiB))
     yield from _memory(256 * MiB if quick else 4 * GiB)
     yield from _start()
@@ -108,19 +107,6 @@ def _factories(nbytes: int) -> Iterator[Case]:
         ours = SHARED_MEMORY.doing(creating.in_store, factory, nbytes)
         theirs = TORCH.doing(creating.in_torch, factory, nbytes)
         yield race(f"host {factory} {format_size(nbytes)}", ours, [theirs], speedup, pace=Pace(7))
-
-
-def _many_requests(count: int) -> Iterator[Case]:
-    loaded = replace(HTTP.unstarted(), programs=("wrk",))
-    ours = loaded.doing(serving.metadata_under_load)
-    bare = loaded.doing(serving.bare_route_under_load).called("bare FastAPI route")
-    yield race("HTTP metadata under wrk, per request", ours, [bare], 0.7, pace=FEW)
-
-    ways: tuple[bundling.Way, ...] = ("group", "batch", "one by one")
-    for verb, workload in (("put", bundling.put_many), ("read", bundling.read_many)):
-        contestants = [HTTP.doing(workload, way, count).called(way) for way in ways]
-        comparisons = [Comparison(way, ways[2:], 20) for way in ways[:2]]
-        yield Case(f"HTTP {verb} {count:,} small tensors", contestants, comparisons, FEW)
 
 
 def _pulls(sizes: tuple[int, ...]) -> Iterator[Case]:

@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from functools import partial
 from time import perf_counter
-from typing import Any
 
 import httpx
 
@@ -50,27 +49,21 @@ def idle_memory(place: Place) -> Iterator[Trial]:
     yield Probed(take)
 
 
-def metadata_under_load(place: Place) -> Iterator[Trial]:
-    with scratch(place) as fresh, service(fresh) as started:
-        with started.connect(shared_memory=False) as store:
-            store.zeros(2, 3, name="x")
-        headers = {"Authorization": f"Bearer {started.token}"}
-        answer = {"name": "x", "shape": [2, 3], "dtype": "float32"}
-        yield Probed(partial(_seconds_per_request, f"{started.url}/v1/tensors/x", headers, answer))
-
-
 def bare_route_under_load(place: Place) -> Iterator[Trial]:
     port = free_port()
     command = [sys.executable, "-m", "benchmarks.systems.bare_route", port]
     with server(command, place, partial(answers, port, "/")):
         url = f"http://{LOOPBACK}:{port}/"
-        yield Probed(partial(_seconds_per_request, url, {}, {"status": "ok"}))
+        expect_same(httpx.get(url, trust_env=False).json(), {"status": "ok"})
+        yield Probed(partial(seconds_per_request, place, "GET", url, {}, b""))
 
 
-def _seconds_per_request(url: str, headers: dict[str, str], answer: dict[str, Any]) -> float:
-    document = httpx.get(url, headers=headers).json()
-    expect_same({key: document.get(key) for key in answer}, answer)
-    options = [f"--header={name}: {value}" for name, value in headers.items()]
+def seconds_per_request(
+    place: Place, method: str, url: str, headers: dict[str, str], body: bytes
+) -> float:
+    script, escaped = place.disk / "request.lua", "".join(f"\\{byte:03}" for byte in body)
+    script.write_text(f'wrk.method = "{method}"\n' + (f'wrk.body = "{escaped}"\n' if body else ""))
+    options = [f"--script={script}", *(f"--header={key}: {headers[key]}" for key in headers)]
     return 1 / requests_per_second(subprocess.check_output([*_WRK, *options, url], text=True))
 
 
