@@ -2,29 +2,19 @@
 
 import asyncio
 import pickle
-import shutil
 import ssl
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from wires import dial, head, read_to_the_end
+from wires import dial, head, make_certificate, read_to_the_end
 
 import tensorwell as tw
 from harness import GiB, MiB, Server, eventually, shared_folder
 from tensorwell._http.connection import Connection, read_json
 
 LARGE = np.arange(4 * MiB, dtype=np.int64)
-
-
-def make_certificate(folder):
-    if not shutil.which("openssl"):
-        pytest.skip("needs openssl")
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
-    names = "-subj /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"
-    subprocess.run([*command.split(), *names.split()], cwd=folder, check=True, capture_output=True)
-    return folder / "cert.pem"
 
 
 @pytest.fixture(scope="module")

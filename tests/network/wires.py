@@ -2,11 +2,15 @@
 
 import json
 import select
+import shutil
 import socket
 import socketserver
+import subprocess
 import threading
 from contextlib import suppress
 from http.client import HTTPResponse
+
+import pytest
 
 from harness import KiB
 
@@ -39,6 +43,15 @@ def read_to_the_end(line):
         while data := line.recv(1 << 20):
             received += data
     return bytes(received)
+
+
+def make_certificate(folder, host="IP:127.0.0.1"):
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
+    names = f"-subj /CN=test -addext subjectAltName={host} -keyout key.pem -out cert.pem"
+    subprocess.run([*command.split(), *names.split()], cwd=folder, check=True, capture_output=True)
+    return folder / "cert.pem"
 
 
 class Proxy(socketserver.ThreadingTCPServer):

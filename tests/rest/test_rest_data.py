@@ -220,3 +220,10 @@ def test_an_idempotency_key_applies_a_write_once(http):
     made = [http.post("/v1/tensors:rand", json={"shape": [2]}, headers=headers) for _ in range(2)]
     assert made[0].json() == made[1].json()
     assert len(http.get("/v1/tensors").json()["items"]) == 3
+
+
+def test_head_passes_over_a_range(http):
+    put(http, "x", GRID)
+    response = ok(http.head("/v1/data/x", headers={"range": "bytes=0-3"}))
+    assert response.headers["content-length"] == str(GRID.nbytes)
+    assert "content-range" not in response.headers

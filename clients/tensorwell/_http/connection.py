@@ -134,6 +134,11 @@ def checked(response: Response) -> Response:
         raise protocol.from_problem(json.loads(body))
     if response.status_code in _GATEWAY_ERRORS:  # a proxy before a restart, or the service draining
         raise TransportError(f"status {response.status_code}")
+    if response.status_code == 413:
+        raise InvalidArgument(
+            "a proxy in front of the service refuses a body of this size; raise its limit "
+            "(client_max_body_size in nginx)"
+        )
     raise Unavailable(
         f"the answer, with status {response.status_code}, is not Tensorwell's: {quote(body)}"
     )
