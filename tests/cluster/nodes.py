@@ -2,17 +2,26 @@
 
 import os
 import shutil
+import signal
 import subprocess
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
 
 import tensorwell as tw
 from harness import Server, eventually, free_port, shared_folder
-from tensorwell._http.connection import Connection
 from tensorwell_service.cluster.copies import Copies
 
 NODE_SECONDS = 3
+
+
+@contextmanager
+def paused(server):
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        server.process.send_signal(signal.SIGCONT)
 
 
 class EtcdMember:
@@ -20,6 +29,7 @@ class EtcdMember:
         self.url = f"{scheme}://127.0.0.1:{free_port()}"
         self.peer_url = f"http://127.0.0.1:{free_port()}"
         self.name = name
+        self.folder = folder / name
         self.command = [
             *("etcd", "--name", name, "--data-dir", folder / name, *flags),
             *("--listen-client-urls", self.url, "--advertise-client-urls", self.url),
@@ -51,6 +61,22 @@ class Etcd:
             member.start()
             self._stack.callback(member.kill)
 
+    def snapshot(self):
+        """A function that takes a lone member back to this moment, as a restored backup would."""
+        [member] = self.members
+        saved = member.folder.with_name("snapshot")
+        with paused(member):
+            shutil.copytree(member.folder, saved)
+
+        def restore():
+            member.kill()
+            shutil.rmtree(member.folder)
+            saved.rename(member.folder)
+            member.start()
+            self.wait_until_healthy()
+
+        return restore
+
     def call(self, method, **request):
         return self.http.post(f"{self.members[0].url}/v3/{method}", json=request).json()
 
@@ -74,18 +100,19 @@ class Etcd:
 class Node(Server):
     """`mapped` and `remote` are clients of this node."""
 
-    def __init__(self, directory, *flags):
+    def __init__(self, directory, *flags, **options):
         port = free_port()
         url = f"{'https' if '--tls-cert' in flags else 'http'}://127.0.0.1:{port}"
-        super().__init__(directory, "--advertise", url, *flags, port=port)
+        super().__init__(directory, "--advertise", url, *flags, port=port, **options)
         self.mapped = self.connect(shared_memory=True)
         self.remote = self.connect(shared_memory=False)
 
-    def members(self):
-        with closing(Connection(self.url, 30)) as connection, suppress(tw.Unavailable):
-            connection.token = self.token
-            return connection.json("GET", "/v1/nodes")["items"]
-        return []
+    def members(self, which="items"):
+        with self.http(verify=False) as http:
+            return http.get("/v1/nodes").json().get(which, [])
+
+    def silent(self):
+        return [member["url"] for member in self.members("silent")]
 
     def replicas(self):
         """How many it holds."""
@@ -108,14 +135,15 @@ class Cluster:
     def __init__(self, etcd, *flags):
         self.nodes = []
         self.etcd = etcd
-        name = os.urandom(4).hex()
+        self.name = name = os.urandom(4).hex()
         self._flags = ("--etcd", etcd.urls, "--cluster-name", name, "--capacity", "256MiB")
         self._flags += ("--node-seconds", NODE_SECONDS, *flags)
         self._stack = ExitStack()
 
-    def add(self, *flags):
-        directory = self._stack.enter_context(shared_folder())
-        self.nodes.append(self._stack.enter_context(Node(directory, *self._flags, *flags)))
+    def add(self, *flags, directory=None, **options):
+        directory = directory or self._stack.enter_context(shared_folder())
+        node = Node(directory, *self._flags, *flags, **options)
+        self.nodes.append(self._stack.enter_context(node))
         return self.nodes[-1]
 
     def grow_to(self, size):

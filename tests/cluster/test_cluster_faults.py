@@ -1,5 +1,6 @@
 """Nodes that fill up, die, stop and come back, and an etcd that does the same."""
 
+import os
 import signal
 import threading
 import time
@@ -107,6 +108,8 @@ def test_with_no_replica_left_reads_fail_until_one_returns(etcd):
         holder, reader = cluster.grow_to(2)
         holder.remote.put("cluster/x", [1])
         holder.remote.put_group("cluster/g", {"a": [1]})
+        wide = {os.urandom(32).hex(): [1] for _ in range(600)}  # too many names for etcd
+        holder.remote.put_group("cluster/wide", wide)
         holder.kill()
         with pytest.raises(tw.Unavailable, match="no replica|no node"):
             reader.remote.read("cluster/x")
@@ -114,12 +117,13 @@ def test_with_no_replica_left_reads_fail_until_one_returns(etcd):
         with pytest.raises(tw.Unavailable, match="no node"):
             reader.mapped.get("cluster/x")
         place = ("--url", reader.url, "--token", reader.token)
-        assert "no node" in invoke("info", "cluster/g", *place).refusal()
-        assert "? tensors" in invoke("ls", *place).text
+        assert "cluster/g/a" in invoke("info", "cluster/g", *place).text
+        assert "members of 'cluster/wide': no node" in invoke("ls", *place).refusal()
         assert reader.remote.put("local", [2]).tolist() == [2]
         holder.start()
         cluster.wait_for_members(2)
         assert reader.remote.read("cluster/x").tolist() == [1]
+        assert len(reader.remote.list("cluster/wide/")) == len(wide)
 
 
 def test_a_damaged_copy_is_never_passed_on(etcd):

@@ -168,6 +168,22 @@ def test_listing_merges_local_names_tensors_and_members(nodes):
     assert paged == ["a", *shared, "z"]
 
 
+@pytest.mark.parametrize("limit", [1, 3])
+def test_pages_follow_the_order_of_names_whatever_that_of_their_groups(nodes, limit):
+    groups = [f"cluster/{name}" for name in ("g", "g-", "g-2", "g 2/x", "g.", "g0", "f/g", "g-2!")]
+    for group in groups:
+        nodes[0].remote.put_group(group, {"b": [1], "a/a": [1]})
+    everything = sorted(f"{group}/{key}" for group in groups for key in ("b", "a/a"))
+    with nodes[1].http() as http:
+        for prefix in ("", "cluster/g", "cluster/g-", "cluster/g/", "cluster/g/a", "cluster/g/b"):
+            paged, query = [], {"limit": limit, "prefix": prefix, "cursor": ""}
+            while query["cursor"] is not None:
+                page = http.get("/v1/tensors", params=query).json()
+                paged += [item["name"] for item in page["items"]]
+                query["cursor"] = page["cursor"]
+            assert paged == [name for name in everything if name.startswith(prefix)]
+
+
 def test_wait_wakes_on_another_node(stores):
     with pytest.raises(tw.Timeout):
         stores[1].wait("cluster/w", timeout=0.05)

@@ -134,3 +134,12 @@ def test_the_clusters_token_reads_no_local_tensor(nodes):
         path = f"/v1/peer/{own}/blobs/{blob}"
         assert http.get(path).content == (1).to_bytes(8, "little")
         assert http.post(f"{path}/read", json={"tensor": "private"}).status_code == 403
+
+
+def test_an_etcd_with_its_gateway_off_is_not_called_unreachable(monkeypatch):
+    monkeypatch.setattr(gateway, "_PATIENCE_SECONDS", 0)
+    with Etcd(flags=["--enable-grpc-gateway=false"]) as etcd:
+        client = gateway.Etcd(Settings(etcd=etcd.urls, advertise="http://127.0.0.1:1"))
+        with pytest.raises(tw.Unavailable, match="no JSON gateway.*--enable-grpc-gateway"):
+            client.read(client.get("identity"))
+        client.close()

@@ -60,7 +60,9 @@ def test_every_route_needs_a_token_unless_the_document_says_otherwise(guarded):
         listed = [(method, path, "security" in route) for method, path, route in routes(http)]
         for method, path, is_open in listed + [(*route, False) for route in OUTSIDE_THE_DOCUMENT]:
             for headers in ({}, {"authorization": "Bearer wrong"}):
-                response = http.request(method, path.format(name="x", lease="l"), headers=headers)
+                response = http.request(
+                    method, path.format(name="x", lease="l", id="1"), headers=headers
+                )
                 assert response.status_code == (200 if is_open else 401), (method, path)
                 assert is_open or response.headers["www-authenticate"] == "Bearer"
 
@@ -109,7 +111,7 @@ def test_peers_reach_their_own_check(guarded):
 def test_the_read_only_token_is_refused_on_exactly_the_routes_that_write(guarded, owner):
     with guarded.http() as http:
         for method, path, route in routes(http):
-            if path in (CLAIM, NODES):
+            if path == CLAIM or path.startswith(NODES):
                 continue
             fill(owner)
             request, before = valid_request(method, path, route), contents(owner)

@@ -24,7 +24,7 @@ COMMANDS = {
     "token": ("operating", "Print the service's token."),
     "check": ("operating", "Verify the store, and reclaim what has no owner."),
     "doctor": ("doctor", "Examine this host's memory and access to the store."),
-    "nodes": ("operating", "List the members of a cluster."),
+    "nodes": ("operating", "List the members of a cluster, or remove one."),
     "leave": ("operating", "Take a stopped node's store out of its cluster."),
     "completion": ("completion", "Print the script that completes commands and names."),
 }

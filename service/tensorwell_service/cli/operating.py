@@ -2,6 +2,8 @@
 
 from contextlib import closing
 from dataclasses import asdict
+from typing import Annotated
+from urllib.parse import quote
 
 import typer
 
@@ -9,7 +11,7 @@ import tensorwell as tw
 from tensorwell_core.sizes import format_size
 from tensorwell_core.store.directory import read_note
 from tensorwell_service.cli import output
-from tensorwell_service.cli.commands import Misuse
+from tensorwell_service.cli.commands import Misuse, refuse_blanks
 from tensorwell_service.cli.output import AsJson, counted
 from tensorwell_service.cli.target import Target, on_target
 
@@ -63,12 +65,25 @@ def check(target: Target, as_json: AsJson = False) -> None:
 
 
 @on_target
-def nodes(target: Target, as_json: AsJson = False) -> None:
+def nodes(
+    target: Target,
+    remove: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="First stop counting this member, which is gone for good."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
     """Any node can be asked. A star marks the one that was."""
     if not target.url:
         raise Misuse("only a service knows its cluster: give --url, or set TENSORWELL_URL")
+    refuse_blanks({"remove": remove})
     with target.service() as service:
-        members = service.json("GET", "/v1/nodes")["items"]
+        if remove:
+            service.json("DELETE", f"/v1/nodes/{quote(remove, safe='')}")
+        found = service.json("GET", "/v1/nodes")
+    silent = {"capacity": 0, "free": 0, "is_self": False, "is_silent": True}
+    members = [node | {"is_silent": False} for node in found["items"]]
+    members += [node | silent for node in found["silent"]]
     if as_json:
         output.print_json(members)
         return
@@ -76,8 +91,8 @@ def nodes(target: Target, as_json: AsJson = False) -> None:
         (
             str(node["id"]),
             node["url"],
-            format_size(node["capacity"]),
-            format_size(node["free"]),
+            "silent" if node["is_silent"] else format_size(node["capacity"]),
+            "" if node["is_silent"] else format_size(node["free"]),
             "*" if node["is_self"] else "",
         )
         for node in members

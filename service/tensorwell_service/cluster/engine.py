@@ -43,11 +43,11 @@ class ClusterEngine(Engine):
             # A retry may fail over its source before it gets to see that it has run already.
             name = getattr(operation, "name", None) or getattr(operation, "prefix", None)
             receipt = (
-                operation.operands and _is_shared(name) and self._cluster.member.directory.receipt()
+                operation.operands and _is_shared(name) and self._cluster.member.registry.receipt()
             )
             if not receipt:
                 raise
-            return operation.replay(self, receipt)
+            return operation.replay(self, receipt.handle())
         return result
 
     def is_local(self, name: str) -> bool:

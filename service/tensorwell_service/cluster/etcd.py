@@ -10,6 +10,7 @@ import threading
 import time
 from base64 import b64decode, b64encode
 from collections.abc import Iterator, Sequence
+from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple, TypeAlias
 
 import httpx
@@ -61,10 +62,17 @@ class _Retry(Exception):
     pass
 
 
+class _NoGateway(_Retry):
+    pass
+
+
 class Etcd:
     """Keys are given and returned without the cluster's root. Every read is linearizable."""
 
     def __init__(self, settings: Settings) -> None:
+        self.interruptions = 0
+        """It rises whenever etcd has been out of reach."""
+        self._clock_offset = 0.0
         self._urls = _parse_urls(settings.etcd or "")
         self._root = f"/{settings.cluster_name}/".encode()
         self._user, self._password = settings.etcd_user, settings.etcd_password
@@ -105,6 +113,15 @@ class Etcd:
     def equals(self, key: str, value: str) -> Clause:
         return {"key": self._key(key), "target": "VALUE", "value": _encode(value.encode())}
 
+    def exists(self, key: str) -> Clause:
+        return self.is_at(key, 0) | {"result": "GREATER"}
+
+    def is_below(self, key: str, value: str) -> Clause:
+        return self.equals(key, value) | {"result": "LESS"}
+
+    def only_if(self, condition: Clause, step: Clause) -> Clause:
+        return {"request_txn": {"compare": [condition], "success": [step]}}
+
     def none_under(self, prefix: str) -> Clause:
         return self._span(prefix) | {"target": "MOD", "mod_revision": "0"}
 
@@ -127,12 +144,12 @@ class Etcd:
         answer = self.transact([self.put(key, value, lease)], [self.is_at(key, 0)], [self.get(key)])
         return value if answer.succeeded else str(answer.found[0][0].value)
 
-    def scan(self) -> tuple[list[Entry], int]:
-        """Every key, as of one revision."""
+    def scan(self, prefix: str) -> tuple[list[Entry], int]:
+        """Every key with this prefix, as of one revision."""
         entries: list[Entry] = []
         revision = 0
         while True:
-            span = self._span("", entries[-1].key if entries else "")
+            span = self._span(prefix, entries[-1].key if entries else "")
             page = self._call("kv/range", span | {"limit": _PAGE_LENGTH, "revision": str(revision)})
             revision = revision or int(page["header"]["revision"])
             entries += map(self._entry, page.get("kvs", ()))
@@ -154,12 +171,15 @@ class Etcd:
                         raise Compacted
                     if not result or result.get("canceled"):
                         self._token = None
-                        raise Unavailable("etcd ended the watch")
+                        break
                     yield [self._event(event) for event in result.get("events", ())]
         except httpx.ReadTimeout:
             return
         except (httpx.TransportError, ValueError) as error:
+            self.interruptions += 1
             raise Unavailable(f"the watch on etcd broke: {error}") from error
+        self.interruptions += 1
+        raise Unavailable("etcd ended the watch")
 
     def grant(self, seconds: float) -> int:
         return int(self._call("lease/grant", {"TTL": round(seconds)})["ID"])
@@ -170,6 +190,10 @@ class Etcd:
 
     def revoke(self, lease: int) -> None:
         self._call("lease/revoke", {"ID": str(lease)})
+
+    def now(self) -> float:
+        """etcd's time, to within a second, so that nodes agree whatever their own clocks say."""
+        return time.time() + self._clock_offset
 
     def close(self) -> None:
         self._http.close()
@@ -197,9 +221,11 @@ class Etcd:
                     self._token = self._post(url, "auth/authenticate", login, {})["token"]
                 answer = self._post(url, method, request, self._credentials())
             except (httpx.TransportError, _Retry) as error:
+                self.interruptions += 1
                 self._urls = sorted(self._urls, key=lambda other: other == url)
                 if time.monotonic() >= deadline:
-                    self._outage = outage = f"etcd is unreachable or has no quorum: {error}"
+                    cause = f"etcd is unreachable or has no quorum: {error}"
+                    self._outage = outage = str(error) if isinstance(error, _NoGateway) else cause
                     raise Unavailable(outage) from error
                 time.sleep(0.02)
             else:
@@ -207,12 +233,19 @@ class Etcd:
                 return answer
 
     def _post(self, url: str, method: str, request: Clause, headers: dict[str, str]) -> Any:
+        asked = time.time()
         response = self._http.post(f"{url}/v3/{method}", json=request, headers=headers)
         try:
             answer = response.json()
         except ValueError:
+            if response.status_code == httpx.codes.NOT_FOUND:
+                raise _NoGateway(
+                    f"{url} answers, but has no JSON gateway at /v3: give the client URL of etcd "
+                    "3.4 or later, started with --enable-grpc-gateway"
+                ) from None
             raise _Retry(f"{response.status_code} {response.text[:200].strip()}") from None
         if response.is_success and "error" not in answer:
+            self._set_clock(response.headers.get("date"), asked)
             return answer
         # A streaming call, such as a keep-alive, nests its failure.
         failure = answer["error"] if isinstance(answer.get("error"), dict) else answer
@@ -225,6 +258,13 @@ class Etcd:
         if code in _TRANSIENT and _QUOTA_IS_FULL not in str(message):
             raise _Retry(message)
         raise Unavailable(f"etcd refused this node: {message}")
+
+    def _set_clock(self, date: str | None, asked: float) -> None:
+        """Correct it no more than the answer proves necessary: `Date` has whole seconds."""
+        if date:
+            second = parsedate_to_datetime(date).timestamp()
+            least, most = second - time.time(), second + 1 - asked
+            self._clock_offset = min(max(self._clock_offset, least), most)
 
     def _credentials(self) -> dict[str, str]:
         token = self._token

@@ -2,22 +2,22 @@
 
 identity            the format and a random id
 token               what nodes show each other, unless --cluster-token is set
-nodes/NODE          a member's URL and memory; it ends with that node's lease
-tensors/NAME        the metadata of a tensor, or of a group's bytes. Its storage id is a
-groups/NAME         blob's, and its revision is its version
+members/NODE        a node that counts towards --replicas, whether or not it answers
+nodes/NODE          the URL and memory of one that answers; it ends with that node's lease
+tensors/NAME        a `Record`: the name's version, and the blob that has its bytes
+groups/NAME
+floor               the highest version of any name that has been removed
 blobs/BLOB          the blob's size and digest; during its put, a marker under the writer's lease
 blobs/BLOB/NODE     "replica" or "cache"
 claims/NAME         who runs the loader of `once`
-receipts/REQUEST/N  the result of the write in step N, for a retry to find
+receipts/REQUEST/N  the record that step N wrote or removed, for a retry to find
 """
 
 import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tensorwell_core import documents
 from tensorwell_core.binding import Kind
-from tensorwell_core.handle import Handle
 from tensorwell_service.cluster.copies import Blob
 
 if TYPE_CHECKING:
@@ -33,6 +33,16 @@ class Node:
     is_self: bool = False
 
 
+@dataclass(frozen=True)
+class Enrolment:
+    """A member's record, which outlives its lease."""
+
+    url: str = ""
+    replicas: int = 1
+    has_stopped: bool = False
+    """Whether it shut down cleanly."""
+
+
 def name_key(name: str | None, kind: Kind) -> str:
     return f"{kind}s/{name}"
 
@@ -46,14 +56,9 @@ def holder_key(blob_id: int, node_id: str) -> str:
     return f"blobs/{blob_id}/{node_id}"
 
 
-def to_handle(entry: "Entry") -> Handle:
-    handle = documents.to_handle(json.loads(entry.value or ""))
-    handle.bound = entry.revision
-    return handle
-
-
-def of_handle(handle: Handle) -> str:
-    return json.dumps(documents.of_handle(handle))
+def of_version(version: int) -> str:
+    """etcd compares values as bytes."""
+    return f"{version:020}"
 
 
 def to_blob(entry: "Entry") -> Blob | None:
@@ -69,3 +74,11 @@ def of_blob(blob: Blob) -> str:
 def to_node(entry: "Entry", own_id: str) -> Node:
     node_id = entry.key.removeprefix("nodes/")
     return Node(node_id, **json.loads(entry.value or ""), is_self=node_id == own_id)
+
+
+def to_enrolment(entry: "Entry") -> Enrolment:
+    return Enrolment(**json.loads(entry.value or ""))
+
+
+def of_enrolment(enrolment: Enrolment) -> str:
+    return json.dumps(vars(enrolment))

@@ -5,21 +5,23 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
-from tensorwell_core.errors import TensorwellError
+from tensorwell_core.errors import TensorwellError, Unavailable
 from tensorwell_core.memory import pages
 from tensorwell_core.store.site import Site
-from tensorwell_service.cluster import keys
+from tensorwell_service.cluster import keys, membership
 from tensorwell_service.cluster.copies import Blob, Copies, Corrupt, Verifier
-from tensorwell_service.cluster.directory import Directory
 from tensorwell_service.cluster.etcd import MAX_CLAUSES, Etcd
 from tensorwell_service.cluster.keys import Node
+from tensorwell_service.cluster.membership import Roster, Silent
 from tensorwell_service.cluster.mirror import Mirror
 from tensorwell_service.cluster.peers import Peers
+from tensorwell_service.cluster.registry import Registry
+from tensorwell_service.cluster.repair import Repairer
 from tensorwell_service.cluster.session import Session
-from tensorwell_service.cluster.steward import Steward
 from tensorwell_service.settings import Settings
 
 _log = logging.getLogger("tensorwell")
@@ -34,6 +36,8 @@ class Status:
     underreplicated: int
     """Versions in the whole cluster with fewer replicas than wanted."""
     members: list[Node]
+    """Those that answer."""
+    silent: list[Silent]
 
 
 class Member:
@@ -44,15 +48,15 @@ class Member:
         self.settings = settings
         self.etcd = Etcd(settings)
         self.copies = Copies(site)
-        self.directory = Directory(self.etcd)
         self.mirror = Mirror(self.etcd, site.id)
         self.session = Session(self.etcd, self.copies, settings)
+        self.registry = self.directory = Registry(self.etcd, self.session, self.mirror)
         self.peers = Peers(self.session, timeout=max(settings.node_seconds / 2, 2))
-        self._steward = Steward(self)
+        self._repairer = Repairer(self)
         self._stopping = threading.Event()
         self._start("lease", self.session.maintain, self.session.wake)
         self._start("watch", self.mirror.follow, None)
-        self._start("steward", self._steward.work, self.mirror.changed, duty=0.2)
+        self._start("repair", self._repairer.work, self.mirror.changed, duty=0.2)
         # A node that answers should count as a member, but local names must not wait for etcd.
         deadline = time.monotonic() + _START_SECONDS
         while self.id not in self.mirror.state.nodes and time.monotonic() < deadline:
@@ -61,16 +65,21 @@ class Member:
     def status(self) -> Status:
         """As last heard. It does not block."""
         state = self.mirror.snapshot()
-        wanted = min(self.settings.replicas, len(state.nodes))
+        wanted = state.replicas(self.settings.replicas)
         blobs = (blob_id for blob_id, blob in state.blobs.items() if blob)
         short = sum(len(state.alive(blob_id, "replica")) < wanted for blob_id in blobs)
-        members = sorted(state.nodes.values(), key=lambda node: node.url)
-        return Status(self.mirror.connected and self.id in state.nodes, short, members)
+        connected = self.mirror.connected and self.id in state.nodes
+        return Status(connected, short, state.answering(), state.silent())
+
+    def roster(self) -> Roster:
+        """As etcd has it now."""
+        return membership.read(self.etcd, self.id)
 
     def nodes(self) -> dict[str, Node]:
-        """As etcd has them now."""
-        [entries] = self.etcd.read(self.etcd.under("nodes/"))
-        return {node.id: node for node in (keys.to_node(entry, self.id) for entry in entries)}
+        return self.roster().nodes
+
+    def remove(self, node_id: str) -> None:
+        membership.remove(self.etcd, node_id)
 
     def accept(self, blob: Blob) -> bool:
         """Become a replica if the bytes are here. If they are not, see that they would fit."""
@@ -82,7 +91,7 @@ class Member:
 
     def audit(self, blob_id: int) -> None:
         """Drop a copy that no longer matches its digest, so that a sound one replaces it."""
-        blob, _ = self.directory.locate(blob_id)
+        blob, _ = self.registry.locate(blob_id)
         if blob and (whole := self.copies.open(blob_id)):
             try:
                 with self.copies.engine.reading(whole) as stream:
@@ -100,18 +109,18 @@ class Member:
 
     def collect(self) -> None:
         """Drop the blobs that are neither a version nor being put. Only etcd can be sure."""
-        etcd = self.etcd
         suspects = iter(self.copies.roles().keys() - self.mirror.snapshot().blobs.keys())
         while some := list(islice(suspects, MAX_CLAUSES)):
-            same_cluster = etcd.equals("identity", self.session.membership().identity)
-            answer = etcd.transact([etcd.get(keys.blob_key(blob)) for blob in some], [same_cluster])
-            found = zip(some, answer.found, strict=False)
-            self.copies.drop(blob for blob, entries in found if not entries)
+            found = self.session.read([self.etcd.get(keys.blob_key(blob)) for blob in some])
+            self.copies.drop(blob for blob, known in zip(some, found, strict=True) if not known)
 
     def close(self) -> None:
         self._stopping.set()
-        self.session.leave()
-        self._steward.resign()
+        if current := self.session.current:
+            with suppress(Unavailable):  # then the lease runs out by itself
+                self.etcd.revoke(current.lease)
+                membership.say_goodbye(self.etcd, self.itself, self.settings.replicas)
+        self._repairer.resign()
         self.peers.close()
 
     def _start(

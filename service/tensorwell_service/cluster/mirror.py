@@ -1,31 +1,33 @@
 """A worker's copy of the cluster's keys, a moment behind etcd. It guides; it never decides."""
 
 import threading
+import time
 from collections.abc import Iterable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from tensorwell_core.errors import Unavailable
-from tensorwell_core.handle import Handle
 from tensorwell_core.names import ancestors
-from tensorwell_service.cluster import keys
+from tensorwell_service.cluster import keys, records
 from tensorwell_service.cluster.copies import Blob
 from tensorwell_service.cluster.etcd import Compacted, Entry, Etcd
-from tensorwell_service.cluster.keys import Node
+from tensorwell_service.cluster.membership import Roster
+from tensorwell_service.cluster.records import Record
 
 
 @dataclass
-class State:
+class State(Roster):
     """Values are replaced, never changed, so a shallow copy of a dict is a snapshot."""
 
-    nodes: dict[str, Node] = field(default_factory=dict)
     blobs: dict[int, Blob | None] = field(default_factory=dict)
     holders: dict[int, dict[str, str]] = field(default_factory=dict)
-    expiring: dict[str, Handle] = field(default_factory=dict)
+    expiring: dict[str, Record] = field(default_factory=dict)
+    goodbyes: dict[str, float] = field(default_factory=dict)
+    """When members shut down, of those that did so while this worker was watching."""
 
     def alive(self, blob_id: int, role: str) -> list[str]:
-        """The members that hold a blob in this role."""
+        """The nodes that answer, and hold a blob in this role."""
         holders = self.holders.get(blob_id, {})
         return [node for node, held_as in holders.items() if held_as == role and node in self.nodes]
 
@@ -33,17 +35,27 @@ class State:
 class Mirror:
     def __init__(self, etcd: Etcd, own_id: str) -> None:
         self.state = State()
-        self.revision = 0
         self.connected = False
         self.changed = threading.Event()
+        self.changes = 0
+        self.highest_version = 0
+        """Of all that it has seen, even if etcd has been restored since."""
+        self.shrank_at = time.monotonic()
+        """When a node last stopped answering, as far as it knows."""
         self._etcd = etcd
         self._own_id = own_id
+        self._revision = 0
+        self._interruptions = 0
         self._mutex = threading.Lock()
         self._waiting: dict[Future[None], tuple[str, ...]] = {}
 
     def snapshot(self) -> State:
         with self._mutex:
             return State(**{name: value.copy() for name, value in vars(self.state).items()})
+
+    def roster(self) -> Roster:
+        with self._mutex:
+            return Roster(self.state.nodes.copy(), self.state.members.copy())
 
     def subscribe(self, name: str) -> Future[None]:
         """Done when the name may have changed, or etcd is lost. Cancel it to stop waiting."""
@@ -55,11 +67,9 @@ class Mirror:
     def follow(self) -> None:
         """Apply changes until the watch ends."""
         try:
-            if self.connected:
-                self._etcd.read(self._etcd.get("identity"))  # moves on from a silent member
-            else:
+            if not (self.connected and self._can_resume()):
                 self._load()
-            for events in self._etcd.watch(self.revision):
+            for events in self._etcd.watch(self._revision):
                 self._apply(self.state, events)
                 self._wake({event.key.partition("/")[2] for event in events})
         except Compacted:
@@ -69,22 +79,38 @@ class Mirror:
             self._wake(None)
             raise
 
+    def _can_resume(self) -> bool:
+        """An etcd that has been away may have been restored, and then counts its revisions anew."""
+        revision = self._etcd.transact([]).revision  # it also moves on from a silent member
+        return revision >= self._revision and self._interruptions == self._etcd.interruptions
+
     def _load(self) -> None:
-        state = State()
-        entries, revision = self._etcd.scan()
+        state, self._interruptions = State(), self._etcd.interruptions
+        entries, revision = self._etcd.scan("")
         self._apply(state, entries)
-        self.state, self.revision, self.connected = state, revision, True
+        state.goodbyes.clear()
+        self.state, self._revision, self.connected = state, revision, True
+        self.shrank_at = time.monotonic()
         self._wake(None)
 
     def _apply(self, state: State, entries: Iterable[Entry]) -> None:
         with self._mutex:
             for entry in entries:
-                self.revision = max(self.revision, entry.revision)
+                self._revision = entry.revision
                 match entry.key.split("/", 2), entry.value:
                     case ["nodes", node], None:
                         state.nodes.pop(node, None)
+                        self.shrank_at = time.monotonic()
                     case ["nodes", node], _:
                         state.nodes[node] = keys.to_node(entry, self._own_id)
+                    case ["members", node], None:
+                        state.members.pop(node, None)
+                        state.goodbyes.pop(node, None)
+                    case ["members", node], _:
+                        state.members[node] = keys.to_enrolment(entry)
+                        state.goodbyes.pop(node, None)
+                        if state.members[node].has_stopped:
+                            state.goodbyes[node] = time.monotonic()
                     case ["blobs", blob], None:
                         state.blobs.pop(int(blob), None)
                     case ["blobs", blob], _:
@@ -93,12 +119,17 @@ class Mirror:
                         roles = state.holders.pop(int(blob), {}) | {node: role or ""}
                         if roles := {node: role for node, role in roles.items() if role}:
                             state.holders[int(blob)] = roles
-                    case ["tensors" | "groups", *_], value:
+                    case ["tensors" | "groups", *_], None:
                         state.expiring.pop(entry.key, None)
-                        if value and (handle := keys.to_handle(entry)).expires:
-                            state.expiring[entry.key] = handle
+                    case ["tensors" | "groups", *_], _:
+                        record = records.decode(entry)
+                        self.highest_version = max(self.highest_version, record.version)
+                        state.expiring.pop(entry.key, None)
+                        if record.expires:
+                            state.expiring[entry.key] = record
 
     def _wake(self, names: set[str] | None) -> None:
+        self.changes += 1
         self.changed.set()
         for future, watched in self._waiting.copy().items():
             if names is None or not names.isdisjoint(watched):

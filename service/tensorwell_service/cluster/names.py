@@ -1,10 +1,7 @@
-"""The calls on cluster names, from the directory's records and the nodes' blobs.
+"""The calls on cluster names, from the registry's records and the nodes' blobs."""
 
-A tensor's blob is its row-major bytes. A group's is its storage, followed by its members as JSON.
-"""
-
+import heapq
 import itertools
-import json
 import secrets
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -13,23 +10,24 @@ from functools import lru_cache
 from typing import TypeVar
 
 from tensorwell_core import binding as rules
-from tensorwell_core import documents
 from tensorwell_core.binding import Kind
-from tensorwell_core.devices import SHM
-from tensorwell_core.errors import NotFound, OutOfMemory
-from tensorwell_core.handle import GroupHandle, Handle, Storage
+from tensorwell_core.errors import NotFound, OutOfMemory, Unavailable
+from tensorwell_core.handle import GroupHandle, Handle
 from tensorwell_core.handle import Member as GroupMember
 from tensorwell_core.layout import Layout
 from tensorwell_core.names import CLUSTER_PREFIX, FIRST_BLOB_ID, Binding
 from tensorwell_core.stream import Chunk
-from tensorwell_service.cluster import keys, pulling
+from tensorwell_service.cluster import keys, pulling, records
 from tensorwell_service.cluster.copies import Blob, as_bytes
-from tensorwell_service.cluster.directory import new_receipt_key
 from tensorwell_service.cluster.member import Member
-from tensorwell_service.cluster.placing import Placement
+from tensorwell_service.cluster.placement import Placement
 from tensorwell_service.cluster.pulling import Lost, Superseded
+from tensorwell_service.cluster.records import Manifest, Record
+from tensorwell_service.cluster.registry import new_receipt_key
 
 T = TypeVar("T")
+
+_GROUPS_PER_READ = 100
 
 
 class ClusterNames:
@@ -37,15 +35,15 @@ class ClusterNames:
 
     def __init__(self, member: Member) -> None:
         self.member = member
-        self._directory = member.directory
-        self._manifest = lru_cache(maxsize=64)(self._read_manifest)
+        self._registry = member.registry
+        self._group = lru_cache(maxsize=64)(self._read_group)
 
     def find(self, name: str) -> Handle | None:
         def attempt() -> Handle | None:
-            found = self._directory.find(name)
+            found = self._registry.find(name)
             if found is None or found.name == name:
-                return found
-            group, key = self.group(found), name.removeprefix(f"{found.name}/")
+                return found.handle() if found else None
+            group, key = self._group(found), name.removeprefix(f"{found.name}/")
             return group.member(key) if key in group.members else None
 
         return latest(attempt)
@@ -58,9 +56,9 @@ class ClusterNames:
 
     def get_group(self, prefix: str) -> GroupHandle:
         def attempt() -> GroupHandle:
-            far = self.describe(prefix, "group")
-            whole = self.near(far)
-            return replace(self.group(far), whole=whole)
+            record = self._record_of_group(prefix)
+            whole = self.near(record.handle())
+            return replace(self._group(record), whole=whole)
 
         return latest(attempt)
 
@@ -70,13 +68,11 @@ class ClusterNames:
             return self._within(pulling.pull(self.member, far.storage.id), far)
         return far
 
-    def group(self, whole: Handle) -> GroupHandle:
-        return GroupHandle(whole, *self._manifest(whole.storage.id, whole.storage.capacity))
-
     def page(self, prefix: str, after: str, length: int, kind: Kind) -> list[Handle]:
         """At least the first `length`, in no order."""
         prefix = max(prefix, CLUSTER_PREFIX, key=len)
-        found = self._directory.page(prefix, after, length, kind)
+        named = self._registry.scan(prefix, after, kind, length)
+        found = [record.handle() for record in itertools.islice(named, length)]
         if kind == "tensor":
             found += itertools.islice(self._members(prefix, after), length)
         return found
@@ -84,7 +80,8 @@ class ClusterNames:
     def put(
         self, binding: Binding, layout: Layout, chunks: Iterable[Chunk], seed: int | None
     ) -> Handle:
-        return self._publish(binding, _far(binding.name, layout, seed), layout.nbytes, chunks)
+        record = records.new(binding.name, "tensor", _new_blob_id(), layout, seed=seed)
+        return self._publish(binding, record, layout.nbytes, chunks)
 
     def put_group(
         self,
@@ -94,39 +91,30 @@ class ClusterNames:
         nbytes: int,
         chunks: Iterable[Chunk],
     ) -> GroupHandle:
-        whole = _far(binding.name, as_bytes(nbytes))
-        whole.role = "group"
-        manifest = json.dumps(documents.of_group(GroupHandle(whole, members, key))).encode()
+        manifest, inline = Manifest.of(members, key).encode()
+        layout = as_bytes(nbytes)
+        record = records.new(binding.name, "group", _new_blob_id(), layout, manifest=inline)
         contents = itertools.chain(chunks, [manifest])
-        whole = self._publish(binding, whole, nbytes + len(manifest), contents)
+        whole = self._publish(binding, record, nbytes + len(manifest), contents)
         return GroupHandle(whole, members, key)
 
     def delete(self, name: str, kind: Kind, if_version: int | None) -> None:
-        self._directory.unbind(name, kind, if_version, new_receipt_key())
+        self._registry.unbind(name, kind, if_version, new_receipt_key())
 
-    def _publish(self, binding: Binding, far: Handle, size: int, chunks: Iterable[Chunk]) -> Handle:
-        member, receipt_key, blob_id = self.member, new_receipt_key(), far.storage.id
-        survey = self._directory.survey(binding, rules.kind_of(far), receipt_key)
-        if survey.receipt:
-            far = survey.receipt
-        else:
-            with member.session.holding(keys.blob_key(blob_id)) as marker:
-                placement = Placement(member, Blob(blob_id, size))
-                placement.put(chunks)
-                pinned = member.copies.open(blob_id)  # before another put can replace it
-                far = self._directory.bind(
-                    binding,
-                    far,
-                    placement.blob,
-                    placement.holders,
-                    str(marker),
-                    receipt_key,
-                    survey,
+    def _publish(self, binding: Binding, new: Record, size: int, chunks: Iterable[Chunk]) -> Handle:
+        member, receipt_key = self.member, new_receipt_key()
+        survey = self._registry.survey(binding, new.kind, receipt_key)
+        bound, pinned = survey.receipt, None
+        if bound is None:
+            with member.session.holding(keys.blob_key(new.blob)) as marker:
+                placed = Placement(member, Blob(new.blob, size))
+                placed.put(chunks)
+                pinned = member.copies.open(new.blob)  # before another put can replace it
+                bound = self._registry.bind(
+                    binding, new, placed.blob, placed.holders, str(marker), receipt_key, survey
                 )
-                if pinned and far.storage.id == blob_id:
-                    return self._within(pinned, far)
-        whole = member.copies.open(far.storage.id)
-        return self._within(whole, far) if whole else far
+        whole = pinned if bound.blob == new.blob else member.copies.open(bound.blob)
+        return self._within(whole, bound.handle()) if whole else bound.handle()
 
     def _within(self, whole: Handle, far: Handle) -> Handle:
         window = replace(far.storage, id=whole.storage.id)
@@ -135,29 +123,52 @@ class ClusterNames:
         return near
 
     def _members(self, prefix: str, after: str) -> Iterator[Handle]:
-        """In the order of their names, without those of groups that have no replica left."""
-        groups = self._directory.page(prefix, "", 0, "group")
-        enclosing = self._directory.find(prefix) if prefix != CLUSTER_PREFIX else None
-        if enclosing and enclosing.role == "group" and enclosing.name != prefix:
-            groups.append(enclosing)
-        for whole in sorted(groups, key=lambda whole: f"{whole.name}/"):
-            if f"{whole.name}0" > after:  # "0" follows "/"
-                with suppress(Lost, NotFound):
-                    group = self._group_or_successor(whole)
-                    for key in sorted(group.members):
-                        name = f"{whole.name}/{key}"
-                        if name > after and name.startswith(prefix):
-                            yield group.member(key)
+        """In the order of their names, which is not quite their groups': `g-2/a` precedes `g/a`."""
+        start = max(prefix, after)
+        # Of the groups that sort before the start, only these can have members after it.
+        earlier = [start[:end] for end, sign in enumerate(f"{start}/") if sign <= "/"]
+        groups = itertools.chain(
+            self._registry.groups(name for name in earlier if name.startswith(CLUSTER_PREFIX)),
+            self._registry.scan(prefix, start, "group", _GROUPS_PER_READ),
+        )
+        pending: list[tuple[str, str, GroupHandle]] = []
 
-    def _group_or_successor(self, whole: Handle) -> GroupHandle:
+        def flush(before: str | None) -> Iterator[Handle]:
+            while pending and (before is None or pending[0][0] < before):
+                _, key, group = heapq.heappop(pending)
+                yield group.member(key)
+
+        for record in groups:
+            yield from flush(record.name)
+            with suppress(NotFound):
+                group = self._group_or_successor(record)
+                for key in group.members:
+                    if (name := f"{record.name}/{key}") > after and name.startswith(prefix):
+                        heapq.heappush(pending, (name, key, group))
+        yield from flush(None)
+
+    def _group_or_successor(self, record: Record) -> GroupHandle:
         """A listing that started over for each replaced group might never end."""
-        with suppress(Superseded):
-            return self.group(whole)
-        return latest(lambda: self.group(self.describe(str(whole.name), "group")))
+        try:
+            with suppress(Superseded):
+                return self._group(record)
+            return latest(lambda: self._group(self._record_of_group(record.name)))
+        except Lost as error:
+            raise Unavailable(f"cannot list the members of {record.name!r}: {error}") from None
 
-    def _read_manifest(self, blob_id: int, start: int) -> tuple[dict[str, GroupMember], str | None]:
-        group = documents.to_group(json.loads(pulling.read_tail(self.member, blob_id, start)))
-        return group.members, group.key
+    def _record_of_group(self, name: str) -> Record:
+        record = self._registry.find(name)
+        if record is None or (record.name, record.kind) != (name, "group"):
+            self.describe(name, "group")  # which says what it is instead
+            raise Superseded("it has just become a group")
+        return record
+
+    def _read_group(self, record: Record) -> GroupHandle:
+        whole = record.handle()
+        manifest = Manifest.within(record) or Manifest.decode(
+            pulling.read_tail(self.member, record.blob, whole.storage.capacity)
+        )
+        return manifest.group(whole)
 
 
 def latest(attempt: Callable[[], T]) -> T:
@@ -167,8 +178,5 @@ def latest(attempt: Callable[[], T]) -> T:
             return attempt()
 
 
-def _far(name: str, layout: Layout, seed: int | None = None) -> Handle:
-    blob_id = FIRST_BLOB_ID + secrets.randbelow(FIRST_BLOB_ID)
-    return Handle(
-        Storage(blob_id, SHM, "static", layout.nbytes, frozen=True, seed=seed), layout, name
-    )
+def _new_blob_id() -> int:
+    return FIRST_BLOB_ID + secrets.randbelow(FIRST_BLOB_ID)

@@ -6,44 +6,55 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from tensorwell_core.errors import Unavailable
+from tensorwell_service.cluster import identity
 from tensorwell_service.cluster.copies import Copies
-from tensorwell_service.cluster.etcd import Etcd
+from tensorwell_service.cluster.etcd import Clause, Entry, Etcd
 from tensorwell_service.settings import Settings
 
-FORMAT_VERSION = 1
-
-_JOIN_SECONDS = 3.0
+_JOIN_SECONDS = 5.0
 
 
 class Membership(NamedTuple):
     lease: int
     identity: str
-    """The value of the cluster's `identity` key, which an emptied etcd would not have."""
     token: str
 
 
 class Session:
     def __init__(self, etcd: Etcd, copies: Copies, settings: Settings) -> None:
         self.wake = threading.Event()
+        self.current: Membership | None = None
         self._etcd = etcd
         self._copies = copies
         self._settings = settings
-        self.current: Membership | None = None
         self._has_tried = threading.Event()
         self._problem = "this node is still joining the cluster"
         self._renewed = 0.0
+        self._interruptions = 0
         self._litter: deque[tuple[str, str]] = deque()
 
     def membership(self) -> Membership:
         self._has_tried.wait(_JOIN_SECONDS)
-        if self.current is None:
+        if (current := self.current) is None:
             raise Unavailable(self._problem)
-        return self.current
+        return current
+
+    def read(self, steps: Sequence[Clause]) -> list[list[Entry]]:
+        """From the cluster that this node joined: an emptied etcd must not pass for it."""
+        etcd = self._etcd
+        answer = etcd.transact(steps, [etcd.equals("identity", self.membership().identity)])
+        if not answer.succeeded:
+            self._problem, self.current = (
+                "etcd no longer has the cluster that this node joined",
+                None,
+            )
+            raise Unavailable(self._problem)
+        return answer.found
 
     @contextmanager
     def holding(self, key: str) -> Iterator[str | None]:
@@ -58,17 +69,13 @@ class Session:
 
     def maintain(self) -> None:
         """Join, or stay a member, and remove the keys that are no longer held."""
-        etcd = self._etcd
+        etcd, started = self._etcd, time.monotonic()
+        is_due = started - self._renewed > self._settings.node_seconds / 5
         try:
-            if time.monotonic() - self._renewed > self._settings.node_seconds / 5:
-                started = time.monotonic()
-                if self.current is None or not etcd.renew(self.current.lease):
-                    self.current = None
-                    self.current = self._join()
+            if is_due or self.current is None or self._interruptions != etcd.interruptions:
+                self._interruptions = etcd.interruptions
+                self._renew()
                 self._renewed = started
-        except Unavailable as error:
-            self._problem = str(error)
-            raise
         finally:
             self._has_tried.set()
         if self._litter:
@@ -77,21 +84,20 @@ class Session:
             self._litter.popleft()
             self.wake.set()
 
-    def leave(self) -> None:
-        if self.current:
-            with suppress(Unavailable):  # then the lease runs out by itself
-                self._etcd.revoke(self.current.lease)
+    def _renew(self) -> None:
+        if (current := self.current) is None or not self._etcd.renew(current.lease):
+            try:
+                self.current = self._join()
+            except Unavailable as error:
+                self._problem, self.current = str(error), None
+                raise
 
     def _join(self) -> Membership:
         etcd, settings = self._etcd, self._settings
-        proposal = json.dumps({"format": FORMAT_VERSION, "id": os.urandom(16).hex()})
-        identity = etcd.keep("identity", proposal)
-        cluster = json.loads(identity)
-        if cluster["format"] != FORMAT_VERSION:
-            raise Unavailable("a newer Tensorwell made this cluster: upgrade this node")
-        self._copies.belong_to(cluster["id"])
+        cluster = identity.establish(etcd)
+        self._copies.belong_to(json.loads(cluster)["id"])
         if settings.cluster_token:
             token = settings.cluster_token.get_secret_value()
         else:
             token = etcd.keep("token", secrets.token_hex(24))
-        return Membership(etcd.grant(settings.node_seconds), identity, token)
+        return Membership(etcd.grant(settings.node_seconds), cluster, token)

@@ -88,7 +88,8 @@ def _of_requests(totals: Totals) -> Iterator[Metric]:
 def _of_cluster(status: "Status") -> Iterator[Metric]:
     for name, meaning, value in (
         ("connected", "Whether this node reaches etcd.", status.connected),
-        ("members", "Nodes in the cluster.", len(status.members)),
+        ("members", "Members that answer.", len(status.members)),
+        ("silent", "Members that do not answer, and still count.", len(status.silent)),
         ("underreplicated", "Versions with fewer copies than wanted.", status.underreplicated),
     ):
         yield GaugeMetricFamily(f"tensorwell_cluster_{name}", meaning, value)

@@ -3,8 +3,8 @@
 from hmac import compare_digest
 from typing import TYPE_CHECKING, Annotated
 
-from fastapi import APIRouter, Query
-from pydantic import BaseModel
+from fastapi import APIRouter, Path, Query
+from pydantic import BaseModel, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -14,7 +14,8 @@ from tensorwell_core.rules import indexing
 from tensorwell_service.cluster import PEER_PATH
 from tensorwell_service.cluster.copies import Blob, Verifier
 from tensorwell_service.cluster.keys import Node
-from tensorwell_service.context import in_thread, service_of
+from tensorwell_service.cluster.membership import Silent
+from tensorwell_service.context import engine_of, in_thread, service_of
 from tensorwell_service.downloads import Download, etag
 from tensorwell_service.routes import data
 from tensorwell_service.routes.paths import StrictRoute
@@ -31,14 +32,25 @@ Count = Annotated[int, Query(ge=0, lt=1 << 63)]
 
 
 class Nodes(BaseModel):
-    items: list[Node]
+    items: list[Node] = Field(description="The members that answer.")
+    silent: list[Silent] = Field(description="Members that do not, and still count.")
 
 
 @router.get("/v1/nodes")
 async def list_nodes(request: Request) -> Nodes:
     """The members of the cluster; 404 if this service is not in one."""
-    nodes = await in_thread(request, _member(request).nodes)
-    return Nodes(items=sorted(nodes.values(), key=lambda node: node.url))
+    roster = await in_thread(request, _member(request).roster)
+    return Nodes(items=roster.answering(), silent=roster.silent())
+
+
+@router.delete("/v1/nodes/{id}", status_code=204)
+async def remove_node(
+    request: Request, id: Annotated[str, Path(description="The member's id.")]
+) -> None:
+    """Stop counting a silent member that is gone for good; 409 if it is running."""
+    if engine_of(request).read_only:
+        raise Unauthorized("this token is read-only")
+    await in_thread(request, _member(request).remove, id)
 
 
 @router.post(_BLOB + "/offer", include_in_schema=False)

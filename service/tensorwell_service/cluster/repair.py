@@ -1,17 +1,16 @@
 """What one worker of each node does in the background: announce, tidy and repair."""
 
 import hashlib
-import json
+import math
 import time
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from tensorwell_core.binding import has_expired
 from tensorwell_core.memory.locks import KeyLock
-from tensorwell_service.cluster import keys
+from tensorwell_service.cluster import keys, membership
 from tensorwell_service.cluster.copies import STEWARDS_OFFICE, Blob, Role
-from tensorwell_service.cluster.keys import Node
 from tensorwell_service.cluster.mirror import State
-from tensorwell_service.cluster.placing import Placement
+from tensorwell_service.cluster.placement import Placement
 
 if TYPE_CHECKING:
     from tensorwell_service.cluster.member import Member
@@ -22,7 +21,7 @@ _REPAIR_SECONDS = 1.0
 _REST_PER_SECOND = 4
 
 
-class Steward:
+class Repairer:
     def __init__(self, member: "Member") -> None:
         self._member = member
         self._office: KeyLock | None = None
@@ -35,16 +34,15 @@ class Steward:
         member = self._member
         if not (self._holds_office() and member.mirror.connected):
             return
-        seen = (member.mirror.revision, member.site.catalog.board.sequence)
-        for handle in filter(has_expired, member.mirror.state.expiring.copy().values()):
-            if member.id == _first(handle.storage.id, list(member.mirror.state.nodes.copy())):
-                member.directory.expire(handle)
+        seen = (member.mirror.changes, member.site.catalog.board.sequence)
         lease = member.session.membership().lease
+        self._expire_names()
+        self._strike_off_the_departed()
         if seen == self._settled_at and lease == self._announced_under:
             return
         state = member.mirror.snapshot()
         member.collect()
-        self._announce(state.nodes.get(member.id), lease)
+        self._announce(state, lease)
         roles = member.copies.roles()
         self._publish(state, roles)
         self._settled_at = seen if self._repair(state, roles) else None
@@ -62,13 +60,31 @@ class Steward:
             self._office = lock
         return True
 
-    def _announce(self, known: Node | None, lease: int) -> None:
-        member = self._member
+    def _expire_names(self) -> None:
+        member, state = self._member, self._member.mirror.state
+        for record in filter(member.registry.has_expired, state.expiring.copy().values()):
+            if member.id == _first(record.blob, list(state.nodes.copy())):
+                member.registry.expire(record)
+
+    def _strike_off_the_departed(self) -> None:
+        """Those that shut down and have stayed away, and one whose address this node took over."""
+        member, roster = self._member, self._member.mirror.roster()
+        goodbyes, long_ago = (
+            member.mirror.state.goodbyes,
+            time.monotonic() - member.settings.node_seconds,
+        )
+        for silent in roster.silent():
+            is_succeeded = silent.url == member.itself.url and silent.id != member.id
+            if is_succeeded or goodbyes.get(silent.id, math.inf) < long_ago:
+                membership.strike_off(member.etcd, silent.id, roster.members[silent.id])
+
+    def _announce(self, state: State, lease: int) -> None:
+        member, known = self._member, state.nodes.get(self._member.id)
         capacity, free = member.site.catalog.board.capacity, member.copies.free()
         is_news = known is None or abs(known.free - free) > capacity * _ANNOUNCED_FRACTION
         if is_news or lease != self._announced_under:
-            record = json.dumps({"url": member.itself.url, "capacity": capacity, "free": free})
-            member.etcd.transact([member.etcd.put(f"nodes/{member.id}", record, lease)])
+            itself = replace(member.itself, capacity=capacity, free=free)
+            membership.announce(member.etcd, itself, member.settings.replicas, lease)
             self._announced_under = lease
 
     def _publish(self, state: State, roles: dict[int, Role]) -> None:
@@ -85,12 +101,13 @@ class Steward:
     def _repair(self, state: State, roles: dict[int, Role]) -> bool:
         """Bring the blobs for which this node is first to their count. Says whether all are."""
         member, short = self._member, []
-        wanted = min(member.settings.replicas, len(state.nodes))
+        asked_for = state.asked_for(member.settings.replicas)
+        wanted = min(asked_for, len(state.nodes))
         for blob_id in roles:
             if not (blob := state.blobs.get(blob_id)):
                 continue
             replicas, caches = state.alive(blob_id, "replica"), state.alive(blob_id, "cache")
-            if len(replicas) > member.settings.replicas and member.id == _first(blob_id, replicas):
+            if len(replicas) > asked_for and member.id == _first(blob_id, replicas):
                 self._step_down(blob_id, [other for other in replicas if other != member.id])
             elif len(replicas) < wanted and member.id == _first(blob_id, replicas or caches):
                 short.append(blob)
@@ -116,7 +133,8 @@ class Steward:
         replicas = (state.nodes[other] for other in state.alive(blob.id, "replica"))
         caches = [state.nodes[other] for other in state.alive(blob.id, "cache")]
         placement = Placement(self._member, blob, replicas)
-        placement.spread(caches + placement.ranked(state.nodes.values()))
+        wanted = state.asked_for(self._member.settings.replicas)
+        placement.spread(caches + placement.ranked(state.nodes.values()), wanted)
 
     def _step_down(self, blob_id: int, others: list[str]) -> None:
         """Turn a surplus replica into a cached copy, unless another holder just did the same."""

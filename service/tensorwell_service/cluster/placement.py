@@ -12,6 +12,7 @@ from tensorwell_core.sizes import format_size
 from tensorwell_core.stream import Chunk
 from tensorwell_service.cluster.copies import Blob, Corrupt, Verifier
 from tensorwell_service.cluster.keys import Node
+from tensorwell_service.cluster.membership import Roster
 
 if TYPE_CHECKING:
     from tensorwell_service.cluster.member import Member
@@ -32,29 +33,24 @@ class Placement:
         self._refusals: dict[str, TensorwellError] = {}
 
     def put(self, contents: Iterable[Chunk]) -> None:
-        """Place new contents on as many nodes as are wanted or exist, this one first."""
+        """Place new contents on as many nodes as the cluster wants, this one first."""
         member, started = self._member, time.monotonic()
         is_small = self.blob.size <= _BUFFERED_BYTES
         self._contents = [b"".join(map(bytes, contents))] if is_small else contents
-        nodes = member.mirror.state.nodes.copy()
-        while not self.spread([member.itself, *self.ranked(nodes.values())]):
-            nodes = member.nodes() | {member.id: member.itself}
-            self.holders = {key: node for key, node in self.holders.items() if key in nodes}
-            refusals = [self._refusals.get(key) for key in nodes if key not in self.holders]
-            waited = time.monotonic() - started
-            if not refusals:
+        roster = member.mirror.roster()
+        wanted = roster.asked_for(member.settings.replicas)
+        while not self.spread([member.itself, *self.ranked(roster.nodes.values())], wanted):
+            roster = member.roster()
+            roster.nodes[member.id] = member.itself
+            wanted = roster.replicas(member.settings.replicas)
+            self.holders = {key: node for key, node in self.holders.items() if key in roster.nodes}
+            if len(self.holders) >= wanted:
                 return
-            if all(isinstance(refusal, OutOfMemory) for refusal in refusals):
-                if waited > _ROOM_SECONDS:
-                    raise self._out_of_memory(min(member.settings.replicas, len(nodes)))
-            elif waited > 2 * member.settings.node_seconds:  # a lost node would have left by now
-                cause = next(r for r in refusals if not isinstance(r, OutOfMemory))
-                raise Unavailable(f"too few nodes could take a replica: {cause}")
+            self._check_hope(roster, wanted, started)
             time.sleep(_PAUSE_SECONDS)
 
-    def spread(self, candidates: Iterable[Node]) -> bool:
+    def spread(self, candidates: Iterable[Node], wanted: int) -> bool:
         """Ask each in turn, until there are enough replicas. Says whether there are."""
-        wanted = self._member.settings.replicas
         for node in candidates:
             if len(self.holders) < wanted and node.id not in self.holders:
                 try:
@@ -73,6 +69,32 @@ class Placement:
         return sorted(
             others, key=lambda node: (failed_lately(node), -node.free * random.uniform(0.8, 1))
         )
+
+    def _check_hope(self, roster: Roster, wanted: int, started: float) -> None:
+        """Raise unless a further attempt may find enough nodes."""
+        member, now = self._member, time.monotonic()
+        others = roster.nodes.keys() - self.holders.keys()
+        if not others <= self._refusals.keys():
+            return
+        failures = [self._refusals[key] for key in others]
+        failures = [failure for failure in failures if not isinstance(failure, OutOfMemory)]
+        patience = 2 * member.settings.node_seconds  # a lost node would have left by then
+        if failures:
+            if now - started > patience:
+                raise Unavailable(f"too few nodes could take a replica: {failures[0]}")
+        elif len(roster.nodes) >= wanted:
+            if now - started > _ROOM_SECONDS:
+                raise self._out_of_memory(wanted)
+        # Those that fell silent long ago are not waited for again by every put.
+        elif (
+            now - started > _ROOM_SECONDS and now - min(started, member.mirror.shrank_at) > patience
+        ):
+            silent = ", ".join(f"{node.id} {node.url}".strip() for node in roster.silent())
+            raise Unavailable(
+                f"a put needs {wanted} nodes, and {len(roster.nodes)} of the cluster's members can "
+                f"be reached; start the others ({silent}), or remove one that is gone for good "
+                "with `tensorwell nodes --remove ID`"
+            )
 
     def _give(self, node: Node) -> None:
         member, blob = self._member, self.blob
