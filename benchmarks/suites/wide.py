@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from benchmarks.cases import Case, Comparison, Contestant, Pace, labels
+from benchmarks.systems import zarr
 from benchmarks.systems.local import NUMPY, TORCH
 from benchmarks.systems.ours import HTTP, PATHS, SHARED_MEMORY
 from benchmarks.workloads import waiting
@@ -26,6 +27,14 @@ def cases(quick: bool) -> Iterator[Case]:
     ours = [system.doing(waiting.wait_for_a_put, awaited=mode) for system, mode in _INTERFACES]
     socket = NUMPY.doing(waiting.wait_on_a_socket).called("Unix socket")
     yield _case("wait for a put: tiny", ours, [socket], Pace(seconds=0.1))
+    if not quick:
+        yield from _zarr()
+
+
+def _zarr() -> Iterator[Case]:
+    for part, index in (("one pixel's series", (slice(None), 5, 5)), ("90 MiB", (slice(None),))):
+        ours, files = (each.doing(zarr.read, index) for each in (zarr.ZARR_ROUTE, zarr.ZARR_FILES))
+        yield _case(f"read through Zarr: {part}", [ours], [files], Pace(rounds=5))
 
 
 def _operation(operation: Operation, given: Input) -> Case:

@@ -16,6 +16,7 @@ from tensorwell_service.housekeeping import keep_house
 from tensorwell_service.metrics.meter import Meter
 from tensorwell_service.metrics.tally import Tally
 from tensorwell_service.middleware import Reception
+from tensorwell_service.openapi.document import complete
 from tensorwell_service.routes import (
     batch,
     dashboard,
@@ -27,8 +28,10 @@ from tensorwell_service.routes import (
     operations,
     store,
     tensors,
+    zarr,
 )
 from tensorwell_service.settings import Settings
+from tensorwell_service.zarr import cors
 
 _DESCRIPTION = """
 Tensors in shared memory, with PyTorch's semantics. Send `Authorization: Bearer TOKEN`. Errors are
@@ -45,6 +48,7 @@ _ROUTERS = (
     nodes,
     operations,
     dashboard,
+    zarr,
 )
 
 
@@ -73,14 +77,14 @@ class Api(FastAPI):
     def build_middleware_stack(self) -> ASGIApp:
         """Called as each worker starts. Ours goes outermost, where it also sees a 500."""
         app = Dispatcher(super().build_middleware_stack(), self.routes)
-        return Reception(app, self.settings, self.tally.take_sheet())
+        received = Reception(app, self.settings, self.tally.take_sheet())
+        origins = self.settings.cors_origins
+        return cors.open_to(origins.split(","), received) if origins else received
 
     def openapi(self) -> dict[str, Any]:
-        """Tokens are checked before routing, so FastAPI does not know of them."""
-        document = super().openapi()
-        document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-        document["security"] = [{"token": []}]
-        return document
+        if self.openapi_schema is None:
+            self.openapi_schema = complete(super().openapi(), self.routes)
+        return self.openapi_schema
 
 
 @asynccontextmanager

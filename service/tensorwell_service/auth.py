@@ -59,6 +59,8 @@ def _refusal_of_other_sites(scope: Scope, headers: Headers) -> Response | None:
     name, _, port = host.rpartition(":")
     if not protocol.is_loopback(name if port.isdecimal() else host):
         return _refuse(403, "without tokens, the Host must be localhost or a loopback address")
+    if scope["state"].get("from_listed_origin"):
+        return None
     origin = headers.get(b"origin")
     is_foreign = origin and origin.decode("latin-1").lower() != f"{scope['scheme']}://{host}"
     # Links and images come with no Origin. A link may lead to the dashboard, though.

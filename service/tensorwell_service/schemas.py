@@ -8,6 +8,7 @@ from tensorwell import protocol
 from tensorwell_core.handle import Role, State
 from tensorwell_core.operations import Operation
 from tensorwell_core.rules.resizing import Dynamism
+from tensorwell_service.openapi import shapes
 
 BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 _DATA = {**BINARY, "application/json": {}}
@@ -18,17 +19,27 @@ DOWNLOAD: dict[int | str, dict[str, Any]] = {
 }
 
 
+class Storage(BaseModel):
+    """What a client needs to address a storage."""
+
+    id: int = Field(description="Unique in this store.")
+    start: int = Field(description="Where in its file the tensor's part begins, in bytes.")
+    allocated: bool = Field(description="False while the allocation is deferred.")
+    frozen: bool = Field(description="Whether it never changes, as a group's does not.")
+    written: int = Field(description="The version of the last write in place.")
+
+
 class Metadata(BaseModel):
     """A tensor. Strides and the offset count elements."""
 
-    name: str | None = Field(examples=["x"])
+    name: str | None = Field(description="Null for a temporary in a batch.", examples=["x"])
     shape: list[int] = Field(examples=[[2, 3]])
     strides: list[int] = Field(examples=[[3, 1]])
     offset: int
     dtype: str = Field(examples=["float32"])
     itemsize: int = Field(examples=[4])
-    nbytes: int = Field(examples=[24])
-    state: State = Field(examples=["allocated"])
+    nbytes: int = Field(description="The bytes of its elements.", examples=[24])
+    state: State = Field(description="Whether it has elements, and memory.", examples=["allocated"])
     version: int = Field(examples=[3])
     device: Literal["shm", "meta", "disk"]
     dynamism: Dynamism
@@ -36,12 +47,14 @@ class Metadata(BaseModel):
     seed: int | None = Field(description="Of the storage's last random fill.")
     expires: float | None = Field(description="In seconds since the epoch.")
     file: str | None = Field(description="In the disk directory, on the disk device.")
-    role: Role
+    role: Role = Field(description="What the name stands for.")
     bound: int = Field(description="The version at which it got its name.")
-    storage: dict[str, int | bool] = Field(description="What clients need to address it.")
+    storage: Storage = Field(description="What clients need to address it.")
 
 
 class Member(BaseModel):
+    """A tensor of a group, row-major."""
+
     dtype: str = Field(examples=["float32"])
     itemsize: int = Field(examples=[4])
     shape: list[int] = Field(examples=[[2, 3]])
@@ -56,6 +69,8 @@ class Group(Metadata):
 
 
 class Listing(BaseModel):
+    """One page."""
+
     items: list[Metadata]
     cursor: str | None = Field(description="Pass it on for the next page, unless it is null.")
 
@@ -66,31 +81,17 @@ class Parameters(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
-_PROBLEM = {
-    "type": "object",
-    "required": ["type", "title", "status", "detail"],
-    "properties": {
-        "type": {
-            "type": "string",
-            "enum": [protocol.problem_type(kind) for kind in protocol.STATUSES],
-        },
-        "title": {"type": "string"},
-        "status": {"type": "integer"},
-        "detail": {"type": "string"},
-        "requested": {"type": ["integer", "null"], "description": "Bytes, with status 507."},
-        "free": {"type": ["integer", "null"], "description": "Bytes, with status 507."},
-    },
-}
 PROBLEMS: dict[int | str, dict[str, Any]] = {
     "default": {
         "description": "A problem document (RFC 9457).",
-        "content": {protocol.PROBLEM_JSON: {"schema": _PROBLEM}},
+        "content": {protocol.PROBLEM_JSON: {"schema": shapes.ref("Problem")}},
     }
 }
 
 
 def of_operation(operation: type[Operation[Any]], without: str = "") -> dict[str, Any]:
-    properties = {name: kind.schema for name, kind in operation.kinds.items() if name != without}
+    kinds = operation.kinds.items()
+    properties = {name: shapes.of_kind(kind) for name, kind in kinds if name != without}
     required = [name for name in operation.required if name != without]
     example = {name: properties[name]["examples"][0] for name in required}
     return {
@@ -108,4 +109,7 @@ def json_body(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def binary_body(description: str) -> dict[str, Any]:
-    return {"requestBody": {"description": description, "content": BINARY}}
+    """With no `type`, as OpenAPI 3.1 has it for raw bytes: generators would ask for a string."""
+    schema = {"format": "binary", "contentMediaType": "application/octet-stream"}
+    content = {"application/octet-stream": {"schema": schema}}
+    return {"requestBody": {"description": description, "content": content}}

@@ -71,6 +71,14 @@ def _urls(text: str) -> str:
     return ",".join(map(_url, text.replace(",", " ").split() or [text]))
 
 
+def _origins(text: str) -> str:
+    """As browsers send them: in lower case, and without a scheme's usual port."""
+    origins = [part.rstrip("/") for part in _folded(text).replace(",", " ").split() or [""]]
+    if not all(re.fullmatch(r"https?://([a-z0-9._-]+|\[[0-9a-f:]+\])(:\d+)?", o) for o in origins):
+        raise ValueError("give each site as https://host or http://host:port, with no path or *")
+    return ",".join(o.removesuffix(":443" if o.startswith("https") else ":80") for o in origins)
+
+
 def _label(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", text):
         raise ValueError("give 1 to 64 letters, digits, '_', '.' or '-'")
@@ -79,6 +87,7 @@ def _label(text: str) -> str:
 
 Url = Annotated[str, AfterValidator(_url)]
 Urls = Annotated[str, AfterValidator(_urls)]
+Origins = Annotated[str, AfterValidator(_origins)]
 Label = Annotated[str, AfterValidator(_label)]
 Host = Annotated[str, AfterValidator(_host)]
 SocketPath = Annotated[str, AfterValidator(_socket_path)]
@@ -109,6 +118,7 @@ class Settings(BaseSettings):
     group: Group | None = Field(None, description="Open the directory to this Unix group.")
     tls_cert: File | None = Field(None, description="Serve HTTPS with this PEM certificate.")
     tls_key: File | None = Field(None, description="Its key, unless that is in the same file.")
+    cors_origins: Origins | None = Field(None, description="Sites whose pages may read /zarr.")
     deterministic: bool = Field(True, description="Whether REST's new memory holds NaN.")
     lease_seconds: Seconds = Field(60, description="How long a silent client keeps its handles.")
     stall_seconds: Seconds = Field(30, description="How long a transfer may make no progress.")

@@ -15,11 +15,16 @@ CHECKS = (
 CONFIG = """
 [checks.not_a_server_error]
 expected-statuses = ["2xx", "3xx", "4xx", "507"]
+
+[parameters]
+"header.Tensorwell-Store" = "{store}"
 """
 
 
 def schemathesis(server, folder, *options):
-    (folder / "schemathesis.toml").write_text(CONFIG)
+    with server.http() as http:
+        store = http.get("/v1/store").json()["id"]
+    (folder / "schemathesis.toml").write_text(CONFIG.format(store=store))
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"]
     command += ["-H", f"Authorization: Bearer {server.token}", "--checks", CHECKS, "--seed", "1"]
     command += ["--exclude-path-regex", "^/v1/(wait|claims)/", "--generation-database", "none"]

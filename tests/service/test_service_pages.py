@@ -200,12 +200,15 @@ def test_tensors_without_values_show_their_layout(tab, sign_in, owner):
     owner.empty(7, device="meta", name="a")
     owner.empty(0, 3, name="b")
     owner.empty((), name="c")
+    owner.put("d", np.array(["2027-01-02", "NaT"], "datetime64[D]"))
     sign_in("#name=gone&order=name")
     tab.wait_for("#note", "no tensor is named")
     for row, shape in enumerate(["(7,)", "(0, 3)", "()"], 1):
         tab.click(f"#names tr:nth-child({row})")
         tab.wait_for("#layout dd", shape)
     tab.wait_for("#scale", "never written")
+    tab.click("#names tr:nth-child(4)")
+    tab.wait_for("#first pre", "2027-01-02\nNaT")
 
 
 def test_names_stay_text(tab, sign_in, owner):
@@ -311,7 +314,7 @@ def test_the_apis_page_has_links_and_a_search_and_fits_a_phone(tab, guarded):
     tab.run("document.querySelectorAll('details').forEach(route => route.open = true)")
     tab.wait_for("details code", "operations")
     assert not tab.scrolls_sideways()
-    tab.type("#search", "Empty")
+    tab.type("#search", "Allocate")
     assert "/v1/tensors" in tab.texts("summary > code")
     assert "/healthz" not in tab.texts("summary > code")
 
@@ -329,6 +332,8 @@ def test_the_apis_page_has_every_route_and_sends_its_examples(tab, guarded, owne
         tab.click(f'[id="{route}"] button')
         tab.wait_for(f'[id="{route}"] pre', expected)
     assert owner["x"].tolist() == [[1.5] * 3] * 2
+    tab.type(f'[id="{route}"] [name="If-Match"]', '"1"', enter=True)
+    tab.wait_for(f'[id="{route}"] pre', "412 Precondition Failed")
 
     with guarded.http() as http:
         count = sum(map(len, http.get("/openapi.json").json()["paths"].values()))

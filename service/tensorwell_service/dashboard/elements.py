@@ -12,9 +12,7 @@ def is_unwritten(elements: Array, dtype: DType) -> Array:
 
 
 def as_numbers(elements: Array, dtype: DType) -> Array:
-    """As NumPy's own integers or floats. Complex ones give magnitudes, and opaque ones NaN."""
-    if dtype.kind == "opaque":
-        return np.full(elements.shape, np.nan)
+    """As NumPy's own integers or floats. Complex ones give magnitudes."""
     if elements.dtype.kind in "iu":
         return elements
     with np.errstate(all="ignore"):

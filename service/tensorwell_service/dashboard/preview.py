@@ -12,6 +12,7 @@ from tensorwell_core.store.engine import Engine
 from tensorwell_service.dashboard import figures, slices
 
 _WAIT_SECONDS = 2
+_FIRST_ELEMENTS, _FIRST_LENGTH = 12, 200
 
 
 def preview(engine: Engine, name: str, index: str, *, exact: bool) -> dict[str, Any]:
@@ -24,19 +25,21 @@ def preview(engine: Engine, name: str, index: str, *, exact: bool) -> dict[str, 
     try:
         tensor.check_readable()
         if tensor.layout.numel:
-            answer |= _values(engine, tensor, index, exact=exact)
+            answer |= _look(engine, tensor, index, exact=exact)
     except (InvalidArgument, OutOfMemory) as error:
         answer["note"] = str(error)
     return answer
 
 
-def _values(engine: Engine, tensor: Handle, index: str, *, exact: bool) -> dict[str, Any]:
+def _look(engine: Engine, tensor: Handle, index: str, *, exact: bool) -> dict[str, Any]:
     """The snapshot is of the storage's bytes, since strides can repeat them without limit."""
     layout, dtype = tensor.layout, tensor.layout.dtype
     span = strided(dtype, (layout.end // dtype.itemsize,), (1,))
     can_be_exact = layout.numel <= max(span.numel, figures.QUICK_ELEMENTS)
     with engine.snapshot(tensor.view(span), None, _WAIT_SECONDS) as snapshot:
         array: Array = arrays.view(arrays.as_bytes(snapshot.array), layout)
+        if dtype.kind == "opaque":
+            return {"first": _first(array)}
         is_quick = tensor.storage.file is None or layout.numel <= figures.SAMPLED_ABOVE
         is_quick = is_quick and layout.numel <= figures.QUICK_ELEMENTS
         values = figures.of(
@@ -50,3 +53,8 @@ def _values(engine: Engine, tensor: Handle, index: str, *, exact: bool) -> dict[
         except InvalidArgument as error:
             picture = {"error": str(error)}
     return {"values": values | {"can_be_exact": can_be_exact}, "slice": picture}
+
+
+def _first(array: Array) -> list[str]:
+    """Times, strings and records have no statistics, but they can be read."""
+    return [str(element)[:_FIRST_LENGTH] for element in array.flat[:_FIRST_ELEMENTS]]

@@ -60,3 +60,11 @@ function exactIntegers(key, value, context) {
   const isLarge = typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER;
   return isLarge && /^-?\d+$/.test(context?.source) ? BigInt(context.source) : value;
 }
+
+// Only a browser that can read large integers exactly has made any, and it can also write them.
+export const asJson = (document, indent) =>
+  JSON.stringify(
+    document,
+    (key, value) => (typeof value === "bigint" ? JSON.rawJSON(`${value}`) : value),
+    indent,
+  );

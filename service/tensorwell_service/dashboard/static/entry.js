@@ -1,6 +1,6 @@
 // The name that is open: its facts, and then a part for whatever its kind has to show.
 
-import { $, Refusal, define, get } from "./common.js";
+import { $, Refusal, asJson, define, get } from "./common.js";
 import { bytes, tuple } from "./format.js";
 import { Panel } from "./panel.js";
 import { showValues } from "./values.js";
@@ -34,9 +34,16 @@ function show(answer) {
   $("note").textContent = note;
   $("entry").classList.toggle("open", Boolean(name));
   define($("layout"), metadata ? facts(metadata) : {});
+  showText($("attrs"), Object.keys(metadata?.attrs ?? {}).length && asJson(metadata.attrs, 2));
+  showText($("first"), answer.first?.join("\n"));
   showValues(answer);
   // A group is opened to list its members, which a narrow screen must not scroll away from.
   if (name && isAnother && metadata?.role !== "group") $("title").scrollIntoView({ block: "nearest" });
+}
+
+function showText(section, text) {
+  section.hidden = !text;
+  section.querySelector("pre").textContent = text || "";
 }
 
 function facts(metadata) {

@@ -1,3 +1,5 @@
+import { asJson } from "./common.js";
+
 // A part of the page that is loaded again and again.
 export class Panel {
   #load;
@@ -15,9 +17,7 @@ export class Panel {
   async refresh() {
     const turn = ++this.#latest;
     const answer = await this.#load();
-    const text = JSON.stringify(answer, (key, value) =>
-      typeof value === "bigint" ? `${value}` : value,
-    );
+    const text = asJson(answer);
     if (turn === this.#latest && text !== this.#shown) {
       this.#shown = text;
       this.#show(answer);

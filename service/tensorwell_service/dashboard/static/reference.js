@@ -9,8 +9,10 @@ $("token").oninput = () => token.set($("token").value);
 
 const api = await get("openapi.json");
 
-const resolve = (schema = {}) =>
-  schema.$ref ? api.components.schemas[schema.$ref.split("/").at(-1)] : schema;
+function resolve(part = {}) {
+  const [, , section, name] = part.$ref?.split("/") ?? [];
+  return name ? api.components[section][name] : part;
+}
 
 // Backticks are all the Markdown that the descriptions use.
 const prose = (text = "") =>
@@ -18,11 +20,10 @@ const prose = (text = "") =>
 
 function typeOf(given) {
   const schema = resolve(given);
-  if (given.$ref && !schema.enum) return given.$ref.split("/").at(-1); // it may contain itself
+  if (schema.properties) return `{${Object.keys(schema.properties).join(", ")}}`;
   if ("const" in schema) return JSON.stringify(schema.const);
-  const choices =
-    schema.enum?.map((value) => JSON.stringify(value)) ??
-    (schema.anyOf ?? schema.oneOf)?.map(typeOf);
+  if (schema.oneOf) return "object"; // a batch's steps, each of which has its own route here
+  const choices = schema.enum?.map((value) => JSON.stringify(value)) ?? schema.anyOf?.map(typeOf);
   if (choices) return [...new Set(choices)].join(" | ");
   if (schema.type === "array" && schema.items) return `[${typeOf(schema.items)}]`;
   return [schema.type ?? "any"].flat().join(" | ");
@@ -72,7 +73,7 @@ function route(method, path, operation) {
 
 function form(method, path, operation) {
   const inputs = [];
-  const parameters = (operation.parameters ?? []).map(
+  const parameters = operation.parameters.map(resolve).map(
     ({ name, schema, required, description, in: place }) => {
       const example = String(schema.examples?.[0] ?? schema.default ?? "");
       const input = element("input", { name, required, placeholder: example });
@@ -118,10 +119,12 @@ function form(method, path, operation) {
   return node;
 }
 
+const about = (tag) => api.tags.find(({ name }) => name === tag)?.description ?? "";
+
 // Every word must be somewhere in a route: its path, its description or the names of its fields.
-function search(text) {
-  const words = text.toLowerCase().split(/\s+/).filter(Boolean);
-  for (const [node, about] of searchable) node.hidden = !words.every((word) => about.includes(word));
+function search(query) {
+  const words = query.toLowerCase().split(/\s+/).filter(Boolean);
+  for (const [node, text] of searchable) node.hidden = !words.every((word) => text.includes(word));
   for (const section of sections.values()) {
     section.hidden = !section.querySelector("details:not([hidden])");
   }
@@ -129,10 +132,11 @@ function search(text) {
   $("found").textContent = plural(found.length, "route");
 }
 
-function wordsOf(method, path, { operationId, summary, description, parameters = [], requestBody }) {
+function wordsOf(method, path, operation) {
+  const { operationId, tags, description, parameters, requestBody } = operation;
   const body = resolve(requestBody?.content["application/json"]?.schema).properties ?? {};
   const names = [...parameters.map(({ name }) => name), ...Object.keys(body)];
-  return [method, path, operationId, summary, description, ...names].join(" ").toLowerCase();
+  return [method, path, operationId, about(tags?.[0]), description, ...names].join(" ").toLowerCase();
 }
 
 // A link names a section, or a route as "METHOD PATH" or by its operation id.
@@ -153,7 +157,8 @@ for (const [path, methods] of Object.entries(api.paths)) {
     const tag = operation.tags?.[0] ?? "other";
     if (!sections.has(tag)) {
       const properties = { id: `about ${tag}`, className: "card" };
-      sections.set(tag, element("section", properties, element("h2", {}, tag)));
+      const heading = element("h2", {}, tag, element("small", {}, about(tag)));
+      sections.set(tag, element("section", properties, heading));
       $("contents").append(element("a", { href: `#${properties.id}` }, tag));
     }
     const node = route(method.toUpperCase(), path, operation);

@@ -1,0 +1,1 @@
+"""What FastAPI cannot see of the API: headers, typed answers, and what each field means."""

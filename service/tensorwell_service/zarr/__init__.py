@@ -1,0 +1,1 @@
+"""The store as a read-only Zarr v3 hierarchy."""

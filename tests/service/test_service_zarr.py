@@ -1,0 +1,140 @@
+"""The Zarr routes, by plain HTTP. test_service_zarr_clients.py has other people's clients."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydantic import ValidationError
+
+from harness import MiB
+from tensorwell_core import dtypes
+from tensorwell_core.layout import contiguous
+from tensorwell_service.settings import Settings
+from tensorwell_service.zarr.chunks import chunk_shape
+
+VIEWER = "https://viewer.example"
+
+
+@pytest.fixture
+def client(guarded):
+    with guarded.http() as http:
+        yield http
+
+
+def read(client, address):
+    """As the specification says."""
+    metadata = client.get(f"{address}/zarr.json").json()
+    shape, chunk = metadata["shape"], metadata["chunk_grid"]["configuration"]["chunk_shape"]
+    counts = [-(-size // extent) for size, extent in zip(shape, chunk, strict=True)]
+    whole = np.empty(np.multiply(counts, chunk).astype(int), metadata["data_type"])
+    for position in itertools.product(*map(range, counts)):
+        body = client.get("/".join([address, "c", *map(str, position)])).raise_for_status().content
+        region = [slice(at * n, (at + 1) * n) for at, n in zip(position, chunk, strict=True)]
+        whole[tuple(region)] = np.frombuffer(body, whole.dtype).reshape(chunk)
+    return whole[tuple(map(slice, shape))]
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (5,), (7, 301), (3, 33, 65), (300_001,)], ids=str)
+def test_the_chunks_make_up_the_tensor(owner, client, shape):
+    data = np.arange(math.prod(shape), dtype="int32").reshape(shape)
+    x = owner.put("a/c/1", data)
+    owner.link("zarr.json", x.permute(*reversed(range(x.ndim))) if shape else x)
+    np.testing.assert_array_equal(read(client, "/zarr/a/c/1"), data)
+    np.testing.assert_array_equal(read(client, f"/zarr-at/{x.version}/a/c/1"), data)
+    np.testing.assert_array_equal(read(client, "/zarr/zarr.json"), data.T)
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.lists(st.integers(1, 5000), max_size=3), st.integers(0, 10**6), st.integers(0, 10**6))
+def test_after_an_append_a_chunk_is_cut_alike_or_has_another_length(row, before, after):
+    old, new = (
+        chunk_shape(contiguous(dtypes.FLOAT32, (rows, *row)), may_grow=True)
+        for rows in (before, after)
+    )
+    assert old == new or math.prod(old) != math.prod(new)
+    assert math.prod(old) * 4 <= MiB
+
+
+def test_what_has_gone_or_changed_is_410_and_never_404(owner, client):
+    x = owner.zeros(MiB, name="x")
+    at = f"/zarr-at/{x.version}/x"
+
+    def statuses(*paths):
+        return [client.get(path).status_code for path in paths]
+
+    assert statuses(f"{at}/c/3", "/zarr/x/c/3", "/zarr/x/c/4", "/zarr/x/c/0/0") == [
+        200,
+        200,
+        410,
+        410,
+    ]
+    x.resize_(2)
+    assert statuses(f"{at}/c/0", f"{at}/zarr.json", "/zarr/x/c/3") == [410] * 3
+    owner.delete("x")
+    assert statuses("/zarr/x/c/0", f"{at}/c/0", f"{at}/zarr.json") == [410] * 3
+    owner.put_group("x", {"a": [1]})
+    assert statuses("/zarr/x/c/0") == [410]
+    assert statuses("/zarr/y/zarr.json", "/zarr/x/.zarray", f"{at}/.zgroup") == [404] * 3
+    assert statuses("/zarr-at/x/zarr.json", "/zarr/x//zarr.json") == [400] * 2
+
+
+def test_a_prefix_lists_all_below_it_and_names_what_it_leaves_out(owner, client):
+    group = owner.put_group("run/model", {"layer/w": np.ones(2), "b": np.ones(1)})
+    for name in ("run/x", "run/x/below", "runs"):
+        owner.zeros(1, name=name)
+    owner.zeros(1, name="run/half", dtype="bfloat16")
+    owner.empty(1, name="run/meta", device="meta")
+
+    def nodes(address):
+        below = client.get(f"{address}/zarr.json").json()["consolidated_metadata"]["metadata"]
+        return {path: node["node_type"] for path, node in below.items()}
+
+    members = {"b": "array", "layer": "group", "layer/w": "array"}
+    assert nodes(f"/zarr-at/{group.version}/run/model") == members
+    inner = {f"model/{path}": kind for path, kind in members.items()}
+    assert nodes("/zarr/run") == {"model": "group", "x": "array", **inner}
+    assert "runs" in nodes("/zarr")
+    omitted = client.get("/zarr/run/zarr.json").json()["attributes"]["tensorwell_omitted"]
+    assert omitted == ["half", "meta", "x/below"]
+    assert "no data" in client.get("/zarr/run/meta/zarr.json").json()["detail"]
+    assert client.get(f"/zarr-at/{group.version}/run/zarr.json").status_code == 410
+
+
+def test_it_needs_a_token_cannot_write_and_has_no_cors_by_default(owner, client):
+    owner.zeros(1, name="x")
+    assert client.get("/zarr/x/c/0", headers={"authorization": ""}).status_code == 401
+    assert client.put("/zarr/x/c/0", content=b"1234").status_code == 405
+    response = client.get("/zarr/x/c/0", headers={"origin": VIEWER})
+    assert "access-control-allow-origin" not in response.headers
+
+
+@pytest.mark.parametrize("flags", [(), ("--no-auth",)], ids=["token", "no-auth"])
+def test_only_listed_origins_may_read_and_only_zarr(serve, flags):
+    server = serve("--cors-origins", "HTTPS://Viewer.example:443/, http://localhost:3000", *flags)
+
+    def ask(method, path, origin, **more):
+        response = http.request(method, path, headers={"origin": origin, **more})
+        return response.status_code, response.headers.get("access-control-allow-origin")
+
+    preflight = {
+        "authorization": "",
+        "access-control-request-method": "GET",
+        "access-control-request-headers": "authorization",
+    }
+    with server.http() as http:
+        assert ask("OPTIONS", "/zarr/zarr.json", VIEWER, **preflight) == (200, VIEWER)
+        assert ask("GET", "/zarr/zarr.json", VIEWER) == (200, VIEWER)
+        assert ask("GET", "/zarr/x/c/0", VIEWER) == (410, VIEWER)
+        assert ask("GET", "/zarr/zarr.json", VIEWER, authorization="")[0] == (200 if flags else 401)
+        refused = (403 if flags else 200, None)
+        assert ask("GET", "/zarr/zarr.json", "https://other.example") == refused
+        assert ask("GET", "/v1/usage", VIEWER) == refused
+
+
+@pytest.mark.parametrize("text", ["*", "viewer.example", f"{VIEWER}/app", "null"])
+def test_an_origin_is_a_scheme_and_a_host(text):
+    with pytest.raises(ValidationError, match="https://host"):
+        Settings(cors_origins=text)

@@ -1,0 +1,108 @@
+"""The Zarr routes, read by zarr-python, xarray and tensorstore."""
+
+import numpy as np
+import pytest
+from watched import READ_TOKEN, Metrics
+
+from tensorwell_core.dtypes import BUILT_IN
+
+pytestmark = pytest.mark.slow
+
+OPTIONS = {"headers": {"Authorization": f"Bearer {READ_TOKEN}"}}
+STANDARD = [row.name for row in BUILT_IN if row.numpy.isbuiltin == 1]
+
+
+@pytest.fixture
+def with_zarr(guarded):
+    zarr = pytest.importorskip("zarr")
+    return lambda path: zarr.open(guarded.url + path, mode="r", storage_options=OPTIONS)
+
+
+@pytest.fixture
+def with_tensorstore(guarded):
+    tensorstore = pytest.importorskip("tensorstore")
+    headers = [f"Authorization: Bearer {READ_TOKEN}"]
+    kvstore = {"driver": "http", "base_url": guarded.url, "headers": headers}
+    return lambda path: tensorstore.open(
+        {"driver": "zarr3", "kvstore": kvstore | {"path": f"{path}/"}}
+    ).result()
+
+
+@pytest.fixture
+def with_xarray(guarded):
+    xarray = pytest.importorskip("xarray")
+    return lambda path: xarray.open_zarr(guarded.url + path, storage_options=OPTIONS, chunks=None)
+
+
+@pytest.fixture(params=["with_zarr", "with_tensorstore"])
+def open_array(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.mark.parametrize("dtype", STANDARD)
+def test_every_standard_dtype(owner, open_array, dtype):
+    data = np.random.default_rng(0).integers(0, 100, (3, 41, 70)).astype(dtype)
+    owner.put("x", data)
+    np.testing.assert_array_equal(np.asarray(open_array("/zarr/x")), data, strict=True)
+
+
+@pytest.mark.parametrize("shape", [(), (0, 2), (300_001,)], ids=str)
+def test_odd_shapes_and_names(owner, open_array, shape):
+    x = owner.rand(shape, name="a b/é")
+    np.testing.assert_array_equal(np.asarray(open_array("/zarr/a b/é")), x.numpy())
+
+
+@pytest.mark.parametrize("dtype", ["datetime64[ns]", "datetime64[10s]", "timedelta64[s]", "U3"])
+def test_zarr_reads_times_and_strings(owner, with_zarr, dtype):
+    data = np.array([0, 7, 365]).astype(dtype)
+    owner.put("x", data)
+    np.testing.assert_array_equal(with_zarr("/zarr/x")[:], data, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_tensorstore_reads_the_small_floats(owner, with_tensorstore, dtype):
+    owner.tensor([0, 1, 2, 3], dtype=dtype, name="x")
+    assert np.asarray(with_tensorstore("/zarr/x")).astype(float).tolist() == [0, 1, 2, 3]
+
+
+def test_the_live_address_shows_writes_and_outlasts_small_appends(owner, open_array):
+    x = owner.zeros(5, 3, name="x")
+    opened = open_array("/zarr/x")
+    x.fill_(2).append_(np.ones((9, 3)))
+    assert np.asarray(opened).tolist() == [[2] * 3] * 5
+    assert open_array("/zarr/x").shape == (14, 3)
+
+
+@pytest.mark.parametrize("change", ["delete", "write", "outgrow"])
+def test_a_reader_fails_instead_of_making_up_values(owner, open_array, change):
+    x = owner.ones(5, 3, name="x")
+    opened = open_array(f"/zarr-at/{x.version}/x" if change == "write" else "/zarr/x")
+    if change == "delete":
+        owner.delete("x")
+    else:
+        x.append_(np.ones((50_000, 3)))
+    with pytest.raises(Exception, match="410" if change != "outgrow" else "reshape|End of data"):
+        np.asarray(opened)
+
+
+@pytest.mark.parametrize("shape", [(365, 90, 180), (2000, 32, 32), (12, 512, 512)], ids=str)
+@pytest.mark.parametrize("live", [True, False])
+def test_one_pixels_series_moves_a_small_part(guarded, owner, open_array, shape, live):
+    x = owner.rand(shape, name="x")
+    opened = open_array("/zarr/x" if live else f"/zarr-at/{x.version}/x")
+    with guarded.http() as http:
+        before = Metrics(http)("transferred_bytes_total", direction="out")
+        series = np.asarray(opened[:, 20, 30])
+        moved = Metrics(http)("transferred_bytes_total", direction="out") - before
+    np.testing.assert_array_equal(series, x.numpy()[:, 20, 30])
+    assert moved < x.nbytes / 10
+
+
+def test_a_group_and_a_prefix_open_as_groups(owner, with_zarr, with_xarray):
+    members = {"t": np.arange(24.0).reshape(2, 3, 4), "mask": np.eye(3, dtype=bool)}
+    group = owner.put_group("runs/1", members | {"inner/w": np.ones(2)})
+    assert with_zarr("/zarr/runs")["1/inner/w"][:].tolist() == [1, 1]
+    assert list(with_zarr("/zarr")) == ["runs"]
+    dataset = with_xarray(f"/zarr-at/{group.version}/runs/1")
+    for key, data in members.items():
+        np.testing.assert_array_equal(dataset[key].values, data, strict=True)
