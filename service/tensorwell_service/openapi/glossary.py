@@ -118,6 +118,8 @@ _ANSWERS = {
     "Node.capacity": "Of its store, in bytes.",
     "Node.free": "The bytes that it last said were free.",
     "Node.is_self": "Whether it is the node that answers.",
+    "Silent.id": "That of the node's store.",
+    "Silent.url": "Where other nodes last reached it.",
 }
 
 FIELDS = _NAMES | _LAYOUTS | _VALUES | _ANSWERS
