@@ -78,7 +78,7 @@ def test_closed_streams_cause_no_traceback(flags):
     done = subprocess.run(
         ["sh", "-c", script, EXECUTABLE, *flags], capture_output=True, check=False
     )
-    assert (done.returncode, done.stderr) == (1, b"tensorwell: standard input is empty\n")
+    assert (done.returncode, done.stderr) == (1, b"tensorwell: standard input: it is empty\n")
 
 
 def test_a_waiting_reader_blocks_no_writer_and_gets_no_mixture(flags, store):
