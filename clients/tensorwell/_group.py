@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorwell import _interop
-from tensorwell._session import Address, Session
-from tensorwell._tensor import Tensor, attach
+from tensorwell._session import Session
+from tensorwell._tensor import Tensor
+from tensorwell._transit import Parcel
 from tensorwell_core import arrays, documents
 from tensorwell_core.backend import Access
 from tensorwell_core.documents import Document
@@ -78,7 +79,10 @@ class Group(GroupMapping[Tensor]):
         return {key: tensors[member] for key, member in self._handle.members.items()}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _revive, (self._session.address, documents.of_group(self._handle))
+        return _revive, (
+            Parcel(self._session, self._handle.whole),
+            documents.of_group(self._handle),
+        )
 
     def _views(self, access: Access) -> dict[Member, Array]:
         whole = self._handle.whole
@@ -88,8 +92,7 @@ class Group(GroupMapping[Tensor]):
         return {member: arrays.view(memory, member.layout, member.start) for member in members}
 
 
-def _revive(address: Address, document: Document) -> Group:
-    session, group = Session.shared(address), documents.to_group(document)
-    group.whole = attach(session, group.whole)
-    group.whole.role = "group"
-    return Group(session, group)
+def _revive(parcel: Parcel, document: Document) -> Group:
+    group = documents.to_group(document)
+    group.whole.storage = parcel.handle.storage
+    return Group(parcel.session, group)

@@ -2,15 +2,16 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
+from tensorwell import _operands
 from tensorwell._group import Group
 from tensorwell._types import DataLike
-from tensorwell_core.errors import InvalidArgument, NotFound, Timeout
-from tensorwell_core.operations import fields
+from tensorwell_core.errors import Conflict, InvalidArgument, NotFound, Timeout, quote
+from tensorwell_core.operations import fields, groups
 
 if TYPE_CHECKING:
     from tensorwell._store import Store
@@ -30,27 +31,16 @@ def once(
 ) -> Group:
     if not callable(loader):
         raise InvalidArgument("loader must be a function that gives the mapping, such as a lambda")
-    if (loading := (store._backend.store_id, prefix)) in _loading.get():
-        raise InvalidArgument(f"the loader of {prefix!r} calls once() for it, and would never end")
     key = None if key is None else fields.key(key)
     seconds = math.inf if timeout is None else fields.seconds(timeout)
     deadline, seen = time.monotonic() + seconds, 0
     while True:
-        group = _current(store, prefix)
-        if group is not None and group.key == key:
+        if (group := _usable(store, prefix, key)) is not None:
             return group
-        seen, group = seen if group is None else group.version, None  # let an old version go
-        with store._backend.claim(prefix) as ours:
+        with turn(store, prefix) as ours:
             if ours:
-                group = _current(store, prefix)
-                if group is not None and group.key == key:
-                    return group
-                group = None
-                token = _loading.set((*_loading.get(), loading))
-                try:
-                    return store.put_group(prefix, loader(), key=key)
-                finally:
-                    _loading.reset(token)
+                group = _usable(store, prefix, key)
+                return _load(store, prefix, loader(), key) if group is None else group
         left = deadline - time.monotonic()
         if left <= 0:
             raise Timeout(f"another process was still loading {prefix!r} after {seconds:g} s")
@@ -58,8 +48,73 @@ def once(
             seen = store.wait(prefix, seen, min(left, _TAKEOVER_SECONDS))
 
 
-def _current(store: "Store", prefix: str) -> Group | None:
+@contextmanager
+def turn(store: "Store", prefix: str) -> Iterator[bool]:
+    """Try to be the only one, in any process, who loads the group."""
+    if (loading := (store._backend.store_id, prefix)) in _loading.get():
+        raise InvalidArgument(f"what loads {prefix!r} asks for it again, and would never end")
+    with store._backend.claim(prefix) as ours:
+        token = _loading.set((*_loading.get(), loading))
+        try:
+            yield ours
+        finally:
+            _loading.reset(token)
+
+
+def current(store: "Store", prefix: str) -> Group | None:
     try:
         return store.get_group(prefix)
     except NotFound:
         return None
+
+
+def check_replaceable(group: Group, why: str) -> None:
+    if group.key is None:
+        raise Conflict(
+            f"{group.prefix!r} {why}, and neither once nor share_module made it, so it is not "
+            "replaced. Use another name, or take that group as it is, with get_group or "
+            "follow_module"
+        )
+
+
+def replace(
+    store: "Store", prefix: str, members: Mapping[str, DataLike], key: str | None, version: int
+) -> Group | None:
+    """Publish in place of that version, or of none. None if someone else has published since."""
+    arguments = {"prefix": prefix, "members": members, "key": key, "if_version": version}
+    operation = _operands.build(store._backend, groups.PutGroup, arguments | {"key": key or ""})
+    try:
+        return Group(store._session, store._backend.run(operation))
+    except Conflict:
+        if version_of(current(store, prefix)) == version:  # so other names are in the way
+            raise
+        return None
+
+
+def version_of(group: Group | None) -> int:
+    return 0 if group is None else group.version
+
+
+def _usable(store: "Store", prefix: str, key: str | None) -> Group | None:
+    group = current(store, prefix)
+    return group if _suits(group, key) else None
+
+
+def _suits(group: Group | None, key: str | None) -> bool:
+    """If not, it is missing or may be replaced."""
+    if group is None:
+        return False
+    if key is None or group.key == key:
+        return True
+    check_replaceable(group, f"does not have the key {quote(key)}")
+    return False
+
+
+def _load(store: "Store", prefix: str, members: Mapping[str, DataLike], key: str | None) -> Group:
+    """Look again, since anyone may have put a group there while the loader ran."""
+    while True:
+        group = current(store, prefix)
+        if not _suits(group, key):
+            group = replace(store, prefix, members, key, version_of(group))
+        if group is not None:
+            return group

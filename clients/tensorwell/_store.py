@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from tensorwell import _interop, _once, _operands
+from tensorwell import _interop, _once, _operands, _transit
 from tensorwell._batch import Batch
 from tensorwell._group import Group
 from tensorwell._metadata import TensorInfo
-from tensorwell._session import Address, Session
+from tensorwell._session import Session
 from tensorwell._store_methods import StoreMethods
 from tensorwell._tensor import Tensor, apply
 from tensorwell._types import DataLike, DeviceLike
@@ -35,6 +35,7 @@ class Store(StoreMethods[Tensor]):
     def __init__(self, session: Session) -> None:
         self._session = session
         self._backend = session.backend
+        _transit.register()
 
     @property
     def shared_memory(self) -> bool:
@@ -51,8 +52,8 @@ class Store(StoreMethods[Tensor]):
         self._backend.run(entries.Delete.of(name=name, if_version=if_version))
 
     def exists(self, name: str) -> bool:
-        found = self._backend.run(entries.Find.of(name=name))
-        return found is not None and found.role != "group"
+        """Whether anything has the name: a tensor, a group or one of its members."""
+        return self._backend.run(entries.Find.of(name=name)) is not None
 
     def list(self, prefix: str = "") -> builtins.list[TensorInfo]:
         """The tensors, members of groups included, in the order of their names."""
@@ -96,7 +97,8 @@ class Store(StoreMethods[Tensor]):
     ) -> Group:
         """The group, which one process loads while the others wait, unless it has this `key`.
 
-        If the loading process raises or dies, one of the waiting takes over.
+        If the loading process raises or dies, one of the waiting takes over. With no `key` any
+        group will do, and a group that was put by other means is never replaced.
         """
         return _once.once(self, prefix, loader, key, timeout)
 
@@ -104,14 +106,14 @@ class Store(StoreMethods[Tensor]):
         self, prefix: str, build: Callable[[], Module], key: str | None = None
     ) -> Module:
         """The module that `build` makes, with the one shared copy of its parameters and buffers."""
-        from tensorwell._modules import share_module
+        from tensorwell._share_module import share_module
 
         return share_module(self, prefix, build, key)
 
     def wait(
         self, name_or_prefix: str, newer_than: int | None = 0, timeout: float | None = None
     ) -> int:
-        """Sleep until the tensor or group exists with a newer version, and return that."""
+        """Sleep until the tensor or group of this very name is newer, and return its version."""
         return self._backend.wait(*wait_arguments(name_or_prefix, newer_than, timeout))
 
     def load(
@@ -168,7 +170,7 @@ class Store(StoreMethods[Tensor]):
         return (str(entry.name) for entry in self.list())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _revive, (self._session.address,)
+        return _revive, (_transit.Referral(self._session),)
 
     def __repr__(self) -> str:
         address = self._session.address
@@ -233,5 +235,5 @@ def wait_arguments(
     return check_name(name), fields.version(newer_than or 0), seconds
 
 
-def _revive(address: Address) -> Store:
-    return Store(Session.reopen(address))
+def _revive(referral: _transit.Referral) -> Store:
+    return Store(referral.session)

@@ -1,6 +1,7 @@
 """The blocking tensor."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,12 +9,11 @@ import numpy as np
 from tensorwell import _dlpack, _interop, _operands
 from tensorwell._metadata import TensorInfo
 from tensorwell._operands import Reference
-from tensorwell._session import Address, Session
+from tensorwell._session import Session
 from tensorwell._tensor_methods import TensorMethods
+from tensorwell._transit import Parcel
 from tensorwell._types import DataLike, Number
-from tensorwell_core import documents
 from tensorwell_core.backend import Access, Backend
-from tensorwell_core.documents import Document
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.handle import Handle
@@ -48,7 +48,13 @@ class Tensor(TensorInfo, Reference, TensorMethods["Tensor", "Tensor"]):
     def torch(self, *, writable: bool = False, copy: bool = False) -> "torch.Tensor":
         """Like `numpy`, but copy-on-write: without `writable=True`, writes are never stored."""
         array = self._array("write" if writable else "copy_on_write", copy=copy)
-        return _interop.to_torch(array, self._handle.layout)
+        tensor = _interop.to_torch(array, self._handle.layout)
+        if writable:
+            from tensorwell import _torch_storage
+
+            origin = Tensor(self._session, self._handle.view(self._handle.layout))
+            _torch_storage.tie(tensor, origin)
+        return tensor
 
     def tobytes(self) -> bytes:
         """Row-major and little-endian."""
@@ -111,7 +117,7 @@ class Tensor(TensorInfo, Reference, TensorMethods["Tensor", "Tensor"]):
         return _dlpack.CPU
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _revive, (self._session.address, documents.of_handle(self._handle))
+        return _revive, (Parcel(self._session, replace(self._handle)),)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Tensor":
         """Or it would go by `__reduce__`, and a write to the copy would change this tensor."""
@@ -151,10 +157,7 @@ def apply(session: Session, operation: type[TensorOperation], arguments: dict[st
     return Tensor(session, result)
 
 
-def attach(session: Session, handle: Handle) -> Handle:
-    return session.backend.run(queries.Attach(tensor=handle))
-
-
-def _revive(address: Address, document: Document) -> Tensor:
-    session = Session.shared(address)
-    return Tensor(session, attach(session, documents.to_handle(document)))
+def _revive(parcel: Parcel) -> Tensor:
+    tensor = Tensor.__new__(Tensor)  # the parcel has checked the dtype. See Note [Transit]
+    tensor._session, tensor._handle = parcel
+    return tensor

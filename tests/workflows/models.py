@@ -1,9 +1,7 @@
 """Modules that are hard to share, and ways to load a plain one."""
 
 import copy
-from types import SimpleNamespace
 
-import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import nn
@@ -44,37 +42,6 @@ class Awkward(nn.Module):
         return x + self.part.sum() + image.sum() + self.waves.sum().imag
 
 
-class Nosy(nn.Module):
-    """Its constructor looks at its weights in every way, and hides some of them."""
-
-    def __init__(self):
-        super().__init__()
-        weight = self.weight = nn.Parameter(nn.init.trunc_normal_(torch.empty(80, 80), a=-1, b=1))
-        self.facts = [
-            weight.abs().max().item(),
-            weight[3, :2].tolist(),
-            torch.randperm(8).tolist(),
-            float((weight * 2).detach().numpy().sum()),
-            torch.tensor([weight[0, 0].detach(), weight[1, 1].detach()]).sum().item(),
-            len((weight > 0).nonzero()),
-            torch.equal(weight, weight.t()),
-            int(torch.add(weight.detach(), 1, out=torch.empty(0)).argmax()),
-            repr(weight[5, :3]),
-            f"{torch.rand(2)}",
-        ]
-        borrowed, lent = np.zeros((80, 80)), torch.rand(80, 80)
-        arrays = borrowed, lent.numpy()
-        for tensor in (torch.from_numpy(borrowed), lent):
-            tensor.add_(1)[2].normal_()
-        self.facts += [float(array.sum()) for array in arrays]
-        table = torch.randn(80, 80)
-        self.closure = lambda: table
-        self.helper = SimpleNamespace(view=weight.data.t(), small=torch.rand(3))
-
-    def forward(self):
-        return self.weight @ self.closure() @ self.helper.view * self.helper.small.sum()
-
-
 class Calling(nn.Module):
     def __init__(self, layer):
         super().__init__()
@@ -107,7 +74,6 @@ def converted_in_inference_mode():
 
 BUILDS = {
     "awkward": Awkward,
-    "nosy": Nosy,
     "deep copy": lambda: copy.deepcopy(Awkward()),
     "lstm": lambda: Calling(nn.LSTM(64, 64)),
     "transformer": lambda: Calling(

@@ -65,5 +65,14 @@ def storage_mappings():
     return sum("/storages/" in line for line in Path("/proc/self/maps").read_text().splitlines())
 
 
+def is_in_a_store(tensor):
+    """Whether a torch tensor's memory is a mapping of some store's."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        low, high = (int(bound, 16) for bound in line.split()[0].split("-"))
+        if low <= tensor.data_ptr() < high:
+            return "/storages/" in line
+    return False
+
+
 def open_descriptors():
     return len(os.listdir("/proc/self/fd"))

@@ -76,7 +76,33 @@ def test_another_key_reloads(store):
     assert store.once("data", never, key="v1").version == old.version
     new = store.once("data", lambda: {"a": 2}, key="v2")
     assert (old["a"].item(), new["a"].item(), store.get_group("data").key) == (1, 2, "v2")
-    assert store.once("data", lambda: {"a": 3})["a"].item() == 3
+    assert store.once("data", never).version == new.version
+    store.once("plain", lambda: {"a": 1})
+    assert store.once("plain", lambda: {"a": 2}, key="v1")["a"].item() == 2
+
+
+def test_a_group_that_was_put_is_taken_but_never_replaced(store):
+    version = store.put_group("data", {"a": 1}).version
+    with pytest.raises(tw.Conflict, match="does not have the key 'v1'.* not replaced"):
+        store.once("data", never, key="v1")
+    assert store.once("data", never).version == version
+
+
+def test_nor_is_one_that_is_put_while_the_loader_runs(store):
+    def load(name):
+        store.put_group(name, {"by": 1})
+        return {"by": 2}
+
+    assert store.once("a", lambda: load("a"))["by"].item() == 1
+    with pytest.raises(tw.Conflict, match="not replaced"):
+        store.once("b", lambda: load("b"), key="v1")
+    assert store["b/by"].item() == 1
+
+
+def test_a_tensor_in_the_way_is_a_conflict(store):
+    store.put("data", 1)
+    with pytest.raises(tw.Conflict):
+        store.once("data", lambda: {"a": 1})
 
 
 def test_a_failed_reload_keeps_the_old_version(store):
