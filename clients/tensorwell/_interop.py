@@ -1,6 +1,7 @@
 """Between our operands and other libraries' arrays. Only `to_torch` ever imports torch."""
 
 import sys
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from tensorwell_core import arrays, dtypes
 from tensorwell_core.dtypes import Array, DType
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.layout import Layout, strided
+from tensorwell_core.limits import MAX_RANK
 
 if TYPE_CHECKING:
     import torch
@@ -24,16 +26,46 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_wrapper(tensor: "torch.Tensor") -> bool:
+    """Whether it only stands for other tensors, as a DTensor does, and has no memory of its own."""
+    return type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+
+
+def without_torch(literal: Any, depth: int = MAX_RANK) -> Any:
+    """Lists of torch tensors as lists of arrays. NumPy cannot read all of them by itself."""
+    first = literal
+    for _ in range(depth):
+        if isinstance(first, list | tuple) and first:
+            first = first[0]
+        elif first is literal:
+            return _from_torch(first) if is_torch(first) else first
+        elif is_torch(first):
+            return [without_torch(item, depth - 1) for item in literal]
+        else:
+            break
+    return literal
+
+
 def to_array(value: DataLike) -> Array:
     """The values of a foreign array, without a copy where it has them in this process's memory."""
     if is_torch(value):
         return _from_torch(value)
+    if isinstance(value, Mapping):
+        raise InvalidArgument(
+            f"a {type(value).__name__} is not one tensor; store a flat mapping with put_group, "
+            "and a nested one with put_state"
+        )
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise InvalidArgument("a tensor has no mask; pass the masked array's filled() values")
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         return _dlpack.to_array(value)
     array = np.asarray(value)
     is_numpys = isinstance(value, np.ndarray | np.generic)
+    if array.dtype.kind == "O" and not is_numpys and hasattr(value, "__array__"):
+        raise InvalidArgument(
+            f"this {type(value).__name__} holds Python objects, such as strings, and not numbers; "
+            "give it a fixed-width dtype, or store it in a group with tw.records"
+        )
     if not is_numpys and (array.dtype.kind == "O" or isinstance(value, str | bytes)):
         raise InvalidArgument(f"expected a tensor, an array or numbers, not {type(value).__name__}")
     return array
@@ -64,7 +96,7 @@ def layout_of(value: DataLike) -> Layout:
 
 def identity(value: DataLike) -> object:
     """Equal for tied tensors, also where converting them makes copies, as from a GPU."""
-    if is_torch(value) and value.layout == sys.modules["torch"].strided:
+    if is_torch(value) and value.layout == sys.modules["torch"].strided and _is_plain(value):
         where = (value.device, value.data_ptr(), value.shape, value.stride())
         return (*where, value.dtype, value.is_conj(), value.is_neg())
     return id(value)
@@ -86,14 +118,37 @@ def _is_numpys_own(dtype: DType) -> bool:
     return dtype.numpy.isbuiltin == 1  # 0 marks a structure, and 2 one that a package registered
 
 
+def _is_plain(tensor: "torch.Tensor") -> bool:
+    return not (tensor.is_nested or is_wrapper(tensor))
+
+
 def _from_torch(tensor: Any) -> Array:
     torch = sys.modules["torch"]
-    if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided:
+    if hasattr(tensor, "full_tensor"):
+        raise InvalidArgument(
+            "a DTensor has only this rank's shard; pass its full_tensor(), or save from every "
+            "rank with tensorwell.dcp"
+        )
+    if tensor.is_meta or tensor.layout != torch.strided or not _is_plain(tensor):
         raise InvalidArgument("only a dense torch tensor with data can be stored")
     dtype = dtypes.resolve(tensor.dtype)
+    if tensor.requires_grad or not tensor.is_cpu:
+        tensor = tensor.detach().cpu()
+    if tensor.is_conj() or tensor.is_neg():
+        return _resolved(tensor)
     if _is_numpys_own(dtype):
-        array: Array = tensor.numpy(force=True)
+        array: Array = tensor.numpy()
         return array
-    plain = tensor.detach().cpu().resolve_conj().resolve_neg()
-    carried: Array = plain.view(getattr(torch, _CARRIERS[dtype.itemsize])).numpy()
+    carried: Array = tensor.view(getattr(torch, _CARRIERS[dtype.itemsize])).numpy()
     return carried.view(dtype.numpy)
+
+
+def _resolved(tensor: Any) -> Array:
+    """The values of a lazily conjugated or negated tensor. See Note [Torch's threads]."""
+    place = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+    array = _from_torch(tensor.new_empty(0).set_(*place)).copy()
+    if tensor.is_conj():
+        np.conjugate(array, out=array)
+    if tensor.is_neg():
+        np.negative(array, out=array)
+    return array

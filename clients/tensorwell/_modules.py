@@ -37,9 +37,8 @@ def check_dense(name: str, tensor: torch.Tensor) -> None:
     """Its elements must lie in a storage, where its strides say."""
     if torch.nn.parameter.is_lazy(tensor):
         raise InvalidArgument(f"{name!r} is still lazy: call the module once in build")
-    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     is_special = tensor.is_nested or tensor.is_quantized or tensor.is_neg()
-    if is_special or tensor.layout != torch.strided or is_wrapper:
+    if is_special or tensor.layout != torch.strided or _interop.is_wrapper(tensor):
         raise InvalidArgument(f"{name!r} is not a dense tensor, and only those can be shared")
 
 

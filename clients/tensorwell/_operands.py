@@ -50,8 +50,10 @@ def _convert(backend: Backend, value: Any, kind: Operand) -> Any:
         return value
     if kind == "template":
         return _interop.layout_of(value)
-    if type(value) in (np.ndarray, Stream) or is_literal(value):
+    if type(value) in (np.ndarray, Stream):
         return value
+    if is_literal(value):
+        return _interop.without_torch(value)
     return _interop.to_array(value)
 
 

@@ -157,3 +157,8 @@ def test_empty_groups_and_members(store):
     assert (arrays["empty"].shape, arrays["scalar"].shape, arrays["scalar"]) == ((0, 3), (), 2)
     with pytest.raises(KeyError, match="no member 'x'"):
         store.get_group("g")["x"]
+
+
+def test_a_group_is_in_the_store(store):
+    store.put_group("runs/g", {"a": 1})
+    assert ("runs/g" in store, "runs/g/a" in store, "runs" in store) == (True, True, False)

@@ -168,3 +168,44 @@ def test_a_tensor_of_another_store_is_copied(store, directory):
         assert group["a"] is group["b"]
         with pytest.raises(tw.InvalidArgument, match="another store"):
             store.link("y", foreign)
+
+
+def test_lists_of_torch_tensors(store, torch):
+    row = torch.tensor([1.5, 2], dtype=torch.bfloat16, requires_grad=True)
+    for tensor in (store.put("x", [[row], [row]]), store.put_group("g", {"a": [[row]] * 2})["a"]):
+        assert torch.equal(tensor.torch(), torch.stack([row, row])[:, None])
+    assert store.tensor([row[0], 3]).tolist() == [1.5, 3]
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_lazily_conjugated_and_negated_tensors(store, torch):
+    waves = torch.tensor([[1 + 2j, 3 - 4j]])
+    for dtype in (torch.complex32, torch.complex64):
+        lazy = waves.to(dtype).conj().t()
+        assert store.put("x", lazy).torch().tolist() == [[1 - 2j], [3 + 4j]]
+        assert store.put("x", lazy.imag).tolist() == [[-2], [4]]
+
+
+def test_a_boolean_tensor_is_no_integer(store, torch):
+    x = store.arange(4)
+    assert x.narrow(0, torch.tensor(1), 1).tolist() == [1]
+    for flag in (torch.tensor(True), np.array(True), store.tensor(True)):
+        with pytest.raises(tw.InvalidArgument, match="not an integer"):
+            x.narrow(0, flag, 1)
+
+
+def test_a_nested_tensordict_is_refused_with_the_remedy(store, torch):
+    tensordict = pytest.importorskip("tensordict")
+    nested = tensordict.TensorDict({"a": torch.ones(2), "next": {"b": torch.ones(2)}}, [2])
+    with pytest.raises(tw.InvalidArgument, match="'next': a TensorDict is not one .* put_state"):
+        store.put_group("g", nested)
+    with pytest.raises(tw.InvalidArgument, match="a TensorDict is not one tensor"):
+        store.put("x", nested)
+    assert list(store.put_group("g", nested.flatten_keys())) == ["a", "next.b"]
+
+
+def test_a_series_of_strings_is_refused_for_what_it_holds(store):
+    pandas = pytest.importorskip("pandas")
+    with pytest.raises(tw.InvalidArgument, match="Series holds Python objects, such as strings"):
+        store.put("x", pandas.Series(["a", "b"]))
+    assert store.put("x", pandas.Series([1, 2])).tolist() == [1, 2]

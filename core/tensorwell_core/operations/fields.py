@@ -43,7 +43,7 @@ class Earlier(NamedTuple):
 
 def integer(value: Any) -> int:
     if type(value) is not int:
-        if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__"):
+        if _is_boolean(value) or not hasattr(value, "__index__"):
             raise InvalidArgument(f"{quote(value)} is not an integer")
         try:
             value = operator.index(value)
@@ -52,6 +52,13 @@ def integer(value: Any) -> int:
     if value.bit_length() > 64:
         raise InvalidArgument(f"{quote(value)} overflows 64 bits")
     return int(value)
+
+
+def _is_boolean(value: Any) -> bool:
+    """Python's, or any library's tensor of them."""
+    if isinstance(value, int | np.integer):
+        return isinstance(value, bool)
+    return str(getattr(value, "dtype", "")).endswith("bool")
 
 
 def integers(value: Any) -> Shape:
