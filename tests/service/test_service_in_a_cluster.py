@@ -58,4 +58,17 @@ def test_the_dashboard_shows_the_members_and_another_nodes_tensor(cluster):
         tab.wait_for("#counts", "3 tensors")
         tab.wait_for("#names tr", "cluster/\t1 tensor\t48 B in the cluster")
         tab.wait_for("#stats dd", "2.5")
+        others[-1].kill()
+        tab.wait_for("#members td", f"{others[-1].url} (silent)")
         assert tab.errors() == []
+
+
+def test_zarr_serves_another_nodes_tensor(cluster):
+    with cluster.nodes[0].http() as http:
+        version = http.get("/v1/tensors/cluster/shared").json()["version"]
+        below = http.get("/zarr/cluster/zarr.json").json()["consolidated_metadata"]["metadata"]
+        assert below["shared"]["shape"] == [2, 3]
+        chunk = f"/zarr-at/{version}/cluster/shared/c/0/0"
+        assert http.get(chunk).content == np.arange(6).tobytes()
+        cluster.nodes[1].remote.put("cluster/shared", np.zeros((2, 3), "int64"))
+        assert http.get(chunk).status_code == 410

@@ -38,7 +38,8 @@ function show(answer) {
   showText($("first"), answer.first?.join("\n"));
   showValues(answer);
   // A group is opened to list its members, which a narrow screen must not scroll away from.
-  if (name && isAnother && metadata?.role !== "group") $("title").scrollIntoView({ block: "nearest" });
+  if (name && isAnother && metadata?.role !== "group")
+    $("title").scrollIntoView({ block: "nearest" });
 }
 
 function showText(section, text) {

@@ -30,7 +30,10 @@ function show({ items, total, page, shared, shown }) {
     ? plural(total.tensors, "tensor")
     : plural(total.entries, ...(shown.search ? ["match", "matches"] : [shown.kind]));
   $("total").textContent = `${amount} · ${size(total)}`;
-  for (const [order, direction] of [["name", "ascending"], ["size", "descending"]]) {
+  for (const [order, direction] of [
+    ["name", "ascending"],
+    ["size", "descending"],
+  ]) {
     $(`by-${order}`).href = link({ order, page: 1 });
     $(`by-${order}`).parentElement.ariaSort = order === shown.order ? direction : null;
   }
@@ -88,7 +91,10 @@ function size({ held, disk, cluster }) {
 // Its links stay where they are even at an end, so that the keyboard keeps its place.
 function showPager(page, pages) {
   $("pager").hidden = pages <= 1;
-  for (const [id, target] of [["previous", page - 1], ["next", page + 1]]) {
+  for (const [id, target] of [
+    ["previous", page - 1],
+    ["next", page + 1],
+  ]) {
     const exists = target >= 1 && target <= pages;
     Object.assign($(id), { href: link({ page: exists ? target : page }), ariaDisabled: !exists });
   }
@@ -104,13 +110,11 @@ function refocus(gone) {
   (heir ?? $("names").querySelector("a"))?.focus({ preventScroll: true });
 }
 
-bind($("search"), "search");
+const search = bind($("search"), "search");
 let typing;
 $("search").oninput = () => {
   clearTimeout(typing);
-  typing = setTimeout(() => {
-    go({ search: $("search").value, page: 1 }, { replace: Boolean(view().search) });
-  }, TYPING_MS);
+  typing = setTimeout(() => search({ page: 1 }, { replace: Boolean(view().search) }), TYPING_MS);
 };
 $("pager").onsubmit = (event) => {
   event.preventDefault();

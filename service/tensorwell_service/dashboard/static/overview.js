@@ -49,15 +49,18 @@ export function showCounts(news) {
   $("counts").textContent = counts.join(" · ");
 }
 
-function showCluster({ connected, underreplicated, members }) {
-  $("cluster-state").className = connected && !underreplicated ? "quiet" : "error";
+function showCluster({ connected, underreplicated, members, silent }) {
+  $("cluster-state").className = connected && !underreplicated && !silent.length ? "quiet" : "error";
   $("cluster-state").textContent = connected
-    ? `${plural(members.length, "node")} · ${plural(underreplicated, "version")} short of replicas`
+    ? `${plural(members.length + silent.length, "node")} · ${plural(underreplicated, "version")} short of replicas`
     : "etcd is out of reach: only local names are listed, and the nodes as last heard";
   $("members").replaceChildren(
     ...members.map((node) => {
       const url = node.url + (node.is_self ? " (this node)" : "");
       return row([url, node.id, bytes(node.free), bytes(node.capacity)], 2);
     }),
+    ...silent.map(({ url, id }) =>
+      row([element("span", { className: "error" }, `${url} (silent)`), id, "–", "–"], 2),
+    ),
   );
 }

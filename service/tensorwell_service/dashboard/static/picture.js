@@ -44,7 +44,8 @@ export function drawPicture(slice, dtype) {
     if (finite.length) keys.push(key("scale", number(low), number(high)));
   }
   if (all.includes(null)) keys.push(key("unwritten", "never written"));
-  if (all.some((value) => typeof value === "string")) keys.push(key("not-finite", "NaN or infinite"));
+  if (all.some((value) => typeof value === "string"))
+    keys.push(key("not-finite", "NaN or infinite"));
   $("scale").replaceChildren(...keys);
   const ramp = `linear-gradient(to right, ${SCALE.map((stop) => `rgb(${stop})`)})`;
   $("scale").querySelector(".scale")?.style.setProperty("background", ramp);
@@ -79,7 +80,9 @@ function drawImage(cells, black, white) {
   const canvas = $("map");
   const image = new ImageData(cells[0].length, cells.length);
   const [unwritten, notFinite] = ["--unwritten", "--not-finite"].map((name) =>
-    style(name).match(/\w\w/g).map((pair) => Number.parseInt(pair, 16)),
+    style(name)
+      .match(/\w\w/g)
+      .map((pair) => Number.parseInt(pair, 16)),
   );
   cells.flat().forEach((cell, at) => {
     const channels = Array.isArray(cell) ? cell : [cell, cell, cell];
@@ -108,7 +111,9 @@ function showReadout() {
   const x = Math.floor(pointer.x * drawn.columns.length);
   const cell = drawn.cells[y]?.[x];
   if (cell === undefined) return;
-  const values = [cell].flat().map((value) => (value === null ? "never written" : number(value, 7)));
+  const values = [cell]
+    .flat()
+    .map((value) => (value === null ? "never written" : number(value, 7)));
   $("cell").value = `[${position(drawn.rows[y], drawn.columns[x])}] ${values.join(", ")}`;
 }
 

@@ -64,7 +64,8 @@ function route(method, path, operation) {
     ),
   );
   const details = element("details", { id: `${method} ${path}` }, summary);
-  summary.onclick = () => details.open || history.replaceState(null, "", `#${operation.operationId}`);
+  summary.onclick = () =>
+    details.open || history.replaceState(null, "", `#${operation.operationId}`);
   details.addEventListener("toggle", () => details.append(form(method, path, operation)), {
     once: true,
   });
@@ -73,17 +74,17 @@ function route(method, path, operation) {
 
 function form(method, path, operation) {
   const inputs = [];
-  const parameters = operation.parameters.map(resolve).map(
-    ({ name, schema, required, description, in: place }) => {
-      const example = String(schema.examples?.[0] ?? schema.default ?? "");
-      const input = element("input", { name, required, placeholder: example });
-      if (required) input.value = example;
-      if (name === "format" && resolve(schema).enum?.includes("json")) input.value = "json";
-      input.ariaLabel = name;
-      inputs.push([place, input]);
-      return field(name, schema, required, description, input);
-    },
-  );
+  const parameter = ({ name, schema, required, description, in: place }) => {
+    const example = String(schema.examples?.[0] ?? schema.default ?? "");
+    const input = element("input", { name, required, placeholder: example, ariaLabel: name });
+    if (required) input.value = example;
+    if (name === "format" && schema.enum?.includes("json")) input.value = "json";
+    inputs.push([place, input]);
+    return field(name, schema, required, description, input);
+  };
+  const declared = operation.parameters.map(resolve);
+  const parameters = declared.filter((each) => each.in !== "header").map(parameter);
+  const headers = declared.filter((each) => each.in === "header").map(parameter);
   const content = operation.requestBody?.content;
   const json = content?.["application/json"]?.schema;
   const body = json
@@ -101,6 +102,7 @@ function form(method, path, operation) {
     {},
     element("p", {}, ...prose(operation.description)),
     ...fields("Parameters", parameters),
+    ...fields("Headers", headers),
     ...fields("Body", properties(json, true)),
     element("p", {}, ...prose(operation.requestBody?.description)),
     body ?? "",
@@ -136,7 +138,9 @@ function wordsOf(method, path, operation) {
   const { operationId, tags, description, parameters, requestBody } = operation;
   const body = resolve(requestBody?.content["application/json"]?.schema).properties ?? {};
   const names = [...parameters.map(({ name }) => name), ...Object.keys(body)];
-  return [method, path, operationId, about(tags?.[0]), description, ...names].join(" ").toLowerCase();
+  return [method, path, operationId, about(tags?.[0]), description, ...names]
+    .join(" ")
+    .toLowerCase();
 }
 
 // A link names a section, or a route as "METHOD PATH" or by its operation id.

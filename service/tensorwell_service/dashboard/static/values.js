@@ -26,7 +26,9 @@ export function showValues({ metadata, values, slice, countedAt }) {
 // The fill of `empty` is also a common value of the smallest dtypes.
 function fillName(dtype, { has_white: hasWhite }) {
   if (dtype === "bool" || hasWhite) return null;
-  return { uint8: "never written, or 255", int8: "never written, or 127" }[dtype] ?? "never written";
+  return (
+    { uint8: "never written, or 255", int8: "never written, or 127" }[dtype] ?? "never written"
+  );
 }
 
 const exactFigures = (stats, fill) => ({
@@ -69,9 +71,9 @@ function drawHistogram(histogram, remark) {
   );
 }
 
-bind($("index"), "index");
+const showSlice = bind($("index"), "index");
 $("slicing").onsubmit = (event) => {
   event.preventDefault();
-  go({ index: $("index").value });
+  showSlice();
 };
 $("exact").onclick = () => go({ exact: view().exact ? "" : 1 });

@@ -33,9 +33,11 @@ export function go(changes, { replace = false } = {}) {
 export const opening = (name) => ({ name, index: "", exact: "" });
 
 // The field shows that part of the view, and keeps what is being typed until that part changes.
+// The function that is returned puts the field's text into the view.
 export function bind(input, key) {
   let shown = (input.value = view()[key]);
   addEventListener("hashchange", () => {
     if (shown !== view()[key]) shown = input.value = view()[key];
   });
+  return (changes, options) => go({ ...changes, [key]: (shown = input.value) }, options);
 }
