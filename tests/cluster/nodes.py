@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+from base64 import b64encode
 from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
@@ -13,6 +14,10 @@ from harness import Server, eventually, free_port, shared_folder
 from tensorwell_service.cluster.copies import Copies
 
 NODE_SECONDS = 3
+
+
+def encode(text):
+    return b64encode(text.encode()).decode()
 
 
 @contextmanager
@@ -79,6 +84,9 @@ class Etcd:
 
     def call(self, method, **request):
         return self.http.post(f"{self.members[0].url}/v3/{method}", json=request).json()
+
+    def put(self, key, value):
+        self.call("kv/put", key=encode(key), value=encode(value))
 
     def wait_until_healthy(self):
         def is_healthy():
