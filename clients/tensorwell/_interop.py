@@ -146,7 +146,8 @@ def _from_torch(tensor: Any) -> Array:
 def _resolved(tensor: Any) -> Array:
     """The values of a lazily conjugated or negated tensor. See Note [Torch's threads]."""
     place = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
-    array = _from_torch(tensor.new_empty(0).set_(*place)).copy()
+    plain = sys.modules["torch"].empty(0, dtype=tensor.dtype, device="cpu").set_(*place)
+    array = _from_torch(plain).copy()
     if tensor.is_conj():
         np.conjugate(array, out=array)
     if tensor.is_neg():

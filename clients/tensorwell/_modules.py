@@ -6,8 +6,9 @@ Note [Torch's threads]
     first, so we give torch only views to make. Whatever touches elements is done in NumPy.
 """
 
+import ctypes
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +16,9 @@ import torch
 from tensorwell import _interop
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.kernels import copying
+
+if TYPE_CHECKING:
+    from tensorwell._store import Store
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 
@@ -31,6 +35,35 @@ def run_build(build: Callable[[], Module]) -> Module:
     if not isinstance(module, torch.nn.Module):
         raise InvalidArgument(f"build must return a torch.nn.Module, not {type(module).__name__}")
     return module
+
+
+def weights_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The state dict, and the buffers that it leaves out: a module made on meta needs those too."""
+    if not isinstance(module, torch.nn.Module):
+        raise InvalidArgument(
+            f"expected a torch.nn.Module, not {type(module).__name__}; put_group takes a state dict"
+        )
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+        module = module.module
+    weights = module.state_dict(keep_vars=True)
+    persistent = set(map(id, weights.values()))
+    buffers = module.named_buffers(remove_duplicate=False)
+    weights |= {key: buffer for key, buffer in buffers if id(buffer) not in persistent}
+    for key, value in weights.items():
+        if not isinstance(value, torch.Tensor):
+            raise InvalidArgument(f"the module's state {key!r} is no tensor; put_state stores that")
+    return {plain_key(key): tensor for key, tensor in weights.items()}
+
+
+def plain_key(key: str) -> str:
+    """The same whether or not `torch.compile` has wrapped the module, or parts of it."""
+    return key.replace("_orig_mod.", "")
+
+
+def return_freed_memory(store: "Store") -> None:
+    """Or the C library keeps a private copy's pages, for reuse."""
+    if store.shared_memory:
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def check_dense(name: str, tensor: torch.Tensor) -> None:

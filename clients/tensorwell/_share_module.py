@@ -1,6 +1,5 @@
 """One copy of a module's weights for many processes, each of which builds the module."""
 
-import ctypes
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -37,8 +36,7 @@ def share_module(
             pass
         for block, memory in moves:
             block.move_to(memory)
-        if store.shared_memory:
-            ctypes.CDLL(None).malloc_trim(0)  # or the C library keeps what was freed, for reuse
+        _modules.return_freed_memory(store)
     return module
 
 
