@@ -1,4 +1,4 @@
-"""Names for NumPy's dtypes that hold no plain numbers: dates, durations, strings and structures.
+"""Names for NumPy's other dtypes: dates, durations, strings, structures and C's long double.
 
 A name says all about its dtype, so any process can read it back. It is ASCII, for HTTP's headers:
 `datetime64[ns]`, `<U5`, `|S3`, `|V16` or `[('x', '<f4'), ('y', '<i2', (3,))]`.
@@ -17,20 +17,20 @@ from tensorwell_core.limits import MAX_DTYPE_NAME_BYTES, MAX_ELEMENT_BYTES
 # NumPy parses much more, and some of that is deprecated or, as "M8[s/0]" does, crashes it.
 _TIME = r"(?:[mM]8|datetime64|timedelta64)(?:\[(?:[1-9]\d{0,8})?(?:[YMWDhms]|[munpfa]s)\])?"
 _SIZED = r"[SUV]\d{1,9}"
-_NAME = re.compile(rf"[<>|=]?(?:{_TIME}|{_SIZED})", re.ASCII)
-_FIELD = re.compile(rf"[<>|=]?(?:{_TIME}|{_SIZED}|[biufc]\d\d?)", re.ASCII)
+_NAME = re.compile(rf"[<>|=]?(?:{_TIME}|{_SIZED})|float128|complex256", re.ASCII)
+_FIELD = re.compile(rf"[<>|=]?(?:{_TIME}|{_SIZED}|[biufc]\d\d?|float128|complex256)", re.ASCII)
 
 
 def name_of(numpy: np.dtype[Any]) -> str:
     """For a little-endian dtype. It refuses one that the name would not bring back."""
     if numpy.hasobject:
         raise _refusal(numpy, "its elements are Python objects; for text, use astype(str)")
-    if numpy.kind not in "mMSUV" or numpy.subdtype or numpy.isbuiltin == 2:
+    if numpy.subdtype or numpy.isbuiltin == 2 or numpy.kind not in "mMSUVfc":
         raise _refusal(numpy, "convert it with astype, or add it as a tensorwell.DType")
     if not 0 < numpy.itemsize <= MAX_ELEMENT_BYTES:
         raise _refusal(numpy, f"an element takes 1 to {MAX_ELEMENT_BYTES} bytes")
     if numpy.names is None:
-        return numpy.name if numpy.kind in "mM" else numpy.str
+        return numpy.name if numpy.kind in "mMfc" else numpy.str
     try:
         name = ascii(description_of(numpy))
     except ValueError:

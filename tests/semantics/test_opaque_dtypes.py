@@ -21,6 +21,7 @@ ARRAYS = {
     "void": np.array([b"abc", b"\0\1\2", b"xyz"], "V3"),
     "points": np.array([(n, "p", n, (n, -n)) for n in range(3)], POINT),
     "padded": np.array([(n, (0.5, b"ab")) for n in range(3)], PADDED),
+    "long": np.arange(3, dtype=np.longdouble) / 3,
     "packed": np.arange(9, dtype="u1").view(dtypes.resolve("float6_e2m3fn_x4").numpy),
 }
 

@@ -19,6 +19,7 @@ from tensorwell_core.rules import scalars
 
 LITERAL = (list, tuple, range, bool, int, float, complex)
 
+_LONG = (np.longdouble, np.clongdouble)
 _INFERRED = {"f": dtypes.FLOAT32, "c": dtypes.COMPLEX64}
 
 
@@ -69,6 +70,8 @@ def _as_numpy(data: Any, numpy: np.dtype[Any]) -> Array:
         return _times(data, numpy)
     if numpy.type in (np.str_, np.bytes_, np.void):
         return _strings(data, numpy)
+    if numpy.type in _LONG:
+        return np.array(data, numpy)
     return to_array(data, dtypes.of_numpy(numpy))
 
 
@@ -158,6 +161,8 @@ def to_json(array: Array) -> Any:
         return np.asarray(np.datetime_as_string(array)).tolist()
     if array.dtype.kind == "m":
         return np.where(np.isnat(array), "NaT", array.view(np.int64).astype(object)).tolist()
+    if array.dtype.type in _LONG:
+        return array.astype(str).tolist()
     if array.dtype.kind == "U":
         if np.ascontiguousarray(array).view(np.uint32).max(initial=0) > sys.maxunicode:
             raise InvalidArgument(f"the bytes of this {array.dtype} tensor are not text")
