@@ -3,10 +3,18 @@
 Start with `open` for a store on this host, or with `connect` or `aconnect` for a service.
 """
 
-from tensorwell._async import AsyncBatch, AsyncGroup, AsyncStore, AsyncTensor, aconnect
+from tensorwell._async import (
+    AsyncBatch,
+    AsyncGroup,
+    AsyncRecords,
+    AsyncStore,
+    AsyncTensor,
+    aconnect,
+)
 from tensorwell._batch import Batch, Pending
 from tensorwell._group import Group
 from tensorwell._metadata import TensorInfo
+from tensorwell._records import Records, records
 from tensorwell._store import Store, connect, open
 from tensorwell._tensor import Tensor
 from tensorwell_core.dtypes import DType
@@ -28,6 +36,7 @@ __all__ = [
     "AlreadyExists",
     "AsyncBatch",
     "AsyncGroup",
+    "AsyncRecords",
     "AsyncStore",
     "AsyncTensor",
     "Batch",
@@ -38,6 +47,7 @@ __all__ = [
     "NotFound",
     "OutOfMemory",
     "Pending",
+    "Records",
     "Stats",
     "Store",
     "Tensor",
@@ -50,4 +60,5 @@ __all__ = [
     "aconnect",
     "connect",
     "open",
+    "records",
 ]

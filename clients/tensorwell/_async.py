@@ -4,10 +4,18 @@ The twin runs in a fiber, on the event loop: see Note [Fibers]. It runs on a wor
 client has slow work of its own, such as files or an argument that takes long to convert.
 """
 
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from functools import partial, wraps
 from types import EllipsisType, NoneType, TracebackType
-from typing import Any, Concatenate, ParamSpec, Self, TypeAlias, TypeVar, overload
+from typing import Any, Concatenate, ParamSpec, Self, SupportsIndex, TypeAlias, TypeVar, overload
 
 import numpy as np
 
@@ -15,6 +23,7 @@ from tensorwell._batch import Steps
 from tensorwell._group import Group, GroupMapping
 from tensorwell._metadata import TensorInfo
 from tensorwell._operands import Reference
+from tensorwell._records import Records
 from tensorwell._store import Store, connect, wait_arguments
 from tensorwell._store_methods import StoreMethods
 from tensorwell._tensor import Tensor
@@ -22,6 +31,7 @@ from tensorwell._tensor_methods import TensorMethods
 from tensorwell._types import DataLike
 from tensorwell_core import fibers
 from tensorwell_core.backend import Backend
+from tensorwell_core.dtypes import Array
 from tensorwell_core.handle import Handle
 from tensorwell_core.limits import MAX_RANK, KiB
 from tensorwell_core.operations.base import TensorOperation
@@ -137,16 +147,53 @@ class AsyncTensor(TensorInfo, Reference, TensorMethods["AsyncTensor", Later["Asy
         return _same(result, arguments.get("out", self))
 
 
-class AsyncGroup(GroupMapping[AsyncTensor]):
+class AsyncRecords:
+    """`Records`, awaited. Its length needs no `await`."""
+
+    __iter__ = None  # it would fall back on __getitem__, and never end: use `async for`
+
+    def __init__(self, blocking: Records) -> None:
+        self.blocking = blocking
+        self.name, self.version, self.nbytes = blocking.name, blocking.version, blocking.nbytes
+
+    def __len__(self) -> int:
+        return len(self.blocking)
+
+    async def __getitem__(self, index: SupportsIndex | slice) -> Any:
+        if isinstance(index, slice):
+            return await self.__getitems__(range(len(self))[index])
+        return await fibers.call(lambda: self.blocking[index])
+
+    async def __getitems__(self, indices: Iterable[SupportsIndex]) -> list[Any]:
+        return await fibers.call(partial(_slow(self.blocking.__getitems__), indices))
+
+    async def __aiter__(self) -> AsyncIterator[Any]:
+        for page in self.blocking._pages():
+            for value in await self[page]:
+                yield value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return AsyncRecords, (self.blocking,)
+
+
+class AsyncGroup(GroupMapping[AsyncTensor | Any]):
     def __init__(self, blocking: Group) -> None:
         self.blocking = blocking
         self._handle = blocking._handle
 
-    numpy = _awaited(_slow(Group.numpy, lambda group: len(group) > MAX_RANK))
-    torch = _awaited(_slow(Group.torch))
+    async def numpy(self) -> dict[str, Array | Any]:
+        read = _slow(Group.numpy, lambda group: len(group) > MAX_RANK)
+        return self._with_awaited_records(await _call(read, self.blocking, (), {}))
 
-    def __getitem__(self, key: str) -> AsyncTensor:
-        return AsyncTensor(self.blocking[key])
+    async def torch(self) -> dict[str, Any]:
+        return self._with_awaited_records(await _call(_slow(Group.torch), self.blocking, (), {}))
+
+    def __getitem__(self, key: str) -> AsyncTensor | Any:
+        value = self.blocking[key]
+        return _TWINS[type(value)](value)
+
+    def _with_awaited_records(self, values: dict[str, Any]) -> dict[str, Any]:
+        return values | {key: self[key] for key, member in self._keys.items() if member is None}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return AsyncGroup, (self.blocking,)
@@ -187,10 +234,17 @@ class AsyncStore(StoreMethods[Later[AsyncTensor]]):
     put_group = _awaited(Store.put_group)
     get_group = _awaited(Store.get_group)
     delete_group = _awaited(Store.delete_group)
+    put_state = _awaited(_slow(Store.put_state))
     share_module = _awaited(_slow(Store.share_module))
     load = _awaited(_slow(Store.load))
     save = _awaited(_slow(Store.save))
     close = aclose = _awaited(_slow(Store.close))
+
+    async def get_state(self, name: str) -> Any:
+        from tensorwell import _state
+
+        group = await self.get_group(name)
+        return await fibers.call(partial(_slow(_state.from_group), group.blocking, group))
 
     async def wait(
         self, name_or_prefix: str, newer_than: int | None = 0, timeout: float | None = None
@@ -251,6 +305,7 @@ class AsyncStore(StoreMethods[Later[AsyncTensor]]):
 _TWINS: dict[type, Callable[[Any], Any]] = {
     Tensor: AsyncTensor,
     Group: AsyncGroup,
+    Records: AsyncRecords,
 }
 
 

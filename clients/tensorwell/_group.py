@@ -1,18 +1,22 @@
 """One version of a group."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tensorwell import _interop
+from tensorwell import _operands
+from tensorwell._contents import Contents
+from tensorwell._records import Records, with_records_packed
 from tensorwell._session import Session
 from tensorwell._tensor import Tensor
 from tensorwell._transit import Parcel
-from tensorwell_core import arrays, documents
-from tensorwell_core.backend import Access
+from tensorwell_core import documents
 from tensorwell_core.documents import Document
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import NotFound, quote
 from tensorwell_core.handle import GroupHandle, Member
+from tensorwell_core.operations.groups import PutGroup
+from tensorwell_core.operations.records import OFFSETS, RECORDS, STATE
 
 if TYPE_CHECKING:
     import torch
@@ -43,40 +47,58 @@ class GroupMapping(Mapping[str, T]):
         return self._handle.whole.storage.capacity
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._handle.members)
+        return iter(self._keys)
 
     def __len__(self) -> int:
-        return len(self._handle.members)
+        return len(self._keys)
 
     def __contains__(self, key: object) -> bool:
-        return key in self._handle.members
+        return key in self._keys
 
     def __repr__(self) -> str:
         return (
             f"{type(self).__name__}({self.prefix!r}, version={self.version}, {len(self)} members)"
         )
 
+    @cached_property
+    def _keys(self) -> dict[str, Member | None]:
+        """Records have one key, and no member. See Note [Records]."""
+        members = self._handle.members
+        keys: dict[str, Member | None] = {}
+        for key, member in members.items():
+            if "~" not in key:
+                keys[key] = member
+            elif _has_records(members, stem := key.removesuffix(OFFSETS).removesuffix(RECORDS)):
+                keys[stem] = None
+            elif key != STATE:
+                keys[key] = member
+        return keys
 
-class Group(GroupMapping[Tensor]):
+    def _members(self) -> dict[str, T]:
+        """All that a copy of the group must have."""
+        return {key: self[key] for key in self._handle.members}
+
+
+class Group(GroupMapping[Tensor | Any]):
+    """A value is a `Tensor`, or `Records` where those were put."""
+
     def __init__(self, session: Session, handle: GroupHandle) -> None:
         self._session = session
         self._handle = handle
+        self._values: dict[str, Tensor | Records] = {}
 
-    def __getitem__(self, key: str) -> Tensor:
-        if key not in self._handle.members:
-            raise NotFound(f"the group {self.prefix!r} has no member {quote(key)}")
-        return Tensor(self._session, self._handle.member(key))
+    def __getitem__(self, key: str) -> Tensor | Any:
+        if key not in self._values:  # a dataset may ask for it for every item
+            self._values[key] = self._value(key)
+        return self._values[key]
 
-    def numpy(self) -> dict[str, Array]:
-        """Every member as `Tensor.numpy` gives it, from one mapping or one download."""
-        views = self._views("read")
-        return {key: views[member] for key, member in self._handle.members.items()}
+    def numpy(self) -> dict[str, Array | Any]:
+        """Every tensor as `Tensor.numpy` gives it, from one mapping or one download."""
+        return self._each(self._contents().numpy)
 
-    def torch(self) -> dict[str, "torch.Tensor"]:
+    def torch(self) -> dict[str, "torch.Tensor | Any"]:
         """A state dict as `Tensor.torch` gives it. Tied members are one object."""
-        views = self._views("copy_on_write")
-        tensors = {member: _interop.to_torch(views[member], member.layout) for member in views}
-        return {key: tensors[member] for key, member in self._handle.members.items()}
+        return self._each(self._contents().torch)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _revive, (
@@ -84,12 +106,37 @@ class Group(GroupMapping[Tensor]):
             documents.of_group(self._handle),
         )
 
-    def _views(self, access: Access) -> dict[Member, Array]:
-        whole = self._handle.whole
-        # As a view it gets a copy-on-write mapping of its own, and not the one that members share.
-        memory = self._session.backend.array(whole.view(whole.layout), access)
-        members = self._handle.members.values()
-        return {member: arrays.view(memory, member.layout, member.start) for member in members}
+    def _value(self, key: str) -> Tensor | Records:
+        if key in self._handle.members:
+            return Tensor(self._session, self._handle.member(key))
+        if isinstance(key, str) and _has_records(self._handle.members, key):
+            return Records(self[key + RECORDS], self[key + OFFSETS])
+        raise NotFound(f"the group {self.prefix!r} has no member {quote(key)}")
+
+    def _each(self, convert: Callable[[Member], Any]) -> dict[str, Any]:
+        return {key: convert(member) if member else self[key] for key, member in self._keys.items()}
+
+    def _contents(self) -> Contents:
+        backend, members = self._session.backend, self._handle.members
+        skipped = set()
+        if not backend.maps_memory and None in self._keys.values():
+            stems = [key for key, member in self._keys.items() if member is None]
+            skipped = {members[stem + suffix] for stem in stems for suffix in (RECORDS, OFFSETS)}
+            skipped -= set(self._keys.values())
+        return Contents(backend, self._handle, skipped)
+
+
+def putting(session: Session, arguments: dict[str, Any]) -> PutGroup:
+    """The operation for a caller's arguments, whose members may include records."""
+    members = arguments["members"]
+    if isinstance(members, GroupMapping):
+        members = members._members()
+    arguments = arguments | {"members": with_records_packed(session, members)}
+    return _operands.build(session.backend, PutGroup, arguments)
+
+
+def _has_records(members: dict[str, Member], key: str) -> bool:
+    return key + RECORDS in members and key + OFFSETS in members and key not in members
 
 
 def _revive(parcel: Parcel, document: Document) -> Group:

@@ -7,11 +7,10 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from tensorwell import _operands
-from tensorwell._group import Group
+from tensorwell._group import Group, putting
 from tensorwell._types import DataLike
 from tensorwell_core.errors import Conflict, InvalidArgument, NotFound, Timeout, quote
-from tensorwell_core.operations import fields, groups
+from tensorwell_core.operations import fields
 
 if TYPE_CHECKING:
     from tensorwell._store import Store
@@ -82,7 +81,7 @@ def replace(
 ) -> Group | None:
     """Publish in place of that version, or of none. None if someone else has published since."""
     arguments = {"prefix": prefix, "members": members, "key": key, "if_version": version}
-    operation = _operands.build(store._backend, groups.PutGroup, arguments | {"key": key or ""})
+    operation = putting(store._session, arguments | {"key": key or ""})
     try:
         return Group(store._session, store._backend.run(operation))
     except Conflict:

@@ -3,16 +3,16 @@
 import builtins
 from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
-from tensorwell import _interop, _once, _operands, _transit
+from tensorwell import _interop, _once, _transit
 from tensorwell._batch import Batch
-from tensorwell._group import Group
+from tensorwell._group import Group, putting
 from tensorwell._metadata import TensorInfo
 from tensorwell._session import Session
 from tensorwell._store_methods import StoreMethods
 from tensorwell._tensor import Tensor, apply
-from tensorwell._types import DataLike, DeviceLike
+from tensorwell._types import DataLike, DeviceLike, GroupOptions
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.handle import Usage
@@ -79,7 +79,7 @@ class Store(StoreMethods[Tensor]):
         """Publish tensors as `prefix/key`, replacing the group atomically. Ties stay tied."""
         arguments = {"ttl": ttl, "if_version": if_version, "key": key, "device": device}
         arguments |= {"prefix": prefix, "members": mapping}
-        operation = _operands.build(self._backend, groups.PutGroup, arguments)
+        operation = putting(self._session, arguments)
         return Group(self._session, self._backend.run(operation))
 
     def get_group(self, prefix: str) -> Group:
@@ -87,6 +87,18 @@ class Store(StoreMethods[Tensor]):
 
     def delete_group(self, prefix: str, *, if_version: int | None = None) -> None:
         self._backend.run(groups.DeleteGroup.of(prefix=prefix, if_version=if_version))
+
+    def put_state(self, name: str, value: Any, **options: Unpack[GroupOptions]) -> Group:
+        """Publish nested dicts and lists of arrays and plain values, as a group. No pickle."""
+        from tensorwell import _state
+
+        return self.put_group(name, _state.to_members(name, value), **options)
+
+    def get_state(self, name: str) -> Any:
+        """What `put_state` stored, with its types. Arrays are as `numpy` and `torch` give them."""
+        from tensorwell import _state
+
+        return _state.from_group(self.get_group(name))
 
     def once(
         self,

@@ -51,6 +51,13 @@ class RandomOptions(ShapedOptions, total=False):
     seed: int | None
 
 
+class GroupOptions(TypedDict, total=False):
+    ttl: float | None
+    if_version: int | None
+    key: str | None
+    device: DeviceLike
+
+
 From = TypedDict("From", {"from": Any}, total=False)
 """PyTorch's keyword, which Python can spell only as `**{"from": ...}`."""
 

@@ -48,6 +48,13 @@ def test_data_loader(run):
     assert "2 workers read 10000 samples" in run("data_loader.py")
 
 
+@needs("torch")
+def test_resume_training(run):
+    output = run("resume_training.py")
+    assert "examples/killed goes on after step 24" in output
+    assert "all 28 tensors equal those of a run that was never killed" in output
+
+
 def test_publish_weights(run):
     assert run("publish_weights.py").count("reached step 50") == 3
 

@@ -33,6 +33,7 @@ from tensorwell_core.layout import Layout, contiguous, strided
 from tensorwell_core.limits import MiB
 from tensorwell_core.operations import Operation, queries
 from tensorwell_core.operations.base import Waiting
+from tensorwell_core.operations.records import RECORDS
 from tensorwell_core.rules.indexing import Index
 from tensorwell_core.rules.memory_formats import is_dense
 from tensorwell_core.store import directory
@@ -226,7 +227,8 @@ class HttpBackend:
     def _keep(self, result: Handle | GroupHandle, ticket: str) -> None:
         handle = result.whole if isinstance(result, GroupHandle) else result
         hold = handle.storage.keeper = self._lease.hold(ticket, handle.storage.id)
-        if handle.role == "group" and handle.storage.capacity <= _PREFETCHED_GROUP_BYTES:
+        is_small = handle.role == "group" and handle.storage.capacity <= _PREFETCHED_GROUP_BYTES
+        if is_small and not any(key.endswith(RECORDS) for key in getattr(result, "members", ())):
             hold.whole = handle.detached()
 
     def _disown(self, steps: list[Operation[Any]], key: str, first: int) -> None:

@@ -1,6 +1,15 @@
 """Every operation, each a dataclass with its rule. Routes and batches are derived from them."""
 
-from tensorwell_core.operations import copies, entries, factories, groups, in_place, queries, views
+from tensorwell_core.operations import (
+    copies,
+    entries,
+    factories,
+    groups,
+    in_place,
+    queries,
+    records,
+    views,
+)
 from tensorwell_core.operations.base import OPERATIONS, Operation
 
 __all__ = [
@@ -12,5 +21,6 @@ __all__ = [
     "groups",
     "in_place",
     "queries",
+    "records",
     "views",
 ]

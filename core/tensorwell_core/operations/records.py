@@ -1,0 +1,72 @@
+"""Reading some of a group's records.
+
+Note [Records]
+    Records under KEY are two plain members, so that whatever carries a group carries them.
+    `KEY/~records` is their MessagePack, one after the other, and `KEY/~offsets` says where each
+    starts and where the last ends. Likewise a state is its arrays and the member `~state`.
+"""
+
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+
+from tensorwell_core import dtypes
+from tensorwell_core.dtypes import Array
+from tensorwell_core.errors import InvalidArgument
+from tensorwell_core.layout import Layout, strided
+from tensorwell_core.limits import MAX_BATCH_READ_BYTES, MAX_INDEX_ELEMENTS
+from tensorwell_core.operations import fields as f
+from tensorwell_core.operations import queries
+from tensorwell_core.rules import indexing
+
+if TYPE_CHECKING:
+    from tensorwell_core.store.engine import Engine
+
+STATE = "~state"
+RECORDS = "/~records"
+OFFSETS = "/~offsets"
+
+_ARRAY_32 = b"\xdd"  # in MessagePack, followed by the length
+
+
+class ReadRecords(queries.Read, op="read_records"):
+    """The records of an index as one MessagePack array: as many of them as a batch may read."""
+
+    has_route: ClassVar[bool] = False
+
+    offsets: f.Ref
+
+    def run(self, engine: "Engine") -> Array:
+        data, offsets = engine.resolve(self.tensor), engine.resolve(self.offsets)
+        if not (data.storage.frozen and offsets.storage.frozen):
+            raise InvalidArgument("records are members of a group")
+        picked = positions(self.index, count_records(data.layout, offsets.layout))
+        bounds, memory = engine.array(offsets, "read"), engine.array(data, "read").data
+        starts, ends = bounds[picked], bounds[picked + 1]
+        if np.any((starts < 0) | (starts >= ends) | (ends > len(memory))):
+            raise InvalidArgument("a record cannot be decoded: its offsets are wrong")
+        count = int(np.cumsum(ends - starts).searchsorted(MAX_BATCH_READ_BYTES - 5, "right"))
+        spans = map(slice, starts[:count].tolist(), ends[:count].tolist())
+        head = _ARRAY_32 + count.to_bytes(4, "big")
+        return np.frombuffer(b"".join([head, *map(memory.__getitem__, spans)]), np.uint8)
+
+
+def count_records(data: Layout, offsets: Layout) -> int:
+    kinds = (data.dtype, data.strides, offsets.dtype, offsets.strides)
+    if kinds != (dtypes.UINT8, (1,), dtypes.INT64, (1,)) or not offsets.numel:
+        raise InvalidArgument("records are a vector of uint8, with offsets in a vector of int64")
+    return offsets.numel - 1
+
+
+def positions(index: indexing.Index | None, length: int) -> Array:
+    """Those that one integer, slice or list picks, or else all of them."""
+    [item, *more] = index or [slice(None)]
+    if more or item is None or item is ... or getattr(item, "ndim", 0) > 1:
+        raise InvalidArgument("an index of records is one integer, slice or list of integers")
+    [count] = indexing.select(strided(dtypes.UINT8, (length,), (0,)), (item,)).shape or [1]
+    if count > MAX_INDEX_ELEMENTS:
+        raise InvalidArgument(f"one call reads at most {MAX_INDEX_ELEMENTS} records, not {count}")
+    if isinstance(item, slice):
+        return np.arange(*item.indices(length))
+    wrapped: Array = np.atleast_1d(item) % max(length, 1)
+    return wrapped
