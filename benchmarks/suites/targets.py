@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from benchmarks.cases import Case, Comparison, Contestant, Pace, bounded, labels, race
-from benchmarks.suites import small_requests
+from benchmarks.suites import small_requests, state
 from benchmarks.systems.cluster import CLUSTER
 from benchmarks.systems.flight import FLIGHTS
 from benchmarks.systems.local import NUMPY, TORCH
@@ -39,6 +39,7 @@ def cases(quick: bool) -> Iterator[Case]:
     yield from small_requests.cases(quick)
     yield from _pulls((16 * MiB,) if quick else (64 * MiB, 256 * MiB))
     yield from _memory(256 * MiB if quick else 4 * GiB)
+    yield from state.cases(quick)
     yield from _start()
 
 
