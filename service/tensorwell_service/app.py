@@ -1,8 +1,5 @@
 """The FastAPI application."""
 
-import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import Any
 
 from fastapi import FastAPI
@@ -10,10 +7,7 @@ from fastapi.routing import APIRoute
 from starlette.types import ASGIApp
 
 from tensorwell_service import problems, schemas
-from tensorwell_service.context import Service
 from tensorwell_service.dispatch import Dispatcher
-from tensorwell_service.housekeeping import keep_house
-from tensorwell_service.metrics.meter import Meter
 from tensorwell_service.metrics.tally import Tally
 from tensorwell_service.middleware import Reception
 from tensorwell_service.openapi.document import complete
@@ -53,14 +47,13 @@ _ROUTERS = (
 
 
 class Api(FastAPI):
-    """Made once, before the workers are forked. It needs `Connection` as uvicorn's protocol."""
+    """Made once, before the workers are forked. `Worker` serves it."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(
             title="Tensorwell",
             version="1",
             description=_DESCRIPTION,
-            lifespan=_lifespan,
             docs_url=None,  # FastAPI's page would hand the token to a script from a CDN
             redoc_url=None,
             redirect_slashes=False,
@@ -85,14 +78,3 @@ class Api(FastAPI):
         if self.openapi_schema is None:
             self.openapi_schema = complete(super().openapi(), self.routes)
         return self.openapi_schema
-
-
-@asynccontextmanager
-async def _lifespan(app: Api) -> AsyncIterator[dict[str, Any]]:
-    service = Service(app.settings)
-    housekeeping = asyncio.create_task(keep_house(service))
-    try:
-        yield {"service": service, "meter": Meter(service.site)}
-    finally:
-        housekeeping.cancel()
-        service.close()

@@ -1,70 +1,102 @@
-"""uvicorn's HTTP protocol, with bounds on what a peer can make a connection hold.
+"""HTTP/1.1 connections: httptools parses their requests, and an ASGI application answers them.
+
+A general server, such as uvicorn, can neither lend its socket nor bound what a silent peer holds,
+and spends as long on a small request as the store does.
 
 Note [Silent peers]
-    One timer runs whenever no request is being served: keep-alive between requests, the stall
+    One deadline holds whenever no request is being served: keep-alive between requests, the stall
     time from a head's first byte, and a short linger while the rest of a refused body is dropped.
-    Another runs while a response waits for its reader. `Body` times the uploads that are wanted.
+    A timer runs while a response waits for its reader. `Body` times the uploads that are wanted.
 
 Note [Bypass]
-    On its way through the event loop and the parser, a body is copied four times. So the thread
+    On its way through the event loop and the parser, a body is copied three times. So the thread
     that wants a large one, of known length and without TLS, borrows the socket and receives the
     bytes where they belong. The loop reads nothing meanwhile. Afterwards it drops what the thread
     left of the body, and a new parser takes the next request.
 """
 
 import asyncio
-import json
+import math
+import socket
+from collections import deque
 from collections.abc import Awaitable
-from typing import Any, TypeVar
-from urllib.parse import unquote_to_bytes
+from contextlib import suppress
+from typing import Any, TypeVar, cast
 
-import httptools
-from starlette.types import Scope
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from starlette.types import ASGIApp, Scope
 
-from tensorwell import protocol
-from tensorwell_core.errors import InvalidArgument, Unavailable, quote
-from tensorwell_core.limits import MAX_HEAD_BYTES
-from tensorwell_core.stream import Chunk
+from tensorwell_core.errors import InvalidArgument, Unavailable
+from tensorwell_core.limits import KiB
+from tensorwell_service.exchange import Exchange
 from tensorwell_service.intake import Intake
+from tensorwell_service.parsing import RequestParser, refusal_of
 
 T = TypeVar("T")
 
+_KEEP_ALIVE_SECONDS = 75.0
 # Most clients read no answer until they have sent everything, or their write fails.
 _LINGER_SECONDS = 2.0
+_UNREAD_BYTES = 256 * KiB
 
 
-class Connection(HttpToolsProtocol):
-    closed: asyncio.Future[None]
-    ending: asyncio.Future[None]
-    """Done once the client has gone, or the service drains: requests that only wait then stop."""
+class Connection(asyncio.Protocol):
+    transport: asyncio.Transport
+    task: asyncio.Task[None]
+    serving: Exchange | None = None
+    is_closed = False
+    drained: asyncio.Future[None] | None = None
+    """While the transport takes no more."""
 
-    _in_head = _in_body = False
-    _unparsed = 0
-    """Bytes since the parser last finished a head or gave a piece of a body."""
+    _is_lent = _is_paused = _is_stopping = False
     _unwanted = 0
     """Bytes that are still to come of a body that bypassed the parser."""
+    _deadline = math.inf
+    _asked: asyncio.Future[None] | None = None
+    _timer: asyncio.TimerHandle | None = None
     _reader_timer: asyncio.TimerHandle | None = None
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self.closed, self.ending = self.loop.create_future(), self.loop.create_future()
-        self._stall_seconds: float = self.app_state["service"].settings.stall_seconds
-        self._close_in(self.timeout_keep_alive)
+    def __init__(
+        self, app: ASGIApp, scope: Scope, stall_seconds: float, siblings: set["Connection"]
+    ) -> None:
+        """`scope` has what all requests share. It is among `siblings` until its work is done."""
+        self.loop = asyncio.get_running_loop()
+        self.closed: asyncio.Future[None] = self.loop.create_future()
+        self.ending: asyncio.Future[None] = self.loop.create_future()
+        """Done once the client has gone, or the service drains: requests that only wait stop."""
+        self._app = app
+        self._scope = scope
+        self._stall_seconds = stall_seconds
+        self._siblings = siblings
+        self._queue: deque[Exchange] = deque()
+        self._parser = RequestParser(self._begin)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.scheme = "https" if transport.get_extra_info("sslcontext") else "http"
+        peer = transport.get_extra_info("peername")
+        client = peer[:2] if isinstance(peer, tuple) else None
+        self._scope = {**self._scope, "scheme": self.scheme, "client": client}
+        self._siblings.add(self)
+        self.task = self.loop.create_task(self._serve())
 
     def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self._unset_keepalive_if_required()
-        self.resume_writing()
+        self.is_closed = True
         self.closed.set_result(None)
+        if self._timer:
+            self._timer.cancel()
+        if self.serving:
+            self.serving.wake()
+        self.resume_writing()
         self._end()
+        self._wake()
 
     def shutdown(self) -> None:
-        super().shutdown()
-        if self.scheme == "https" and not self._is_serving():
-            # Closing TLS waits for the peer's consent, which an idle client never gives.
-            self.loop.call_later(_LINGER_SECONDS, self.transport.abort)
+        """Close it, after the request that is being served."""
+        self._is_stopping = True
+        if self.serving:
+            self.serving.keep_alive = False
         self._end()
+        self._wake()
 
     async def while_open(self, waiting: Awaitable[T]) -> T:
         task: asyncio.Future[Any] = asyncio.ensure_future(waiting)
@@ -77,9 +109,93 @@ class Connection(HttpToolsProtocol):
         finally:
             task.cancel()
 
-    @property
-    def awaits_body(self) -> bool:
-        return self._in_body
+    # Requests, one after another.
+
+    def data_received(self, data: bytes) -> None:
+        if self._unwanted:
+            data = self._drop_unwanted(data)
+        parser = self._parser
+        was_in_head = parser.in_head
+        try:
+            parser.feed(data)
+        except InvalidArgument as error:
+            self._refuse(error)
+            return
+        if self._queue and not self.serving:
+            self._wake()
+        elif not self.serving and not parser.receiving and not (was_in_head and parser.in_head):
+            self._await_request()
+        self.regulate()
+
+    def regulate(self) -> None:
+        """Read no more than is about to be used."""
+        receiving = self._parser.receiving
+        should_pause = (
+            self._is_lent
+            or len(self._queue) > (self.serving is None)
+            or (receiving is not None and receiving.unread_bytes > _UNREAD_BYTES)
+        )
+        if should_pause != self._is_paused and not self.transport.is_closing():
+            self._is_paused = should_pause
+            (self.transport.pause_reading if should_pause else self.transport.resume_reading)()
+
+    def _begin(self, request: Scope, keep_alive: bool) -> Exchange:
+        scope = {**self._scope, **request}
+        exchange = Exchange(self, scope, keep_alive)
+        scope["state"] = {
+            **scope["state"],
+            "headers": dict(scope["headers"]),
+            "connection": self,
+            "exchange": exchange,
+        }
+        self._queue.append(exchange)
+        return exchange
+
+    async def _serve(self) -> None:
+        try:
+            keep_alive = True
+            while keep_alive and not (self._is_stopping or self.transport.is_closing()):
+                if not self._queue:
+                    self._await_request()
+                    self.regulate()
+                    self._asked = self.loop.create_future()
+                    await self._asked
+                elif self.drained:  # answers that nobody reads must not pile up
+                    await asyncio.shield(self.drained)
+                else:
+                    keep_alive = await self._answer(self._queue.popleft())
+            self._close()
+            await self.closed
+        finally:
+            self._siblings.discard(self)
+
+    async def _answer(self, exchange: Exchange) -> bool:
+        """Says whether another request may follow."""
+        self.serving, self._deadline = exchange, math.inf
+        if self._is_paused:
+            self.regulate()
+        try:
+            await self._app(exchange.scope, exchange.receive, exchange.send)
+        finally:
+            self.serving = None
+            del exchange.scope["state"]["exchange"]  # they refer to each other
+        return exchange.keep_alive and exchange.is_answered
+
+    def _refuse(self, error: InvalidArgument) -> None:
+        """What cannot be parsed never reaches the application, and ends the connection."""
+        broken = self._parser.receiving
+        is_next = all(exchange in (None, broken) for exchange in (self.serving, *self._queue))
+        if is_next and not (broken and broken.status):
+            self.transport.write(refusal_of(error))
+        self.transport.close()
+
+    def _wake(self) -> None:
+        if self._asked and not self._asked.done():
+            self._asked.set_result(None)
+
+    def _end(self) -> None:
+        if not self.ending.done():
+            self.ending.set_result(None)
 
     # See Note [Bypass].
 
@@ -92,117 +208,38 @@ class Connection(HttpToolsProtocol):
             intake = Intake(descriptor, nbytes, self._stall_seconds)
         except OSError:  # no descriptor is left, and the slow way needs none
             return None
-        self.flow.pause_reading()
+        self._is_lent = True
+        self.regulate()
         return intake
 
     def take_back(self, intake: Intake) -> None:
-        self._unwanted = intake.left
+        self._is_lent, self._unwanted = False, intake.left
         self._drop_unwanted(b"")
+        self.regulate()
 
     def _drop_unwanted(self, data: bytes) -> bytes:
         dropped = min(self._unwanted, len(data))
         self._unwanted -= dropped
-        if not self._unwanted and not self.closed.done():
-            self.on_message_complete()
-            self._start_parser()
+        if not self._unwanted:
+            self._parser.skip_body()
         return data[dropped:]
-
-    def _start_parser(self) -> None:
-        self.parser = httptools.HttpRequestParser(self)
-        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's has
-
-    # Reading requests.
-
-    def data_received(self, data: bytes) -> None:
-        if self._unwanted:
-            data = self._drop_unwanted(data)
-        self._unparsed += len(data)
-        try:
-            self.parser.feed_data(data)
-            _check_head_length(self._unparsed)
-        except httptools.HttpParserUpgrade as upgrade:
-            self._decline_upgrade(data[upgrade.args[0] :])
-        except (httptools.HttpParserError, InvalidArgument) as error:
-            self._refuse(error)
-        if self._in_head and self.timeout_keep_alive_task is None and not self._is_serving():
-            self._close_in(self._stall_seconds)
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self.scope["state"]["connection"] = self
-        self._in_head = True
-        self._unset_keepalive_if_required()
-
-    def on_headers_complete(self) -> None:
-        _check_head_length(len(self.url) + sum(len(name + value) for name, value in self.headers))
-        _check_encoding(self.url)
-        if self.parser.get_method() == b"CONNECT":
-            raise InvalidArgument("this service is not a proxy")
-        self._unparsed = 0
-        if not self.parser.should_upgrade():
-            self._in_head, self._in_body = False, True
-            self._unset_keepalive_if_required()
-            super().on_headers_complete()
-            self.cycle.transport = _Outlet(self.transport, self.loop)  # type: ignore[assignment]
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if self._in_head:  # trailers come after the token and the conditions were read
-            super().on_header(name, value)
-
-    def on_body(self, body: bytes) -> None:
-        self._unparsed = 0
-        super().on_body(body)
-
-    def on_message_complete(self) -> None:
-        if self._in_body:
-            self._in_body = False
-            super().on_message_complete()
-            if not self._is_serving():
-                self._close_in(self.timeout_keep_alive)
-
-    def on_response_complete(self) -> None:
-        super().on_response_complete()
-        if self._in_body and not self._is_serving():
-            self._close_in(_LINGER_SECONDS)
-
-    def _decline_upgrade(self, rest: bytes) -> None:
-        """`curl --http2` and Java offer one. The parser then skips the body, so it starts over."""
-        version = self.parser.get_http_version().encode()
-        lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)]
-        lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
-        self._start_parser()
-        self.data_received(b"\r\n".join([*lines, b"", rest]))
-
-    def _refuse(self, error: Exception) -> None:
-        """What cannot be parsed never reaches the application, and ends the connection."""
-        cause = error.__context__ if isinstance(error, httptools.HttpParserCallbackError) else error
-        if not isinstance(cause, InvalidArgument):
-            is_url = isinstance(cause, httptools.HttpParserInvalidURLError)
-            hint = "; percent-encode spaces and all that is not ASCII" if is_url else ""
-            cause = InvalidArgument(f"this is not valid HTTP/1.1: {quote(str(cause))}{hint}")
-        is_ours_to_answer = (
-            not self.cycle.response_started if self._in_body else not self._is_serving()
-        )
-        if is_ours_to_answer and not self.pipeline:
-            body = json.dumps(protocol.to_problem(cause)).encode()
-            head = f"content-type: {protocol.PROBLEM_JSON}\r\ncontent-length: {len(body)}\r\n"
-            self.transport.write(
-                STATUS_LINE[400] + f"{head}connection: close\r\n\r\n".encode() + body
-            )
-        self.transport.close()
 
     # See Note [Silent peers].
 
     def pause_writing(self) -> None:
-        super().pause_writing()
+        self.drained = self.drained or self.loop.create_future()
         self._watch_reader(None)
 
     def resume_writing(self) -> None:
-        super().resume_writing()
+        if self.drained:
+            self.drained.set_result(None)
+            self.drained = None
         if self._reader_timer:
             self._reader_timer.cancel()
 
     def _watch_reader(self, unsent_before: int | None) -> None:
+        if self._reader_timer:
+            self._reader_timer.cancel()
         unsent = self.transport.get_write_buffer_size()
         if unsent == unsent_before:
             self.transport.abort()
@@ -211,55 +248,41 @@ class Connection(HttpToolsProtocol):
                 self._stall_seconds, self._watch_reader, unsent
             )
 
-    def timeout_keep_alive_handler(self) -> None:
-        if self.scheme == "https" and self._in_body and not self.flow.write_paused:
-            self.transport.abort()  # closing TLS in order would go on receiving the body
-        super().timeout_keep_alive_handler()
+    def _await_request(self) -> None:
+        parser = self._parser
+        seconds = _LINGER_SECONDS if parser.receiving else _KEEP_ALIVE_SECONDS
+        self._deadline = self.loop.time() + (self._stall_seconds if parser.in_head else seconds)
+        # Most requests only move the deadline away, and leave the timer to find that out.
+        if self._timer is None or self._timer.when() > self._deadline:
+            self._check_deadline()
 
-    def _close_in(self, seconds: float) -> None:
-        self._unset_keepalive_if_required()
-        self.timeout_keep_alive_task = self.loop.call_later(
-            seconds, self.timeout_keep_alive_handler
-        )
+    def _check_deadline(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None
+        if self.loop.time() >= self._deadline:
+            self._close()
+        elif self._deadline < math.inf:
+            self._timer = self.loop.call_at(self._deadline, self._check_deadline)
 
-    def _is_serving(self) -> bool:
-        return self.cycle is not None and not self.cycle.response_complete
+    def _close(self) -> None:
+        """What is buffered leaves first, unless its reader stalls."""
+        if self.transport.is_closing():
+            return
+        raw = self.transport.get_extra_info("socket")
+        self.transport.close()
+        if self.transport.get_write_buffer_size():
+            self._watch_reader(None)
+        if self.scheme == "https" and raw:
+            # TLS waits for the client to close too, which one with an idle pool never does. An
+            # end of input stops that wait. uvloop's own object cannot shut down.
+            with suppress(OSError), raw.dup() as twin:
+                twin.shutdown(socket.SHUT_RD)
+            self.loop.call_later(_LINGER_SECONDS, self._abort_if_sent)
 
-    def _end(self) -> None:
-        if not self.ending.done():
-            self.ending.set_result(None)
-
-
-class _Outlet:
-    """What one response is written to. Its head waits for a body that follows at once.
-
-    That saves a system call here, and a packet and a wake-up for the client.
-    """
-
-    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
-        self.is_closing = transport.is_closing
-        self._transport = transport
-        self._loop = loop
-        self._head: bytes | None = None
-
-    def write(self, data: Chunk) -> None:
-        if self._head is None:
-            self._head = bytes(data)
-            self._loop.call_soon(self._flush)
-        elif self._head:
-            head, self._head = self._head, b""
-            self._transport.writelines([head, data])
-        else:
-            self._transport.write(data)
-
-    def close(self) -> None:
-        self._flush()
-        self._transport.close()
-
-    def _flush(self) -> None:
-        if self._head and not self.is_closing():
-            self._transport.write(self._head)
-        self._head = b""
+    def _abort_if_sent(self) -> None:
+        if not (self.is_closed or self.transport.get_write_buffer_size()):
+            self.transport.abort()
 
 
 class Draining(Unavailable):
@@ -272,19 +295,3 @@ class Draining(Unavailable):
 def connection_of(scope: Scope) -> Connection:
     connection: Connection = scope["state"]["connection"]
     return connection
-
-
-def _check_head_length(nbytes: int) -> None:
-    if nbytes > MAX_HEAD_BYTES:
-        raise InvalidArgument(
-            f"a URL and its headers are limited to {MAX_HEAD_BYTES} bytes; POST /v1/read takes a "
-            "long index"
-        )
-
-
-def _check_encoding(url: bytes) -> None:
-    """Decoded leniently, all bytes that are not UTF-8 would spell the same name."""
-    try:
-        unquote_to_bytes(url).decode()
-    except UnicodeDecodeError:
-        raise InvalidArgument(f"the escapes in the URL are not UTF-8: {quote(url)}") from None

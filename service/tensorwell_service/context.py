@@ -15,7 +15,7 @@ from tensorwell_core.operations import Operation
 from tensorwell_core.operations.base import Waiting
 from tensorwell_core.store.engine import Engine
 from tensorwell_service.cluster import PEER_PATH
-from tensorwell_service.connection import Draining, connection_of
+from tensorwell_service.connection import Connection, Draining, connection_of
 from tensorwell_service.settings import Settings
 
 if TYPE_CHECKING:
@@ -38,6 +38,7 @@ class Service:
         self.settings = settings
         self.engine = Engine.open(settings.dir, deterministic=settings.deterministic)
         self.site = self.engine.site
+        self.connections: set[Connection] = set()
         self.cluster: Member | None = None
         self._new_engine: Callable[..., Engine] = partial(Engine, self.site)
         if settings.etcd:

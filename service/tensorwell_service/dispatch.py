@@ -44,8 +44,6 @@ class Dispatcher:
                 raise
 
     def _find(self, scope: Scope) -> APIRoute | None:
-        if scope["type"] != "http":
-            return None
         path, verb = scope["path"], scope["path"].rpartition(":")[2]
         key = (scope["method"], _area(path), verb if verb in self._verbs else "")
         for route in self._candidates.get(key, ()):

@@ -3,23 +3,22 @@
 It is one plain ASGI layer, since each microsecond here is a percent of a small request.
 """
 
-from __future__ import annotations  # or those of the closures are evaluated for each request
-
 import asyncio
 import json
 import logging
 import os
 import re
-from collections.abc import Awaitable
+from collections.abc import Iterable
 from time import perf_counter
 from typing import NamedTuple
 
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tensorwell import protocol
 from tensorwell_core.errors import TensorwellError, Unavailable
 from tensorwell_service import problems
 from tensorwell_service.auth import Guard
+from tensorwell_service.exchange import Header
 from tensorwell_service.logs import fields, log
 from tensorwell_service.metrics.tally import BYTES_IN, BYTES_OUT, Sheet
 from tensorwell_service.settings import Settings
@@ -46,63 +45,40 @@ class Reception:
         self._last_id = int.from_bytes(os.urandom(8))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await self._app(scope, receive, send)
-            return
-        started, headers, cells = perf_counter(), dict(scope["headers"]), self._sheet.cells
-        scope["state"]["headers"] = headers
+        started, state = perf_counter(), scope["state"]
+        exchange, headers = state["exchange"], state["headers"]
         request_id = headers.get(_REQUEST_ID)
         if not (request_id and _PLAIN_ID.fullmatch(request_id)):
             self._last_id += 1
             request_id = b"%016x" % self._last_id
-        method, status = scope["method"], 0
-        error_response: list[Message] = []
-
-        async def counting_receive() -> Message:
-            message = await receive()
-            cells[BYTES_IN] += len(message.get("body", b""))
-            return message
-
-        def counting_send(message: Message) -> Awaitable[None]:
-            nonlocal status
-            if not status:
-                status = message["status"]
-                message["headers"] = [*message.get("headers", ()), (_REQUEST_ID, request_id)]
-            elif method != "HEAD":
-                cells[BYTES_OUT] += len(message.get("body", b""))
-            if status >= 400:
-                error_response.append(message)
-            return send(message)
+        exchange.request_id = request_id
 
         try:
-            app = self._guard.refusal(scope, headers) or self._app
-            await app(scope, counting_receive, counting_send)
-            failure = _failure_in(error_response) if error_response else None
+            await (self._guard.refusal(scope, headers) or self._app)(scope, receive, send)
+            failure = exchange.problem and _failure_in(*exchange.problem)
         except asyncio.CancelledError:  # the time for draining is up, and the process is ending
             failure = _Failure(Unavailable.__name__, "the service stopped before it could finish")
-            if not status:
+            if not exchange.status:
                 problem = protocol.to_problem(Unavailable(failure.detail))
-                await problems.respond(problem)(scope, receive, counting_send)
-        except Exception as error:  # answered already; uvicorn would log it without the id
+                await problems.respond(problem)(scope, receive, send)
+        except Exception as error:  # it is answered already
             failure = _Failure(TensorwellError.__name__, bug=error)
 
-        seconds = perf_counter() - started
-        cells[BYTES_IN] += scope["state"].get("bypassed_bytes", 0)
+        seconds, status, sheet = perf_counter() - started, exchange.status, self._sheet
+        sheet.cells[BYTES_IN] += exchange.bytes_in
+        sheet.cells[BYTES_OUT] += exchange.bytes_out
         route = scope["route"].path_format if "route" in scope else "none"
-        known_method = method if method in _METHODS else "other"
-        self._sheet.count(
-            (route, known_method, str(status), failure[0] if failure else ""), seconds
-        )
+        method = scope["method"] if scope["method"] in _METHODS else "other"
+        sheet.count((route, method, str(status), failure[0] if failure else ""), seconds)
         if self._logs_all or (failure and _level(status, failure) > logging.INFO):
             _log(scope, request_id, status, seconds, failure)
 
 
-def _failure_in(response: list[Message]) -> _Failure:
+def _failure_in(headers: Iterable[Header], body: bytes) -> _Failure:
     """From its problem document, which in a batch may have arrays after it."""
     try:
-        start, first, *_ = response
-        length = dict(start["headers"]).get(protocol.JSON_LENGTH.encode())
-        problem = json.loads(first["body"][: length and int(length)])
+        length = dict(headers).get(protocol.JSON_LENGTH.encode(), len(body))
+        problem = json.loads(body[: int(length)])
         return _Failure(_ERRORS[problem["type"]], problem["detail"])
     except (ValueError, LookupError, TypeError):
         return _Failure("other")

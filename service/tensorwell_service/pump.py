@@ -12,6 +12,7 @@ from tensorwell_core.errors import InvalidArgument, TensorwellError, Unavailable
 from tensorwell_core.limits import KiB, MiB
 from tensorwell_service.connection import connection_of
 from tensorwell_service.context import service_of
+from tensorwell_service.exchange import exchange_of
 from tensorwell_service.intake import Intake, cut_off, stalled
 
 T = TypeVar("T")
@@ -90,7 +91,7 @@ class Pump:
         return self._lent is not None
 
     def _give_back(self, intake: Intake, work: Future[T]) -> None:
-        self._request.scope["state"]["bypassed_bytes"] = intake.received
+        exchange_of(self._request.scope).bytes_in += intake.received
         if work.done():
             self._connection.take_back(intake)
         else:  # the service is stopping
@@ -100,7 +101,7 @@ class Pump:
 
 async def receive_piece(request: Request) -> tuple[bytes, bool]:
     """The body's next bytes, and whether more will come."""
-    if connection_of(request.scope).awaits_body:
+    if not exchange_of(request.scope).is_received:
         seconds = service_of(request).settings.stall_seconds
         try:
             async with asyncio.timeout(seconds):

@@ -11,8 +11,7 @@ from starlette.types import Receive, Scope, Send
 from tensorwell import protocol
 from tensorwell_core.stream import Chunk
 from tensorwell_core.wire import Encoder
-
-Header = tuple[bytes, bytes]
+from tensorwell_service.exchange import Header
 
 JSON = (b"content-type", b"application/json")
 BINARY = (b"content-type", b"application/octet-stream")

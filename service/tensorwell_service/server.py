@@ -1,16 +1,12 @@
 """Starting and stopping the service: its store, its token, its socket and its workers."""
 
 import gc
-import logging
-import math
 import resource
 import secrets
 import signal
-import ssl
 from contextlib import closing
 from os.path import dirname, realpath
 
-import uvicorn
 from pydantic import SecretStr
 
 from tensorwell.protocol import check_token
@@ -21,13 +17,11 @@ from tensorwell_service import logs, tls
 from tensorwell_service.app import Api
 from tensorwell_service.banner import address, banner
 from tensorwell_service.cluster.copies import become_node
-from tensorwell_service.connection import Connection
-from tensorwell_service.listener import BACKLOG, listening
+from tensorwell_service.listener import listening
 from tensorwell_service.logs import fields, log
 from tensorwell_service.settings import Settings
-from tensorwell_service.workers import STOP_SIGNALS, supervise
-
-_KEEP_ALIVE_SECONDS = 75
+from tensorwell_service.supervisor import STOP_SIGNALS, supervise
+from tensorwell_service.worker import Worker
 
 
 def serve(settings: Settings) -> None:
@@ -48,9 +42,8 @@ def serve(settings: Settings) -> None:
         if not settings.uds:
             settings = settings.model_copy(update={"port": listener.getsockname()[1]})
         settings, capacity = _prepare_store(settings)
-        server = uvicorn.Server(_uvicorn_config(settings, context))
-        # From before the banner, and for when uvicorn raises the signal again after draining.
-        for stop in STOP_SIGNALS:
+        server = Worker(Api(settings), context)
+        for stop in STOP_SIGNALS:  # from before the banner
             signal.signal(stop, server.handle_exit)
         gc.freeze()  # later collections skip the imports, and workers go on sharing their pages
         log.info("serving", extra=fields(at=address(settings), workers=settings.workers))
@@ -58,27 +51,8 @@ def serve(settings: Settings) -> None:
         if settings.workers > 1:
             supervise(server, settings.workers, listener, settings.drain_seconds)
         else:
-            server.run([listener])
+            server.run(listener)
     log.info("stopped")
-
-
-def _uvicorn_config(settings: Settings, context: ssl.SSLContext | None) -> uvicorn.Config:
-    return uvicorn.Config(
-        Api(settings),
-        http=tls.TlsConnection if context else Connection,
-        ws="none",
-        lifespan="on",
-        workers=1,
-        backlog=BACKLOG,
-        ssl_context_factory=(lambda config, default: context) if context else None,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=math.ceil(settings.drain_seconds),
-        access_log=False,
-        log_config=None,
-        log_level=logging.root.level,
-        proxy_headers=False,
-        server_header=False,
-    )
 
 
 def _prepare_store(settings: Settings) -> tuple[Settings, int]:

@@ -1,27 +1,12 @@
-"""HTTPS: the service's certificate, and its connections."""
+"""HTTPS: the service's certificate."""
 
-import socket
 import ssl
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 from tensorwell_core.errors import InvalidArgument
-from tensorwell_service.connection import Connection
 from tensorwell_service.logs import log
-
-
-class TlsConnection(Connection):
-    def shutdown(self) -> None:
-        """Closing waits for the client to close too, which one with an idle pool never does.
-
-        An end of input stops that wait, and unlike an abort lets what is buffered leave.
-        """
-        raw = self.transport.get_extra_info("socket")
-        super().shutdown()
-        if raw and self.transport.is_closing():
-            with suppress(OSError), raw.dup() as twin:  # uvloop's own object cannot shut down
-                twin.shutdown(socket.SHUT_RD)
 
 
 def server_context(cert: Path, key: Path | None) -> ssl.SSLContext:

@@ -16,6 +16,7 @@ from tensorwell_core.layout import Layout
 from tensorwell_core.limits import MAX_JSON_BYTES, KiB
 from tensorwell_core.stream import Chunk, Stream
 from tensorwell_service.context import on_loop
+from tensorwell_service.exchange import exchange_of
 from tensorwell_service.intake import cut_off
 from tensorwell_service.pump import Pump, receive_piece
 
@@ -64,11 +65,10 @@ class Body:
         if self.length is None or self.length > _SMALL_BYTES:
             self._pump = Pump(self._request, self.length)
             return await self._pump.feed(consume)
-        pieces, has_more = [], True
-        while has_more:
-            piece, has_more = await receive_piece(self._request)
-            pieces.append(piece)
-        self._rest = memoryview(b"".join(pieces))
+        exchange, pieces = exchange_of(self._request.scope), []
+        while not exchange.is_received:
+            pieces.append((await receive_piece(self._request))[0])
+        self._rest = memoryview(b"".join([*pieces, exchange.take()]))
         if (self.length if json_bytes is None else json_bytes) > _SHORT_JSON_BYTES:
             consume = partial(fibers.off_loop, consume)
         return await on_loop(self._request, consume)

@@ -12,11 +12,9 @@ import time
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
-import uvicorn
-from uvicorn.config import STARTUP_FAILURE
-
 from tensorwell_core.errors import Unavailable
 from tensorwell_service.logs import fields, log
+from tensorwell_service.worker import STARTUP_FAILURE, Worker
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -25,9 +23,7 @@ _GRACE_SECONDS = 3
 _RESTART_PAUSE_SECONDS = 0.1
 
 
-def supervise(
-    server: uvicorn.Server, count: int, listener: socket.socket, drain_seconds: float
-) -> None:
+def supervise(server: Worker, count: int, listener: socket.socket, drain_seconds: float) -> None:
     """Keep `count` copies of `server` running, until a signal tells ours to exit."""
     workers: list[BaseProcess] = []
     signalled, alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -48,7 +44,7 @@ def supervise(
         _stop(workers, time.monotonic() + drain_seconds + _GRACE_SECONDS)
 
 
-def _fork(server: uvicorn.Server, listener: socket.socket) -> BaseProcess:
+def _fork(server: Worker, listener: socket.socket) -> BaseProcess:
     supervisor = os.getpid()
 
     def run() -> None:
@@ -56,7 +52,7 @@ def _fork(server: uvicorn.Server, listener: socket.socket) -> BaseProcess:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)  # an orphan would keep the port
         if os.getppid() == supervisor:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-            server.run([listener])
+            server.run(listener)
 
     worker = multiprocessing.get_context("fork").Process(target=run)
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # Python drops a new child's signals
