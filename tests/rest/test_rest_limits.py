@@ -128,7 +128,7 @@ def test_chunked_json_past_its_limit(http):
         (f"PUT /v1/data/y?shape={GiB}&dtype=int8", b"", 507, "capacity"),
         (f"POST /v1/data/x?shape={GiB // 16},4&dtype=float32", b"", 507, "capacity"),
         (f"POST /v1/data/missing?shape={GiB}&dtype=int8", b"", 404, "'missing'"),
-        ("PUT /v1/data/y", b"\x93NUMPY\2\0\xff\xff\xff\xff", 400, "limit of 10000"),
+        ("PUT /v1/data/y", b"\x93NUMPY\2\0\xff\xff\xff\xff", 400, "limit of 65536"),
         ("PUT /v1/groups/g", (GiB // 2).to_bytes(8, "little"), 400, "limit of 100000000"),
     ],
     ids=["JSON", "length", "put", "append", "no tensor", ".npy header", "safetensors header"],
