@@ -136,19 +136,19 @@ class Store(StoreMethods[Tensor]):
         ttl: float | None = None,
         device: DeviceLike = None,
     ) -> Tensor | Group:
-        """Stream an `.npy` into a tensor, or safetensors or an `.npz` into a group."""
-        from tensorwell import _files  # the formats are slow to import
+        """Stream an `.npy` into a tensor, or an `.npz`, a checkpoint or its folder into a group."""
+        from tensorwell import _loading  # the formats are slow to import
 
-        return _files.load(self, path, name_or_prefix, ttl, device)
+        return _loading.load(self, path, name_or_prefix, ttl, device)
 
     def save(self, name_or_prefix: str, path: StrPath, *, shard_size: int | str = "5GB") -> None:
         """Write one version of a tensor or group, atomically, in the format of the suffix.
 
         The path of a `.safetensors.index.json` asks for shards of up to `shard_size`.
         """
-        from tensorwell import _files
+        from tensorwell import _saving
 
-        _files.save(self._backend, name_or_prefix, path, shard_size)
+        _saving.save(self, name_or_prefix, path, shard_size)
 
     def batch(self) -> Batch:
         """Collect operations in a `with` block, and send them in one round trip at its end."""

@@ -130,10 +130,14 @@ def test_packed_floats_are_the_librarys():
     assert reference.deserialize(ours) == reference.deserialize(theirs)
 
 
-@pytest.mark.parametrize(("key", "cause"), [("__metadata__", "reserves"), ("\ud800", "surrogate")])
-def test_what_cannot_be_written(key, cause):
-    with pytest.raises(InvalidArgument, match=cause):
-        safetensors.write({key: stream_of(np.zeros(1))})
+def test_a_lone_surrogate_cannot_be_written():
+    with pytest.raises(InvalidArgument, match="surrogate"):
+        safetensors.write({"\ud800": stream_of(np.zeros(1))})
+
+
+def test_a_member_may_have_the_key_that_the_format_reserves():
+    contents, _ = parsed(written({"__metadata__": stream_of(np.zeros(1))}))
+    assert list(contents.streams(Stream)) == ["__metadata__"]
 
 
 def test_a_stream_that_ends_early_is_not_passed_off_as_whole():

@@ -176,3 +176,14 @@ def test_dates_strings_and_structures(store, tmp_path, name):
     np.testing.assert_equal(np.load(tmp_path / "a.npy"), table)
     if name == "a.safetensors":
         assert load_file(tmp_path / name)["day"].shape == (3, 8)
+
+
+@pytest.mark.parametrize("name", ["a.npz", "a.safetensors", INDEX])
+def test_state_and_records_survive(store, tmp_path, name):
+    store.put_state("state", {"lr": 3e-4, 0: (None, b"x"), "a/b": GRID})
+    store.put_group("data", {"text": tw.records(["año", "", "b"]), "n": 3})
+    for group in ("state", "data"):
+        store.save(group, tmp_path / name, shard_size=20)
+        store.load(tmp_path / name, f"loaded {group}")
+    np.testing.assert_equal(store.get_state("loaded state"), store.get_state("state"))
+    assert list(store.get_group("loaded data")["text"]) == ["año", "", "b"]

@@ -4,20 +4,21 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import TypeVar, cast
+from typing import TypeAlias, TypeVar, cast
 
 import numpy as np
 
 from tensorwell_core.stream import Chunk, Stream
 
 Streams = TypeVar("Streams", bound=Stream | Mapping[str, Stream])
+Advance: TypeAlias = Callable[[int], None]
 
 
 @contextmanager
-def with_progress(contents: Streams, label: str) -> Iterator[Streams]:
-    """The same contents, ties included, which move a bar on stderr as they are read."""
+def progress_bar(label: str, total: int) -> Iterator[Advance | None]:
+    """What moves a bar on stderr by so many bytes, or None if nobody would see it."""
     if not (sys.stderr and sys.stderr.isatty()):
-        yield contents
+        yield None
         return
 
     from rich import console, progress  # slow to import
@@ -32,18 +33,30 @@ def with_progress(contents: Streams, label: str) -> Iterator[Streams]:
         transient=True,
         redirect_stdout=False,
     )
-    members = cast(
-        "Mapping[str, Stream]", {"": contents} if isinstance(contents, Stream) else contents
-    )
-    distinct = set(members.values())
-    task = bar.add_task(label, total=sum(stream.layout.nbytes for stream in distinct))
-    counted = {stream: _counted(stream, partial(bar.advance, task)) for stream in distinct}
-    wrapped = {key: counted[stream] for key, stream in members.items()}
+    task = bar.add_task(label, total=total)
     with bar:
-        yield cast("Streams", wrapped[""] if isinstance(contents, Stream) else wrapped)
+        yield partial(bar.advance, task)
 
 
-def _counted(stream: Stream, advance: Callable[[int], None]) -> Stream:
+@contextmanager
+def with_progress(contents: Streams, label: str) -> Iterator[Streams]:
+    """The same contents, with a bar of their own."""
+    distinct = {contents} if isinstance(contents, Stream) else set(contents.values())
+    with progress_bar(label, sum(stream.layout.nbytes for stream in distinct)) as advance:
+        yield counted(contents, advance)
+
+
+def counted(contents: Streams, advance: Advance | None) -> Streams:
+    """The same contents, ties included, which move a bar as they are read."""
+    if advance is None:
+        return contents
+    if isinstance(contents, Stream):
+        return cast("Streams", _counted(contents, advance))
+    wrapped = {stream: _counted(stream, advance) for stream in set(contents.values())}
+    return cast("Streams", {key: wrapped[stream] for key, stream in contents.items()})
+
+
+def _counted(stream: Stream, advance: Advance) -> Stream:
     furthest = 0  # a stream that is read twice counts once
 
     def chunks() -> Iterator[Chunk]:

@@ -225,6 +225,8 @@ def write(
     members: Mapping[str, Stream], notes: Notes = NO_NOTES, *, extended: bool = True
 ) -> tuple[int, Iterator[Chunk]]:
     """The total length and the bytes. What cannot be written is refused before the first byte."""
+    if _METADATA in members:  # the format reserves that key, and loading drops the slash
+        members = {f"/{key}" if key == _METADATA else key: it for key, it in members.items()}
     layouts = {key: member.layout for key, member in members.items()}
     head, order = header(layouts, find_ties(members), notes, extended=extended)
 

@@ -1,22 +1,20 @@
-"""Loading and saving. Paths are the caller's, also when the store is remote."""
+"""Loading a file into a store. The path is the caller's, also when the store is remote."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tensorwell import _torch_files
+import numpy as np
+
+from tensorwell import _interop, _torch_files
 from tensorwell._group import Group
 from tensorwell._tensor import Tensor
 from tensorwell._types import DeviceLike
-from tensorwell_core.backend import Backend
 from tensorwell_core.formats import checkpoints
 from tensorwell_core.formats.contents import NO_NOTES, Contents, Notes, with_valid_keys
 from tensorwell_core.formats.loading import open_file
 from tensorwell_core.formats.paths import check_path, naming
 from tensorwell_core.formats.progress import with_progress
-from tensorwell_core.formats.saving import save_file
-from tensorwell_core.members import group_contents
-from tensorwell_core.operations import entries, groups
 from tensorwell_core.store.directory import StrPath
 from tensorwell_core.stream import Stream
 
@@ -61,18 +59,18 @@ def put(
             if isinstance(streams, Stream):
                 return store.put(name, streams, **options)
             return store.put_group(name, streams, key=notes.key, **options)
-    if not isinstance(data, Mapping):
+    if _is_array(data):
         return store.put(name, data, **options)
-    return store.put_group(name, with_valid_keys(data), **options)
+    if isinstance(data, Mapping) and all(map(_is_member, data.items())):
+        return store.put_group(name, with_valid_keys(data), **options)
+    with naming(label):
+        return store.put_state(name, data, **options)
 
 
-def save(backend: Backend, name: str, path: StrPath, shard_size: int | str) -> None:
-    found = backend.run(entries.Find.of(name=name))
-    label = check_path(path).name
-    if found is not None and found.role == "group":
-        members, notes = group_contents(backend, backend.run(groups.GetGroup(prefix=name)))
-        with with_progress(members, label) as streams:
-            save_file(path, Contents(streams, notes), name, shard_size)
-    else:
-        with backend.reading(name) as stream, with_progress(stream, label) as counted:
-            save_file(path, Contents(counted), name, shard_size)
+def _is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) or _interop.is_torch(value)
+
+
+def _is_member(item: tuple[object, object]) -> bool:
+    key, value = item
+    return isinstance(key, str) and key.isprintable() and bool(key) and _is_array(value)

@@ -1,0 +1,38 @@
+"""Saving a name to a file. The path is the caller's, also when the store is remote."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from tensorwell_core.formats.contents import Contents
+from tensorwell_core.formats.paths import check_path
+from tensorwell_core.formats.progress import with_progress
+from tensorwell_core.formats.saving import save_file
+from tensorwell_core.members import group_contents
+from tensorwell_core.operations import entries, groups
+from tensorwell_core.operations.records import STATE
+from tensorwell_core.store.directory import StrPath
+from tensorwell_core.stream import Stream
+
+if TYPE_CHECKING:
+    from tensorwell._store import Store
+
+
+def save(store: "Store", name: str, path: StrPath, shard_size: int | str) -> None:
+    label = check_path(path).name
+    with contents_of(store, name) as (data, notes), with_progress(data, label) as counted:
+        # No other format holds every state, so its complex numbers may go as bytes.
+        is_state = not isinstance(data, Stream) and STATE in data
+        save_file(path, Contents(counted, notes), name, shard_size, extended=is_state)
+
+
+@contextmanager
+def contents_of(store: "Store", name: str) -> Iterator[Contents]:
+    """One version, of a name of any kind."""
+    backend = store._backend
+    found = backend.run(entries.Find.of(name=name))
+    if found is not None and found.role == "group":
+        yield Contents(*group_contents(backend, backend.run(groups.GetGroup(prefix=name))))
+    else:
+        with backend.reading(name) as stream:
+            yield Contents(stream)
