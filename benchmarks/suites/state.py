@@ -16,7 +16,7 @@ _FEW = Pace(rounds=5)
 
 
 def cases(quick: bool) -> Iterator[Case]:
-    yield from _checkpoints(width=64 if quick else 512)
+    yield from _checkpoints(width=64 if quick else 384)
     yield from _records(10_000 if quick else 1_000_000)
     ours, theirs = (HTTP.doing(datasets.rows, verb).called(verb) for verb in ("scatter", "gather"))
     yield race("HTTP scatter 1,000 rows", ours, [theirs], 0.5)
@@ -35,14 +35,14 @@ def _checkpoints(width: int) -> Iterator[Case]:
         fresh = replace(EMBEDDED, modules=("torch",)).unstarted()
         ours = fresh.doing(checkpointing.early_put_state, width, earlier)
         theirs = TORCH.doing(checkpointing.early_torch_save, width, earlier).called("torch.save")
-        yield race(f"put_state with AdamW, {time} time", ours, [theirs], 1, pace=Pace(rounds=3))
+        yield race(f"put_state with AdamW, {time} time", ours, [theirs], 1, pace=_FEW)
     ours = _WITH_TORCH.doing(checkpointing.get_state, width)
     theirs = TORCH.doing(checkpointing.torch_load, width).called("torch.load(mmap=True)")
     yield race("get_state with AdamW", ours, [theirs], 5, pace=_FEW)
 
 
 def _records(count: int) -> Iterator[Case]:
-    held = count // 10
+    held = count // 5
     ours = SHARED_MEMORY.doing(datasets.read_records, held)
     arrow = _ARROW.doing(datasets.read_arrow, held)
     pickles = _PICKLES.doing(datasets.read_pickles, held)
@@ -61,8 +61,8 @@ def _records(count: int) -> Iterator[Case]:
 
     for method in ("fork", "spawn"):
         many, few = (
-            _WITH_TORCH.doing(datasets.memory_of_a_worker, n, method).called(f"{n:,} records")
-            for n in (count // 2, count // 200)
+            _WITH_TORCH.doing(datasets.memory_of_a_worker, n, held, method).called(f"{n:,} records")
+            for n in (held, held // 100)
         )
         comparison = Comparison(many.label, (few.label,), limit=2 * MiB)
         name = f"private memory of a DataLoader worker, {method}"

@@ -82,19 +82,17 @@ def memory_of_building(client: Tensorwell, count: int) -> Iterator[Trial]:
     yield Probed(take)
 
 
-def memory_of_a_worker(client: Tensorwell, count: int, method: str) -> Iterator[Trial]:
-    """After an epoch. A forked worker's share of its parent's pages counts in part."""
+def memory_of_a_worker(client: Tensorwell, count: int, reads: int, method: str) -> Iterator[Trial]:
+    """After as many reads for any count, since collecting garbage copies a parent's pages."""
     from torch.utils.data import DataLoader
 
-    records: Any = client.store.put_group("data", {"r": tw.records(_records(count))})["r"]
+    records = client.store.put_group("data", {"r": tw.records(_records(count))})["r"]
+    positions = (np.arange(reads) % count).reshape(-1, _READS)
 
     def take() -> float:
-        batches = list(
-            DataLoader(
-                records, 500, collate_fn=_weigh, num_workers=1, multiprocessing_context=method
-            )
-        )
-        expect_same(sum(length for length, _ in batches), count)
+        options = {"num_workers": 1, "multiprocessing_context": method}
+        batches = list(DataLoader(records, batch_sampler=positions, collate_fn=_weigh, **options))
+        expect_same(sum(length for length, _ in batches), reads)
         return float(batches[-1][1])
 
     yield Probed(take)

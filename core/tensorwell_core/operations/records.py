@@ -35,6 +35,7 @@ class ReadRecords(queries.Read, op="read_records"):
     has_route: ClassVar[bool] = False
 
     offsets: f.Ref
+    """Where each record starts in `tensor`, and where the last ends."""
 
     def run(self, engine: "Engine") -> Array:
         data, offsets = engine.resolve(self.tensor), engine.resolve(self.offsets)

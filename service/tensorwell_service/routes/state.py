@@ -1,0 +1,102 @@
+"""State and records, for languages that have no Tensorwell client."""
+
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query
+from pydantic import Field
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tensorwell import protocol
+from tensorwell_core.errors import InvalidArgument, NotFound
+from tensorwell_core.handle import Handle
+from tensorwell_core.limits import MAX_BATCH_READ_BYTES
+from tensorwell_core.operations import entries, groups
+from tensorwell_core.operations.records import (
+    OFFSETS,
+    RECORDS,
+    STATE,
+    ReadRecords,
+    count_records,
+    positions,
+)
+from tensorwell_service import schemas, values
+from tensorwell_service.context import engine_of, in_thread, run
+from tensorwell_service.downloads import etag
+from tensorwell_service.routes.paths import Name, StrictRoute
+
+router = APIRouter(tags=["state"], route_class=StrictRoute)
+
+_MEDIA_TYPES = {"json": "application/json", "msgpack": "application/vnd.msgpack"}
+_JSON_TYPES = ["object", "array", "string", "number", "boolean", "null"]
+_CONTENT = {
+    _MEDIA_TYPES["json"]: {"schema": {"type": _JSON_TYPES}},
+    _MEDIA_TYPES["msgpack"]: {"schema": {"type": "string", "format": "binary"}},
+}
+_VALUE: dict[int | str, dict[str, Any]] = {
+    200: {"description": "One version.", "content": _CONTENT}
+}
+
+
+class ValueQuery(schemas.Parameters):
+    format: Literal["json", "msgpack"] = Field("json", description="msgpack keeps every type.")
+
+
+class RecordsQuery(ValueQuery):
+    index: str | None = Field(None, description="An integer, slice or list.", examples=["0:10"])
+
+
+@router.get("/v1/state/{name:name}", response_class=Response, responses=_VALUE)
+async def get_state(
+    request: Request, name: Name, query: Annotated[ValueQuery, Query()]
+) -> Response:
+    """What `put_state` stored, with the name of a tensor in place of each array."""
+    group = await run(request, groups.GetGroup, prefix=name)
+    if STATE not in group.members:
+        raise InvalidArgument(f"{name!r} is a plain group, not a state: read it from /v1/groups")
+
+    def render() -> bytes:
+        data = engine_of(request).read(group.member(STATE), None, None).tobytes()
+        return data if query.format == "msgpack" else values.to_json(data, name, group)
+
+    return _response(await in_thread(request, render), query, group.whole)
+
+
+@router.get("/v1/records/{name:name}", response_class=Response, responses=_VALUE)
+async def get_records(
+    request: Request, name: Name, query: Annotated[RecordsQuery, Query()]
+) -> Response:
+    """A list of the records at `index`, or of all. The name is their group's and their key."""
+    data, offsets = await _members(request, name)
+    read = ReadRecords.of(tensor=data, offsets=offsets, index=query.index)
+    length = count_records(data.layout, offsets.layout)
+
+    def render() -> bytes:
+        packed = engine_of(request).run(read).tobytes()
+        if int.from_bytes(packed[1:5]) < len(positions(read.index, length)):
+            raise InvalidArgument(
+                f"one request reads at most {MAX_BATCH_READ_BYTES} bytes of records; ask for "
+                f"fewer with ?index=, or read the bytes of {name + RECORDS!r} from /v1/data"
+            )
+        return packed if query.format == "msgpack" else values.to_json(packed, name)
+
+    response = _response(await in_thread(request, render), query, data)
+    response.headers[protocol.SHAPE] = str(length)
+    return response
+
+
+async def _members(request: Request, name: str) -> tuple[Handle, Handle]:
+    """Both of one version, also while the group is being replaced."""
+    while True:
+        try:
+            data = await run(request, entries.Get, name=name + RECORDS)
+            offsets = await run(request, entries.Get, name=name + OFFSETS)
+        except NotFound:
+            raise NotFound(f"there are no records named {name!r}") from None
+        if data.bound == offsets.bound or not (data.role == offsets.role == "member"):
+            return data, offsets
+
+
+def _response(body: bytes, query: ValueQuery, source: Handle) -> Response:
+    headers = {"etag": etag(source.version)}
+    return Response(body, headers=headers, media_type=_MEDIA_TYPES[query.format])
