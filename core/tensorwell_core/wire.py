@@ -183,20 +183,20 @@ class Decoder:
         return operation.of(**arguments)
 
     def operand(self, value: Any) -> Any:
+        if type(value) is not dict:
+            return value
+        if "attached" in value:  # these two come first, since matching a mapping is slow
+            return self._data(*_place(value["attached"]))
+        if type(value.get("handle")) is dict:
+            return self._handle(value["handle"])
         match value:
             case {"result": step}:
                 return Earlier(integer(step))
             case {"layout": {"dtype": dtype, "shape": shape, "strides": strides}}:
                 return strided(dtypes.resolve(dtype), integers(shape), integers(strides))
-            case {"attached": place}:
-                return self._data(*_place(place))
             case {"real": _, "imag": _}:
                 return scalars.parse(value)
-            case {"handle": dict(document)}:
-                return self._handle(document)
-            case dict():
-                raise InvalidArgument(f"{quote(value)} does not describe a tensor")
-        return value
+        raise InvalidArgument(f"{quote(value)} does not describe a tensor")
 
     def _data(self, layout: Layout, start: int) -> Any:
         if self._attached is None:

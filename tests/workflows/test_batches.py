@@ -100,3 +100,23 @@ def test_a_batch_is_one_round_trip(store, monkeypatch):
         reads = [batch.read(batch.put(f"x{n}", np.full(3, n))[1:]) for n in range(50)]
     assert [read.result().tolist() for read in reads] == [[n, n] for n in range(50)]
     assert [path for path in requests if "leases" not in path] == ["/v1/batch"]
+
+
+def test_a_view_sees_later_growth_of_its_base(store):
+    outside = store.zeros(2, name="outside")
+    with store.batch() as batch:
+        base = batch.ones(2)
+        views = [base[:1], batch.use(outside)[:1]]
+        base.resize_(4).fill_(3)
+    outside.resize_(4).fill_(3)
+    for view in (step.result() for step in views):
+        assert view.as_strided((4,), (1,)).tolist() == [3] * 4
+    assert views[0].result().version == base.result().version
+    assert views[1].result().version == outside.version
+
+
+def test_a_link_sees_later_growth_of_its_source(store):
+    x = store.zeros(2)
+    linked = store.link("y", x)
+    x.resize_(4).fill_(3)
+    assert linked.as_strided((4,), (1,)).tolist() == [3] * 4

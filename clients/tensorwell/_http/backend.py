@@ -3,7 +3,6 @@
 import copy
 import itertools
 import math
-import os
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -33,6 +32,7 @@ from tensorwell_core.layout import Layout, contiguous, strided
 from tensorwell_core.limits import MiB
 from tensorwell_core.operations import Operation, queries
 from tensorwell_core.operations.base import Waiting
+from tensorwell_core.operations.fields import Earlier
 from tensorwell_core.operations.records import RECORDS
 from tensorwell_core.rules.indexing import Index
 from tensorwell_core.rules.memory_formats import is_dense
@@ -182,7 +182,7 @@ class HttpBackend:
         """One request to /v1/batch. With `poll_seconds`, its step may wait for that long."""
         self._check_open()
         connection, lease = self._connection, self._lease
-        encoder, key, news = Encoder(), os.urandom(12).hex(), lease.news()
+        encoder, key, news = Encoder(), lease.new_key(), lease.news()
         text = encoder.json(
             {
                 "operations": [encoder.operation(step) for step in steps],
@@ -216,13 +216,24 @@ class HttpBackend:
             self._disown(steps, key, len(documents))
         else:
             lease.note_answer(key)
-        results = []
+        results = self._results(steps, documents, key)
+        return Outcome(results, protocol.from_problem(answer) if "type" in answer else None)
+
+    def _results(self, steps: list[Operation[Any]], documents: list[Any], key: str) -> list[Any]:
+        results: list[Any] = []
+        origins: list[Any] = []  # as `results`, but the target itself where a step was in place
         for position, document in enumerate(documents):
             step = steps[position]
-            results.append(result := step.decode(document))
-            if step.keeps_result and step.target is None:
+            result, target = step.decode(document), step.target
+            given = getattr(step, "tensor", None) if target is None else target
+            given = origins[given.step] if type(given) is Earlier else given
+            if step.keeps_result and target is None:
                 self._keep(result, f"{key}/{position}")
-        return Outcome(results, protocol.from_problem(answer) if "type" in answer else None)
+                if type(given) is Handle and type(result) is Handle:
+                    _share_storage(given, result)
+            results.append(result)
+            origins.append(given if target is not None and type(given) is Handle else result)
+        return results
 
     def _keep(self, result: Handle | GroupHandle, ticket: str) -> None:
         handle = result.whole if isinstance(result, GroupHandle) else result
@@ -251,6 +262,7 @@ class HttpBackend:
         hold = None if isinstance(source, str) else source.storage.keeper
         if isinstance(source, str) or not isinstance(hold, Hold) or hold.whole is None:
             return None
+        self._check_open()
         if source.layout.nbytes > hold.whole.storage.capacity:
             return None  # an expanded view, which only the service can say is not too large
         if hold.contents is None:
@@ -258,6 +270,14 @@ class HttpBackend:
         return arrays.view(
             hold.contents, source.layout, source.storage.start - hold.whole.storage.start
         )
+
+
+def _share_storage(base: Handle, result: Handle) -> None:
+    """As on the host, a view and its base are on one `Storage`, so each sees the other's growth."""
+    ours, theirs = base.storage, result.storage
+    if (ours.id, ours.start) == (theirs.id, theirs.start) and isinstance(ours.keeper, Hold):
+        base.take_answer(result, with_layout=False)
+        result.storage = ours
 
 
 def _polls(timeout: float | None) -> Iterator[Callable[[], float]]:

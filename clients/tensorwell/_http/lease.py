@@ -1,5 +1,6 @@
 """Keeping remote storages alive for as long as this process has handles to them."""
 
+import itertools
 import math
 import os
 import threading
@@ -72,23 +73,27 @@ class Lease:
         self.release(ticket)
         self._start_thread()
 
+    def new_key(self) -> str:
+        """An Idempotency-Key that no other request of any client has."""
+        return f"{self._id}{next(self._requests):x}"
+
     def note_answer(self, request: str) -> None:
         """Let the service forget a request that will never be retried."""
         self._answered[request] = None
 
     def news(self, least_answered: int = _LEAST_ANSWERED) -> Document:
         """What the next request should tell the service."""
-        answered = list(self._answered) if len(self._answered) >= least_answered else []
-        return {
-            "id": self._id,
-            "release": self._heirs.unneeded(list(self._released))[:_MOST_PER_REQUEST],
-            "answered": answered[:_MOST_PER_REQUEST],
-        }
+        news: Document = {"id": self._id}
+        if self._released and (tickets := self._heirs.unneeded(list(self._released))):
+            news["release"] = tickets[:_MOST_PER_REQUEST]
+        if len(self._answered) >= least_answered:
+            news["answered"] = list(self._answered)[:_MOST_PER_REQUEST]
+        return news
 
     def delivered(self, news: Document) -> None:
-        for ticket in news["release"]:
+        for ticket in news.get("release", ()):
             self._released.pop(ticket, None)
-        for request in news["answered"]:
+        for request in news.get("answered", ()):
             self._answered.pop(request, None)
 
     def adopt_after_fork(self) -> None:
@@ -108,6 +113,7 @@ class Lease:
 
     def _begin(self) -> None:
         self._id = os.urandom(12).hex()
+        self._requests = itertools.count()
         self._released: dict[str, None] = {}
         self._answered: dict[str, None] = {}
         self._wakes: SimpleQueue[None] = SimpleQueue()
@@ -132,7 +138,7 @@ class Lease:
                     self._wakes.get_nowait()
             self._heirs.look_in()
             is_due = time.monotonic() - self._renewed > self._seconds / 4
-            if (is_due or self.news()["release"]) and not self._closed:
+            if (is_due or "release" in self.news()) and not self._closed:
                 with suppress(TensorwellError):  # the service is away, and we ask again soon
                     self._renew()
                     self._heirs.stand_alone()
@@ -146,7 +152,7 @@ class Lease:
         started, news = time.monotonic(), self.news(least_answered=1)
         may_have_ended = started - self._renewed > self._seconds * 0.9
         again = self._held.copy() if may_have_ended else {}
-        document = {"release": news["release"], "answered": news["answered"], "hold": again}
+        document = {key: news[key] for key in news if key != "id"} | {"hold": again}
         self._connection.json("PUT", f"/v1/leases/{self._id}", document, 0, _TIMEOUT_SECONDS)
         self.delivered(news)
         self._renewed = started
