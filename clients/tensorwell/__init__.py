@@ -13,6 +13,7 @@ from tensorwell._async import (
 )
 from tensorwell._batch import Batch, Pending
 from tensorwell._group import Group
+from tensorwell._live_module import LiveModule
 from tensorwell._metadata import TensorInfo
 from tensorwell._records import Records, records
 from tensorwell._store import Store, connect, open
@@ -44,6 +45,7 @@ __all__ = [
     "DType",
     "Group",
     "InvalidArgument",
+    "LiveModule",
     "NotFound",
     "OutOfMemory",
     "Pending",

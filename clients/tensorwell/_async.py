@@ -235,6 +235,8 @@ class AsyncStore(StoreMethods[Later[AsyncTensor]]):
     get_group = _awaited(Store.get_group)
     delete_group = _awaited(Store.delete_group)
     put_state = _awaited(_slow(Store.put_state))
+    publish_module = _awaited(_slow(Store.publish_module))
+    follow_module = _awaited(_slow(Store.follow_module))
     share_module = _awaited(_slow(Store.share_module))
     load = _awaited(_slow(Store.load))
     save = _awaited(_slow(Store.save))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 from tensorwell import _interop, _once, _transit
 from tensorwell._batch import Batch
 from tensorwell._group import Group, putting
+from tensorwell._live_module import LiveModule
 from tensorwell._metadata import TensorInfo
 from tensorwell._session import Session
 from tensorwell._store_methods import StoreMethods
@@ -121,6 +122,21 @@ class Store(StoreMethods[Tensor]):
         from tensorwell._share_module import share_module
 
         return share_module(self, prefix, build, key)
+
+    def publish_module(
+        self, name: str, module: "torch.nn.Module", **options: Unpack[GroupOptions]
+    ) -> Group:
+        """Put the module's weights and buffers as a group, for `follow_module` to serve."""
+        from tensorwell._modules import weights_of
+
+        return self.put_group(name, weights_of(module), **options)
+
+    def follow_module(self, name: str, build: Callable[[], Module]) -> LiveModule[Module]:
+        """The module that `build` makes, on whatever weights are newest at each `current()`.
+
+        If the name is free, those that `build` makes are published.
+        """
+        return LiveModule(self, name, build)
 
     def wait(
         self, name_or_prefix: str, newer_than: int | None = 0, timeout: float | None = None

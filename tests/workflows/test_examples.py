@@ -37,8 +37,8 @@ def run(server, store):
         pytest.param([], id="real", marks=[pytest.mark.slow, needs("transformers")]),
     ],
 )
-def test_serve_model(run, arguments):
-    output = run("serve_model.py", *arguments)
+def test_share_model(run, arguments):
+    output = run("share_model.py", *arguments)
     weights, shared, private = map(int, re.findall(r"(\d+) MiB", output))
     assert private - shared > 2 * weights  # three copies fewer, less some noise
 

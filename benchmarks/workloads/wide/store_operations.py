@@ -103,6 +103,11 @@ def _weight(call: Call) -> Way:
     return Way(call, outcome=lambda s, layer: layer.weight)
 
 
+def _followed(s: Scene, live: Any) -> Any:
+    with live.current() as layer:
+        return layer.weight
+
+
 def _durable(s: Scene) -> Path:
     return s.place.disk / "file.npy"
 
@@ -237,6 +242,25 @@ GROUPS = (
     Operation(
         "share_module",
         _weight(lambda s: s.lib.share_module("module", lambda: _linear(s))),
+        lambda s: s.array.copy(),
+        _weight(_linear),
+        inputs=(TINY, LARGE),
+        needs_torch=True,
+    ),
+    Operation(
+        "publish_module",
+        Way(
+            lambda s: s.lib.publish_module("module", s.spare),
+            lambda s: setattr(s, "spare", _linear(s)),
+            outcome=lambda s, group: s.store.read("module/weight"),
+        ),
+        lambda s: s.array.copy(),
+        inputs=(TINY, LARGE),
+        needs_torch=True,
+    ),
+    Operation(
+        "follow_module",
+        Way(lambda s: s.lib.follow_module("module", lambda: _linear(s)), outcome=_followed),
         lambda s: s.array.copy(),
         _weight(_linear),
         inputs=(TINY, LARGE),

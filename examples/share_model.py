@@ -1,8 +1,11 @@
-"""Four workers serve one model from one copy of its weights.
+"""Four workers share one copy of weights that loading has made private.
+
+Transformers maps its files, so the kernel already shares a model that is loaded as it is stored.
+Here it is converted to bfloat16, which gives every worker a copy of its own, as torch.load would.
 
 pip install torch transformers
-python examples/serve_model.py           # or another model's name or folder
-python examples/serve_model.py --tiny    # a generated model: no download, no transformers
+python examples/share_model.py           # or another model's name or folder
+python examples/share_model.py --tiny    # a generated model: no download, no transformers
 """
 
 import gc
@@ -26,12 +29,7 @@ def load() -> torch.nn.Module:
         return torch.nn.Sequential(torch.nn.Embedding(30_000, 128), torch.nn.Linear(128, 128))
     from transformers import AutoModel
 
-    model = AutoModel.from_pretrained(MODEL)
-    # Transformers 5 leaves weights that it need not convert in the mapped file, which the kernel
-    # shares too. Cloning makes them private, as another dtype or torch.load would.
-    for parameter in model.parameters():
-        parameter.data = parameter.data.clone()
-    return model
+    return AutoModel.from_pretrained(MODEL, dtype=torch.bfloat16)
 
 
 @torch.inference_mode()
@@ -51,7 +49,7 @@ def pss() -> float:
 
 
 def worker(store: tw.Store) -> tuple[float, float]:
-    model = store.share_module("examples/model", load, key=MODEL)
+    model = store.share_module("examples/model", load)
     output, shared = serve(model), pss()
 
     model = load()

@@ -1,0 +1,26 @@
+"""Weights that a worker follows, and checkpoints from several ranks."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from benchmarks.cases import Case, Pace, System, bounded, no_server, race
+from benchmarks.systems.ours import SHARED_MEMORY
+from benchmarks.workloads import following
+from tensorwell_core.limits import MiB
+
+_OURS = replace(SHARED_MEMORY, modules=("torch",), spin_seconds=0.02)
+_SAFETENSORS = System("safetensors", no_server, ("torch", "safetensors"), spin_seconds=0.02)
+_FEW = Pace(rounds=7)
+
+
+def cases(quick: bool) -> Iterator[Case]:
+    megabytes = 20 if quick else 500
+    nbytes = megabytes * 10**6
+    ours = _OURS.doing(following.publish_and_follow, nbytes)
+    theirs = _SAFETENSORS.doing(following.rename_and_reload, nbytes)
+    name = f"publish_module to the first answer, {megabytes} MB"
+    yield race(name, ours, [theirs], 5, pace=_FEW, memory=8 * nbytes)
+    yield bounded("live.current() with nothing new", _OURS.doing(following.nothing_new), 20e-6)
+    ours = _OURS.doing(following.memory_of_a_swap, nbytes)
+    name = f"private memory from a swap, {megabytes} MB"
+    yield bounded(name, ours, MiB, worst=True, pace=Pace(3), unit="bytes", memory=5 * nbytes)

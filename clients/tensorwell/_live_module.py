@@ -1,0 +1,207 @@
+"""A torch module that follows the weights that are published under a name."""
+
+import gc
+import threading
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+from tensorwell import _once
+from tensorwell._group import Group
+from tensorwell_core.errors import Conflict, InvalidArgument, NotFound, TensorwellError
+from tensorwell_core.names import reaches_cluster
+from tensorwell_core.operations import entries
+
+if TYPE_CHECKING:
+    import torch
+
+    from tensorwell._store import Store
+
+Module = TypeVar("Module", bound="torch.nn.Module")
+
+# While the store is out of reach, a thread asks this often, and no request waits for it.
+_RETRY_SECONDS = 1.0
+
+_innermost: ContextVar["Use[Any] | None"] = ContextVar("innermost", default=None)
+
+
+class _Loaded(NamedTuple):
+    module: Any
+    version: int
+    attrs: dict[str, Any]
+
+
+class LiveModule(Generic[Module]):
+    """What `Store.follow_module` gives. Threads, tasks and forked children may share one."""
+
+    def __init__(self, store: "Store", name: str, build: Callable[[], Module]) -> None:
+        from tensorwell import _modules
+        from tensorwell._module_template import Template
+
+        _modules.check_build(build)
+        self.name = name
+        self._store = store
+        self._find = entries.Find.of(name=name)
+        self._is_near = store.shared_memory and not reaches_cluster(name)
+        self._swapping = threading.Lock()
+        self._misfit: TensorwellError | None = None
+        self._outage: TensorwellError | None = None
+        self._retry_at = 0.0
+        self._retrying = threading.Thread()
+
+        module = _modules.run_build(build)
+        self._template: Template[Module] = Template(module, build)
+        group = _once.current(store, name)
+        group = _publish_first(store, name, module) if group is None else group
+        del module
+        self._loaded = self._load(group)
+        self._seen = group.version
+        _modules.return_freed_memory(store)
+
+    def current(self) -> "Use[Module]":
+        """For `with` or `async with`: the module on the newest version, until the block ends."""
+        return Use(self)
+
+    @property
+    def version(self) -> int:
+        """Inside a block, that block's. Outside, that of the latest block."""
+        return self._in_use().version
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """The attributes that were published with `version`."""
+        return self._in_use().attrs
+
+    @property
+    def error(self) -> TensorwellError | None:
+        """Why it is not on the newest version, if it is not."""
+        return self._outage or self._misfit
+
+    def __repr__(self) -> str:
+        return f"LiveModule({self.name!r}, version={self.version})"
+
+    def _in_use(self) -> "Use[Module] | _Loaded":
+        use = _innermost.get()
+        while use is not None and use._live is not self:
+            use = use._outer
+        return use or self._loaded
+
+    def _newest_version(self) -> int:
+        found = self._store._backend.run(self._find)
+        return 0 if found is None else found.version
+
+    def _is_known_up_to_date(self) -> bool:
+        """As far as can be told without waiting for anything."""
+        try:
+            return self._is_near and self._newest_version() <= self._seen
+        except TensorwellError:
+            return False
+
+    def _catch_up(self) -> None:
+        if self._outage is None:
+            self._try_to_catch_up()
+        elif time.monotonic() > self._retry_at and not self._retrying.is_alive():
+            self._retrying = thread = threading.Thread(target=self._try_to_catch_up, daemon=True)
+            thread.start()
+
+    def _try_to_catch_up(self) -> None:
+        try:
+            if (version := self._newest_version()) > self._seen:
+                with self._swapping:
+                    self._swap(version)
+        except TensorwellError as error:
+            if self._outage is None:
+                self._report(error)
+            self._outage = error.with_traceback(None)
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+        else:
+            self._outage = None
+
+    def _swap(self, version: int) -> None:
+        if version <= self._seen:  # another thread has been here
+            return
+        if self._template.has_cycles:
+            gc.collect()  # or old versions would fill the store until it happened to run
+        group = _once.current(self._store, self.name)
+        if group is not None:
+            version = group.version
+            try:
+                self._loaded, self._misfit = self._load(group), None
+            except (Conflict, InvalidArgument) as error:
+                self._misfit = type(error)(*error.args)  # its traceback would keep the group
+                self._report(error)
+        self._seen = version
+
+    def _load(self, group: Group) -> _Loaded:
+        return _Loaded(self._template.module_of(group), group.version, getattr(group, "attrs", {}))
+
+    def _report(self, error: Exception) -> None:
+        import logging
+
+        message = "%r stays on version %d: %s"
+        logging.getLogger("tensorwell").warning(
+            message, self.name, self._loaded.version, str(error)
+        )
+
+
+class Use(Generic[Module]):
+    """One block's hold on one version."""
+
+    __slots__ = ("_live", "_outer", "attrs", "version")
+
+    def __init__(self, live: LiveModule[Module]) -> None:
+        self._live: LiveModule[Module] | None = live
+        """None once the block has ended."""
+
+    def __enter__(self) -> Module:
+        live = self._unused()
+        live._catch_up()
+        return self._begin(live)
+
+    async def __aenter__(self) -> Module:
+        import asyncio
+
+        live = self._unused()
+        if live._outage or not live._is_known_up_to_date():
+            await asyncio.to_thread(live._catch_up)
+        return self._begin(live)
+
+    def __exit__(self, *error: object) -> None:
+        # The context is left as it is, since a framework may end a block in another one.
+        self._live = None
+
+    async def __aexit__(self, *error: object) -> None:
+        self._live = None
+
+    def _unused(self) -> LiveModule[Module]:
+        if self._live is None or hasattr(self, "version"):
+            raise InvalidArgument("each block needs its own call of current()")
+        return self._live
+
+    def _begin(self, live: LiveModule[Module]) -> Module:
+        module: Module
+        module, self.version, self.attrs = live._loaded
+        outer = _innermost.get()
+        while outer is not None and outer._live is None:
+            outer = outer._outer
+        self._outer: Use[Any] | None = outer
+        _innermost.set(self)
+        return module
+
+
+def _publish_first(store: "Store", name: str, module: "torch.nn.Module") -> Group:
+    from tensorwell import _modules
+
+    weights = _modules.weights_of(module)
+    if any(tensor.is_meta for tensor in weights.values()):
+        raise NotFound(
+            f"nothing is published as {name!r}, and build has left weights on meta; publish "
+            "first, or wait for the name"
+        )
+    try:
+        return store.put_group(name, weights, if_version=0)
+    except Conflict:
+        if (group := _once.current(store, name)) is None:  # so other names are in the way
+            raise
+        return group
