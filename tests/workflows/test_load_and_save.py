@@ -235,7 +235,7 @@ def test_members_saved_out_of_order_are_not_read_over_and_over(store, tmp_path):
     group = store.put_group("g", members, device="disk")  # which sorts them by dtype
     with mock.patch.object(store._backend, "read", wraps=store._backend.read) as read:
         store.save("g", tmp_path / "g.npz")
-    assert sum(call.args[0].layout.nbytes for call in read.call_args_list) <= 3 * group.nbytes
+    assert sum(run.stop - run.start for (_, [run], _), _ in read.call_args_list) <= 3 * group.nbytes
     with np.load(tmp_path / "g.npz") as saved:
         np.testing.assert_equal(dict(saved), members)
 

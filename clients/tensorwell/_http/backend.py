@@ -33,7 +33,7 @@ from tensorwell_core.limits import MiB
 from tensorwell_core.operations import Operation, queries
 from tensorwell_core.operations.base import Waiting
 from tensorwell_core.operations.fields import Earlier
-from tensorwell_core.operations.records import RECORDS
+from tensorwell_core.prefetch import Prefetcher
 from tensorwell_core.rules.indexing import Index
 from tensorwell_core.rules.memory_formats import is_dense
 from tensorwell_core.store import directory
@@ -238,9 +238,8 @@ class HttpBackend:
     def _keep(self, result: Handle | GroupHandle, ticket: str) -> None:
         handle = result.whole if isinstance(result, GroupHandle) else result
         hold = handle.storage.keeper = self._lease.hold(ticket, handle.storage.id)
-        is_small = handle.role == "group" and handle.storage.capacity <= _PREFETCHED_GROUP_BYTES
-        if is_small and not any(key.endswith(RECORDS) for key in getattr(result, "members", ())):
-            hold.whole = handle.detached()
+        if isinstance(result, GroupHandle) and result.whole.storage.frozen:
+            hold.prefetcher = Prefetcher(result, _PREFETCHED_GROUP_BYTES)
 
     def _disown(self, steps: list[Operation[Any]], key: str, first: int) -> None:
         """An attempt whose answer was lost may have held results that we never got."""
@@ -260,16 +259,10 @@ class HttpBackend:
 
     def _prefetched(self, source: Handle | str) -> Array | None:
         hold = None if isinstance(source, str) else source.storage.keeper
-        if isinstance(source, str) or not isinstance(hold, Hold) or hold.whole is None:
+        if isinstance(source, str) or not (isinstance(hold, Hold) and hold.prefetcher):
             return None
         self._check_open()
-        if source.layout.nbytes > hold.whole.storage.capacity:
-            return None  # an expanded view, which only the service can say is not too large
-        if hold.contents is None:
-            hold.contents = arrays.read_only(self.read(hold.whole, None, None))
-        return arrays.view(
-            hold.contents, source.layout, source.storage.start - hold.whole.storage.start
-        )
+        return hold.prefetcher.array(source, self)
 
 
 def _share_storage(base: Handle, result: Handle) -> None:

@@ -13,9 +13,8 @@ from weakref import WeakSet
 from tensorwell._http.connection import Connection
 from tensorwell._http.forks import Heirs
 from tensorwell_core.documents import Document
-from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import TensorwellError
-from tensorwell_core.handle import Handle
+from tensorwell_core.prefetch import Prefetcher
 
 # Releases wait this long for a request to ride on.
 _LINGER_SECONDS = 0.05
@@ -28,14 +27,13 @@ _TIMEOUT_SECONDS = 5.0
 class Hold:
     """The keeper of a remote storage: dropping it releases the storage."""
 
-    __slots__ = ("_lease", "_ticket", "contents", "whole")
+    __slots__ = ("_lease", "_ticket", "prefetcher")
 
     def __init__(self, lease: "Lease", ticket: str) -> None:
         self._lease = lease
         self._ticket = ticket
-        self.whole: Handle | None = None
-        """For a group, its whole storage; and `contents`, if that was downloaded."""
-        self.contents: Array | None = None
+        self.prefetcher: Prefetcher | None = None
+        """Of a group."""
 
     def __del__(self) -> None:
         self._lease.release(self._ticket)

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorwell_core import arrays, dtypes, numpy_names
-from tensorwell_core.dtypes import Array, DType
+from tensorwell_core.dtypes import DType
 from tensorwell_core.errors import InvalidArgument, OutOfMemory, quote
 from tensorwell_core.formats.contents import NO_NOTES, Notes, as_comment, from_comment
-from tensorwell_core.formats.reading import Read, exactly, read_exactly
+from tensorwell_core.formats.reading import Read, exactly, read_exactly, runs
 from tensorwell_core.kernels import copying
 from tensorwell_core.kernels.blocks import pair_up
 from tensorwell_core.layout import Layout, Shape, contiguous
@@ -124,12 +124,12 @@ def stream(header: Header, chunks: Callable[[], Iterator[Chunk]]) -> Stream:
         return exactly(chunks(), layout.nbytes, "the .npy data")
 
     def swapped() -> Iterator[Chunk]:
-        for run in _runs(body(), header.stored, MiB):
+        for run in runs(body(), header.stored, MiB):
             yield from copying.chunks(run)
 
     def transpose_into(memory: memoryview) -> None:
         columns, done = arrays.view(np.frombuffer(memory, np.uint8), layout).T, 0
-        for run in _runs(body(), header.stored, min(_COLUMNS_BYTES, layout.nbytes)):
+        for run in runs(body(), header.stored, min(_COLUMNS_BYTES, layout.nbytes)):
             for target, source in pair_up(columns, done, run):
                 copying.copy(target, source)
             done += run.size
@@ -149,19 +149,3 @@ def stream(header: Header, chunks: Callable[[], Iterator[Chunk]]) -> Stream:
     if header.fortran_order and layout.numel and sum(size > 1 for size in layout.shape) > 1:
         return Stream(layout, transposed, read_into=transpose_into)
     return Stream(layout, body if header.stored == layout.dtype.numpy else swapped)
-
-
-def _runs(body: Iterator[Chunk], dtype: np.dtype[Any], nbytes: int) -> Iterator[Array]:
-    """Whole elements, about `nbytes` at a time, each run valid until the next is asked for."""
-    buffer = np.empty(max(nbytes // dtype.itemsize, 1) * dtype.itemsize, np.uint8)
-    filled = 0
-    for chunk in body:
-        rest = np.frombuffer(chunk, np.uint8)
-        while rest.size:
-            taken, rest = rest[: buffer.size - filled], rest[buffer.size - filled :]
-            buffer[filled : filled + taken.size] = taken
-            filled = (filled + taken.size) % buffer.size
-            if not filled:
-                yield buffer.view(dtype)
-    if filled:
-        yield buffer[:filled].view(dtype)

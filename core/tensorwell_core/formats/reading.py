@@ -4,6 +4,9 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
+import numpy as np
+
+from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument, quote
 from tensorwell_core.limits import MAX_GROUP_MEMBERS, MiB
 from tensorwell_core.stream import Chunk
@@ -33,6 +36,22 @@ def exactly(chunks: Iterable[Chunk], nbytes: int, what: str) -> Iterator[Chunk]:
             raise InvalidArgument(f"{what} is too long: its shape and dtype take {nbytes} bytes")
         yield chunk
     check_length(seen, nbytes, what)
+
+
+def runs(chunks: Iterable[Chunk], dtype: np.dtype[Any], nbytes: int) -> Iterator[Array]:
+    """Whole elements, about `nbytes` at a time, each run valid until the next is asked for."""
+    buffer = np.empty(max(nbytes // dtype.itemsize, 1) * dtype.itemsize, np.uint8)
+    filled = 0
+    for chunk in chunks:
+        rest = np.frombuffer(chunk, np.uint8)
+        while rest.size:
+            taken, rest = rest[: buffer.size - filled], rest[buffer.size - filled :]
+            buffer[filled : filled + taken.size] = taken
+            filled = (filled + taken.size) % buffer.size
+            if not filled:
+                yield buffer.view(dtype)
+    if filled:
+        yield buffer[:filled].view(dtype)
 
 
 def check_length(actual: int, declared: int, what: str) -> None:
