@@ -21,8 +21,8 @@ QUICK_TESTS := tests/contract tests/kernels/test_kernel_random.py tests/rest/tes
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help serve test test-slow test-cluster test-image test-newest test-oldest validate soak \
-	lint format bench dev lock clean
+.PHONY: help serve test test-slow test-models test-cluster test-image test-newest test-oldest \
+	validate soak lint format bench dev lock clean
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -36,6 +36,11 @@ test: dev ## Run the tests; those that need torch are skipped without it
 
 test-slow: dev $(VENV)/recipes.installed ## Run the tests that `make test` leaves out
 	$(PYTEST) -m slow $(ARGS)
+
+test-models: dev ## Follow downloaded models, also under gunicorn
+	$(BIN)/python -m pip install --quiet -c requirements/dev.txt torch==2.13.0
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --group models -c requirements/dev.txt
+	$(BIN)/pytest tests/workflows/test_real_models.py $(ARGS)
 
 test-cluster: dev ## Run three nodes on a real etcd, which must be on the PATH
 	$(PYTEST) -m cluster $(ARGS)

@@ -115,7 +115,8 @@ class Template(Generic[Module]):
             return None
         kept = {id(tensor) for tensor, _ in _distinct_weights(skeleton)}
         is_whole = kept == set(map(id, blanks.values()))  # a scripted module copies its own
-        refers_back = _reaches(skeleton, {*blanks, *map(id, module.modules())})
+        originals = {*blanks, *map(id, module.modules())}
+        refers_back = not originals.isdisjoint(map(id, _reachable(skeleton)))
         return skeleton if is_whole and not refers_back else None
 
     def _copies_have_cycles(self) -> bool:
@@ -136,18 +137,21 @@ def _distinct_weights(module: nn.Module) -> list[tuple[torch.Tensor, list[str]]]
 
 
 def _constants(module: nn.Module, weights: list[torch.Tensor]) -> dict[int, torch.Tensor]:
-    """The tensors in plain attributes, by id. All versions share them."""
+    """Every other tensor that it refers to, by id. All versions share them."""
     own = set(map(id, weights))
     storages = {tensor.untyped_storage() for tensor in weights}
-    others = {name: tensor for name, tensor in tensors_of(module) if id(tensor) not in own}
-    for name, tensor in others.items():
-        if tensor.is_meta:
-            raise Conflict(f"no version can fit: {name!r} is no buffer, and build left it on meta")
+    names = {id(tensor): repr(name) for name, tensor in tensors_of(module)}
+    tensors = (value for value in _reachable(module) if type(value) in (torch.Tensor, nn.Parameter))
+    others: dict[int, Any] = {id(tensor): tensor for tensor in tensors if id(tensor) not in own}
+    for identity, tensor in others.items():
+        name = names.get(identity, "a tensor that the module refers to")
+        if tensor.is_meta and identity in names:
+            raise Conflict(f"no version can fit: {name} is no buffer, and build left it on meta")
         if tensor.layout == torch.strided and tensor.untyped_storage() in storages:
             raise InvalidArgument(
-                f"{name!r} is a view of a weight, and would not follow it: take it in forward"
+                f"{name} is a view of a weight, and would not follow it: take it in forward"
             )
-    return {id(tensor): tensor for tensor in others.values()}
+    return others
 
 
 def _choose(slot: _Slot, stored: dict[str, torch.Tensor], differences: list[str]) -> Any:
@@ -196,22 +200,20 @@ def _empty_containers(module: nn.Module | None) -> list[object]:
     return [value for value in values if type(value) in (dict, OrderedDict, set) and not value]
 
 
-def _reaches(start: object, targets: set[int]) -> bool:
+def _reachable(start: object) -> Iterator[object]:
     """Through attributes, containers and closures, but not through globals."""
-    seen, pending = set(), [start]
+    seen, pending = {}, [start]
     while pending:
         value = pending.pop()
-        if id(value) in targets:
-            return True
-        if id(value) not in seen and not isinstance(value, type | ModuleType | FrameType):
-            seen.add(id(value))
+        if id(value) not in seen and not issubclass(type(value), type | ModuleType | FrameType):
+            seen[id(value)] = value
+            yield value
             pending += _referents(value)
-    return False
 
 
 def _referents(value: object) -> Iterable[object]:
-    if isinstance(value, FunctionType):
+    if type(value) is FunctionType:
         return value.__closure__, value.__defaults__, value.__kwdefaults__
-    if isinstance(value, weakref.ref):
+    if type(value) is weakref.ref:
         return (value(),)
     return gc.get_referents(value)

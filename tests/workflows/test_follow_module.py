@@ -6,6 +6,7 @@ import importlib
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -301,6 +302,9 @@ def test_what_cannot_be_followed_is_refused(store):
         model.extra = make(model)
         return model
 
+    def in_a_helper(model):
+        return SimpleNamespace(turned=model.head.weight.data.t())
+
     store.publish_module("m", Tied())
     store.publish_module("entangled", only := Entangled("closure"))
     for name, build, cause in [
@@ -308,6 +312,7 @@ def test_what_cannot_be_followed_is_refused(store):
         ("m", dict, "must return a torch.nn.Module"),
         ("m", lambda: nn.LazyLinear(1), "'weight' is still lazy"),
         ("m", lambda: with_attribute(lambda model: model.head.bias.data[:2]), "'extra' is a view"),
+        ("m", lambda: with_attribute(in_a_helper), "a tensor that the module refers to is a view"),
         ("m", lambda: with_attribute(lambda _: torch.ones(1, device="meta")), "left it on meta"),
         ("entangled", lambda: only, "make a new one each time"),
     ]:
