@@ -13,6 +13,7 @@ from harness import MiB
 from tensorwell_core import dtypes
 from tensorwell_core.layout import contiguous
 from tensorwell_service.settings import Settings
+from tensorwell_service.zarr import metadata
 from tensorwell_service.zarr.chunks import chunk_shape
 
 VIEWER = "https://viewer.example"
@@ -26,10 +27,10 @@ def client(guarded):
 
 def read(client, address):
     """As the specification says."""
-    metadata = client.get(f"{address}/zarr.json").json()
-    shape, chunk = metadata["shape"], metadata["chunk_grid"]["configuration"]["chunk_shape"]
+    node = client.get(f"{address}/zarr.json").json()
+    shape, chunk = node["shape"], node["chunk_grid"]["configuration"]["chunk_shape"]
     counts = [-(-size // extent) for size, extent in zip(shape, chunk, strict=True)]
-    whole = np.empty(np.multiply(counts, chunk).astype(int), metadata["data_type"])
+    whole = np.empty(np.multiply(counts, chunk).astype(int), node["data_type"])
     for position in itertools.product(*map(range, counts)):
         body = client.get("/".join([address, "c", *map(str, position)])).raise_for_status().content
         region = [slice(at * n, (at + 1) * n) for at, n in zip(position, chunk, strict=True)]
@@ -56,6 +57,22 @@ def test_after_an_append_a_chunk_is_cut_alike_or_has_another_length(row, before,
     )
     assert old == new or math.prod(old) != math.prod(new)
     assert math.prod(old) * 4 <= MiB
+
+
+@pytest.mark.parametrize(
+    ("dims", "key", "shape", "names"),
+    [
+        ({"rain": ["time", "x"]}, "rain", (2, 3), ["time", "x"]),
+        (["time", "x"], "rain", (2, 3), ["time", "x"]),
+        (["time", "x"], "x", (3,), ["x"]),
+        (["time", "x"], "other", (3,), ["dim_0_3"]),
+        ([1, 2], "rain", (2, 3), ["dim_0_2", "dim_1_3"]),
+    ],
+)
+def test_a_groups_dims_name_those_of_its_members(owner, dims, key, shape, names):
+    given = metadata.dims_of_member({"dims": dims}, key, len(shape))
+    described = metadata.of_array(owner.zeros(shape)._handle, shape, {}, given)
+    assert described["dimension_names"] == names
 
 
 def test_what_has_gone_or_changed_is_410_and_never_404(owner, client):
