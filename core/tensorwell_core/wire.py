@@ -11,8 +11,8 @@ An operand is a name, nested lists, or an object with one key:
 import codecs
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from typing import Any
+from functools import lru_cache
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -23,10 +23,17 @@ from tensorwell_core.documents import Document
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument, quote
 from tensorwell_core.formats.reading import json_object
-from tensorwell_core.handle import GroupHandle, Handle, Storage
+from tensorwell_core.handle import GroupHandle, Handle, Role, Storage
 from tensorwell_core.kernels import copying
-from tensorwell_core.layout import Layout, contiguous, strided
-from tensorwell_core.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH, MAX_JSON_VALUES, KiB, MiB
+from tensorwell_core.layout import Layout, Shape, contiguous, strided
+from tensorwell_core.limits import (
+    MAX_INT64,
+    MAX_JSON_BYTES,
+    MAX_JSON_DEPTH,
+    MAX_JSON_VALUES,
+    KiB,
+    MiB,
+)
 from tensorwell_core.names import check_name
 from tensorwell_core.operations import OPERATIONS, Operation
 from tensorwell_core.operations.base import map_operand
@@ -37,6 +44,37 @@ from tensorwell_core.stream import Chunk, Stream
 
 _JOINED_ARRAY_BYTES = 128 * KiB
 _JOINED_BYTES = 4 * MiB
+_ROLES: dict[str, Role] = {"tensor": "tensor", "member": "member"}
+
+T = TypeVar("T")
+Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_INT64)]
+
+
+class _Place(msgspec.Struct):
+    dtype: str
+    shape: Shape
+    start: int
+
+
+class _Window(msgspec.Struct):
+    id: Count
+    start: Count
+
+
+class _Reference(msgspec.Struct):
+    """What the service takes from a handle's metadata."""
+
+    name: str | None
+    shape: Shape
+    strides: Shape
+    offset: int
+    dtype: str
+    capacity: Count
+    role: str
+    bound: Count
+    storage: _Window
+    number: int | None = None
+    """The same for each use of one handle in a message."""
 
 
 class Encoder:
@@ -46,15 +84,16 @@ class Encoder:
         self.nbytes = 0
         self._attached: list[Array | Stream] = []
         # One object stays one: a handle in the whole message, and an array in one operation.
-        self._handles: dict[int, Document] = {}
+        self._numbers: dict[int, int] = {}
         self._arrays: dict[int, Document] = {}
 
     def operation(self, operation: Operation[Any]) -> Document:
         document: Document = {"op": operation.op}
         self._arrays = {}
-        given = vars(operation)
-        for name, kind in operation.kinds.items():
-            if (value := given.get(name)) is None:
+        given, kinds = vars(operation), operation.kinds
+        # Arrays go in the order of the fields, which is the order of their use.
+        for name in kinds if len(operation.operands) > 1 else given:
+            if (value := given.get(name)) is None or (kind := kinds.get(name)) is None:
                 continue
             if not kind.operand:
                 document[name] = kind.to_json(value)
@@ -67,22 +106,18 @@ class Encoder:
         return document
 
     def operand(self, value: Any) -> Any:
+        if isinstance(value, Handle):
+            return self._handle(value)
         if isinstance(value, str):
             return value
         if isinstance(value, Earlier):
             return {"result": value.step}
         if isinstance(value, Layout):
-            return {
-                "layout": {
-                    "dtype": value.dtype.name,
-                    "shape": value.shape,
-                    "strides": value.strides,
-                }
-            }
-        seen = self._handles if isinstance(value, Handle) else self._arrays
-        if id(value) not in seen:
-            seen[id(value)] = self._first_sight(value)
-        return seen[id(value)]
+            layout = {"dtype": value.dtype.name, "shape": value.shape, "strides": value.strides}
+            return {"layout": layout}
+        if (document := self._arrays.get(id(value))) is None:
+            document = self._arrays[id(value)] = self._attach(value)
+        return document
 
     @staticmethod
     def result(result: object) -> Any:
@@ -136,12 +171,22 @@ class Encoder:
             return str.__str__(value)
         raise TypeError(f"JSON cannot hold a {type(value).__name__}")
 
-    def _first_sight(self, value: Handle | Array | Stream) -> Document:
-        if not isinstance(value, Handle):
-            return self._attach(value)
-        document = documents.of_handle(value)
-        document["number"] = len(self._handles)
-        return {"handle": document}
+    def _handle(self, handle: Handle) -> Document:
+        """Of its metadata, only what `_Reference` takes."""
+        layout, storage = handle.layout, handle.storage
+        reference = {
+            "name": handle.name,
+            "shape": layout.shape,
+            "strides": layout.strides,
+            "offset": layout.offset,
+            "dtype": layout.dtype.name,
+            "capacity": storage.capacity,
+            "role": handle.role,
+            "bound": handle.bound,
+            "storage": {"id": storage.id, "start": storage.start},
+            "number": self._numbers.setdefault(id(handle), len(self._numbers)),
+        }
+        return {"handle": reference}
 
     def _attach(self, value: Array | Stream) -> Document:
         layout = value.layout if isinstance(value, Stream) else arrays.layout_of(value)
@@ -207,25 +252,19 @@ class Decoder:
         return self._seen[place]
 
     def _handle(self, document: Document) -> Any:
-        try:
-            number = integer(document["number"]) if "number" in document else object()
-            if number in self._seen:
-                return self._seen[number]
-            shape, strides = integers(document["shape"]), integers(document["strides"])
-            layout = strided(
-                dtypes.resolve(document["dtype"]), shape, strides, integer(document["offset"])
-            )
-            storage = Storage(
-                version(document["storage"]["id"]), SHM, "static", version(document["capacity"])
-            )
-            storage.start = version(document["storage"]["start"])
-            name = None if document["name"] is None else check_name(document["name"])
-            handle = Handle(storage, layout, name, version(document["bound"]))
-            if document["role"] != "tensor":
-                handle.role = "member" if document["role"] == "member" else "view"
-        except (KeyError, TypeError) as error:
-            raise InvalidArgument("a handle must be a tensor's whole metadata") from error
-        return self._seen.setdefault(number, self._attach(handle))
+        given = _checked(document, _Reference, "a handle must be a tensor's whole metadata")
+        if given.number in self._seen:
+            return self._seen[given.number]
+        storage = Storage(
+            given.storage.id, SHM, "static", given.capacity, start=given.storage.start
+        )
+        layout = _layout(given.dtype, given.shape, given.strides, given.offset)
+        name = None if given.name is None else check_name(given.name)
+        role = _ROLES.get(given.role, "view")
+        handle = self._attach(Handle(storage, layout, name, given.bound, role))
+        if given.number is not None:
+            self._seen[given.number] = handle
+        return handle
 
 
 def check_json_length(nbytes: int) -> None:
@@ -250,20 +289,20 @@ def parse(text: bytes) -> Document:
 
 def _quickly(text: bytes) -> Document | None:
     """None unless it is plainly right. The slow parser takes `NaN`, and names what is wrong."""
-    with suppress(ValueError, RecursionError):
+    try:
         document = msgspec.json.decode(text)
         # msgspec passes over a repeated key, and then a colon is missing, unless one is escaped.
         is_whole = msgspec.json.encode(document).count(b":") == text.count(b":")
-        if type(document) is dict and is_whole and b"\\u003" not in text:
-            return document
-    return None
+    except (ValueError, RecursionError):
+        return None
+    return document if type(document) is dict and is_whole and b"\\u003" not in text else None
 
 
 def with_arrays(document: Any, receive: Callable[[Layout], Array]) -> Any:
     """A result of the service's, with each array that it describes received in turn."""
     match document:
         case {"attached": place}:
-            return receive(contiguous(dtypes.resolve(place["dtype"]), tuple(place["shape"])))
+            return receive(_layout(place["dtype"], tuple(place["shape"])))
         case dict():
             return {key: with_arrays(value, receive) for key, value in document.items()}
         case list():
@@ -275,20 +314,35 @@ def attached_bytes(steps: Iterable[Any]) -> int:
     """How many bytes must follow the JSON of these operations."""
     end = 0
     for step in steps:
-        if isinstance(step, dict):
-            members = step.get("members")
-            for value in (*step.values(), *(members.values() if isinstance(members, dict) else ())):
-                if isinstance(value, dict) and "attached" in value and value is not members:
-                    layout, start = _place(value["attached"])
-                    end = max(end, start + layout.nbytes)
+        if type(step) is not dict or type(name := step.get("op")) is not str:
+            continue
+        operands = OPERATIONS[name].operands if name in OPERATIONS else dict.fromkeys(step)
+        for field, kind in operands.items():
+            if type(given := step.get(field)) is dict:
+                for value in given.values() if kind == "members" else (given,):
+                    if type(value) is dict and "attached" in value:
+                        layout, start = _place(value["attached"])
+                        end = max(end, start + layout.nbytes)
     return end
 
 
 def _place(document: object) -> tuple[Layout, int]:
-    match document:
-        case {"dtype": dtype, "shape": shape, "start": start}:
-            return contiguous(dtypes.resolve(dtype), integers(shape)), version(start)
-    raise InvalidArgument(f"attached data has a dtype, a shape and a start, not {quote(document)}")
+    place = _checked(document, _Place, "attached data has a dtype, a shape and a start")
+    return _layout(place.dtype, place.shape), version(place.start)
+
+
+def _checked(document: object, kind: type[T], rule: str) -> T:
+    try:
+        return msgspec.convert(document, kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise InvalidArgument(f"{rule}: {quote(str(error))}") from None
+
+
+@lru_cache(maxsize=1024)
+def _layout(dtype: str, shape: Shape, strides: Shape | None = None, offset: int = 0) -> Layout:
+    if strides is None:
+        return contiguous(dtypes.resolve(dtype), shape)
+    return strided(dtypes.resolve(dtype), shape, strides, offset)
 
 
 def _check_depth(document: Document) -> None:

@@ -47,7 +47,7 @@ class Connection(asyncio.Protocol):
     drained: asyncio.Future[None] | None = None
     """While the transport takes no more."""
 
-    _is_lent = _is_paused = _is_stopping = False
+    is_paused = _is_lent = _is_stopping = False
     _unwanted = 0
     """Bytes that are still to come of a body that bypassed the parser."""
     _deadline = math.inf
@@ -125,7 +125,8 @@ class Connection(asyncio.Protocol):
             self._wake()
         elif not self.serving and not parser.receiving and not (was_in_head and parser.in_head):
             self._await_request()
-        self.regulate()
+        if parser.receiving or self.serving or len(self._queue) > 1:
+            self.regulate()
 
     def regulate(self) -> None:
         """Read no more than is about to be used."""
@@ -135,8 +136,8 @@ class Connection(asyncio.Protocol):
             or len(self._queue) > (self.serving is None)
             or (receiving is not None and receiving.unread_bytes > _UNREAD_BYTES)
         )
-        if should_pause != self._is_paused and not self.transport.is_closing():
-            self._is_paused = should_pause
+        if should_pause != self.is_paused and not self.transport.is_closing():
+            self.is_paused = should_pause
             (self.transport.pause_reading if should_pause else self.transport.resume_reading)()
 
     def _begin(self, request: Scope, keep_alive: bool) -> Exchange:
@@ -157,7 +158,8 @@ class Connection(asyncio.Protocol):
             while keep_alive and not (self._is_stopping or self.transport.is_closing()):
                 if not self._queue:
                     self._await_request()
-                    self.regulate()
+                    if self.is_paused:
+                        self.regulate()
                     self._asked = self.loop.create_future()
                     await self._asked
                 elif self.drained:  # answers that nobody reads must not pile up
@@ -172,7 +174,7 @@ class Connection(asyncio.Protocol):
     async def _answer(self, exchange: Exchange) -> bool:
         """Says whether another request may follow."""
         self.serving, self._deadline = exchange, math.inf
-        if self._is_paused:
+        if self.is_paused:
             self.regulate()
         try:
             await self._app(exchange.scope, exchange.receive, exchange.send)

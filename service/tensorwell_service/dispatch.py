@@ -7,6 +7,7 @@ name and a model of its query is served here. Everything else goes on to FastAPI
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import lru_cache
 
 from fastapi.routing import APIRoute
 from starlette.requests import Request
@@ -14,12 +15,14 @@ from starlette.routing import BaseRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tensorwell_service import problems
+from tensorwell_service.responses import Reply
 from tensorwell_service.routes.paths import StrictRoute
 
 
 class Dispatcher:
     def __init__(self, app: ASGIApp, routes: Iterable[BaseRoute]) -> None:
         self._app = app
+        self._find = lru_cache(maxsize=256)(self._search)
         ours = [route for route in routes if isinstance(route, APIRoute)]
         self._verbs = {_verb(route.path_format) for route in ours}
         self._candidates: dict[tuple[str, str, str], list[APIRoute]] = defaultdict(list)
@@ -31,25 +34,32 @@ class Dispatcher:
                     self._candidates[method, area, ending].append(route)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route = self._find(scope)
-        if not (isinstance(route, StrictRoute) and route.is_simple):
+        found = self._find(scope["method"], scope["path"])
+        if found is None:
             await self._app(scope, receive, send)
             return
+        route, scope["path_params"] = found
         scope["route"], request = route, Request(scope, receive)
         try:
-            await (await route.call_directly(request))(scope, receive, send)
+            response, exchange = await route.call_directly(request), scope["state"]["exchange"]
+            if type(response) is Reply and response.status_code < 400 and send == exchange.send:
+                exchange.reply(response.status_code, response.raw_headers, response.body)
+            else:
+                await response(scope, receive, send)
         except Exception as error:
             await (await problems.answer(request, error))(scope, receive, send)
             if not isinstance(error, problems.EXPECTED):
                 raise
 
-    def _find(self, scope: Scope) -> APIRoute | None:
-        path, verb = scope["path"], scope["path"].rpartition(":")[2]
-        key = (scope["method"], _area(path), verb if verb in self._verbs else "")
+    def _search(self, method: str, path: str) -> tuple[StrictRoute, dict[str, str]] | None:
+        """The route and its path's parameters, if it is a simple one."""
+        verb = path.rpartition(":")[2]
+        key = (method, _area(path), verb if verb in self._verbs else "")
         for route in self._candidates.get(key, ()):
             if match := route.path_regex.match(path):
-                scope["path_params"] = match.groupdict()
-                return route
+                if isinstance(route, StrictRoute) and route.is_simple:
+                    return route, match.groupdict()
+                break
         return None
 
 

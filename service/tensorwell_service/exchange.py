@@ -45,7 +45,8 @@ class Exchange:
         if not self.is_answered:
             self._pieces.append(piece)
             self.unread_bytes += len(piece)
-            self.wake()
+            if self._arrival:
+                self.wake()
 
     def wake(self) -> None:
         if self._arrival and not self._arrival.done():
@@ -56,7 +57,8 @@ class Exchange:
         piece, self._pieces = b"".join(self._pieces), []
         self.bytes_in += self.unread_bytes
         self.unread_bytes, self._has_ended = 0, self.is_received
-        self._connection.regulate()
+        if self._connection.is_paused:
+            self._connection.regulate()
         return piece
 
     async def receive(self) -> Message:
@@ -81,10 +83,21 @@ class Exchange:
         else:
             self._write(message.get("body", b""), is_last=not message.get("more_body"))
 
+    def reply(self, status: int, headers: list[Header], body: bytes) -> None:
+        """`send`, for a whole response that has its length and is no failure."""
+        self.status = status
+        if self.scope["method"] == "HEAD":
+            body = b""
+        transport = self._connection.transport
+        if not transport.is_closing():
+            transport.write(self._head(headers) + body)
+        self.bytes_out = len(body)
+        self._end()
+
     def _write(self, body: Chunk, *, is_last: bool) -> None:
         parts: list[Chunk] = []
         if self._headers is not None:
-            parts.append(self._head(self._headers))
+            parts.append(self._head(self._framed(self._headers)))
             if self.status >= 400:
                 self.problem = self._headers, bytes(body)
             self._headers = None
@@ -98,18 +111,22 @@ class Exchange:
         if not transport.is_closing():
             transport.writelines(parts)
         if is_last:
-            self.is_answered, self.unread_bytes = True, 0
-            self._pieces.clear()
+            self._end()
+
+    def _end(self) -> None:
+        self.is_answered, self.unread_bytes, self._pieces = True, 0, []
+        if self._arrival:
             self.wake()
 
+    def _framed(self, headers: Iterable[Header]) -> Iterable[Header]:
+        """Without a length, the body ends with its last chunk, or for HTTP/1.0 its connection."""
+        if b"content-length" in dict(headers) or self.status in _BODILESS:
+            return headers
+        self._is_chunked = self.scope["http_version"] == "1.1"
+        return [*headers, (b"transfer-encoding", b"chunked")] if self._is_chunked else headers
+
     def _head(self, headers: Iterable[Header]) -> bytes:
-        fields = [*headers, (b"x-request-id", self.request_id), _date(int(time.time()))]
-        if b"content-length" not in dict(fields) and self.status not in _BODILESS:
-            if self.scope["http_version"] == "1.1":
-                self._is_chunked = True
-                fields.append((b"transfer-encoding", b"chunked"))
-            else:
-                self.keep_alive = False
+        fields = [*headers, (b"x-request-id", self.request_id), _date(time.time() // 1)]
         if not self.keep_alive:
             fields.append((b"connection", b"close"))
         head = b"\r\n".join([_STATUS_LINES[self.status], *map(b": ".join, fields), b"\r\n"])
@@ -131,5 +148,5 @@ def exchange_of(scope: Scope) -> Exchange:
 
 
 @lru_cache(maxsize=1)
-def _date(second: int) -> Header:
+def _date(second: float) -> Header:
     return b"date", formatdate(second, usegmt=True).encode()

@@ -99,9 +99,7 @@ class Body:
         is_here = start == self.position and 0 < nbytes <= len(self._rest)
         if not is_here or self.length is None or (self._pump and nbytes > _KEPT_BYTES):
             return self.stream(layout, start)
-        piece, self._rest = self._rest[:nbytes], self._rest[nbytes:]
-        self.position += nbytes
-        return np.ndarray(layout.shape, layout.dtype.numpy, bytes(piece))
+        return np.ndarray(layout.shape, layout.dtype.numpy, self._next_bytes(nbytes))
 
     def at_hand(self, stream: Stream) -> Array | Stream:
         """A small body's stream as an array, for which the engine need not leave the loop."""
@@ -140,6 +138,8 @@ class Body:
         declared = self.length if nbytes is None else nbytes
         if declared is None:
             return wire.parse(self.read(MAX_JSON_BYTES + 1))
+        if declared <= len(self._rest):
+            return wire.parse(self._next_bytes(declared))
         wire.check_json_length(declared)
         return wire.parse(read_exactly(self.read, declared, "the body's JSON"))
 
@@ -150,6 +150,12 @@ class Body:
         except (msgspec.ValidationError, UnicodeError) as error:
             cause = str(error).replace("`", "'")[:_QUOTED_CHARACTERS]
             raise InvalidArgument(f"the body is wrong: {cause}") from None
+
+    def _next_bytes(self, nbytes: int) -> bytes:
+        """Of those that have arrived."""
+        piece, self._rest = self._rest[:nbytes], self._rest[nbytes:]
+        self.position += nbytes
+        return piece.tobytes()
 
     def _skip_to(self, start: int, nbytes: int) -> None:
         if nbytes and start != self.position:

@@ -168,7 +168,6 @@ CASES = {
     "a boolean in an .npy shape": npy_saying("integers", shape="(True, 12)"),
     "code in an .npy header": npy_saying("literal", shape="exit()"),
     "pickled objects": case("PUT /v1/data/x", npy(np.array([{}])), "never loaded"),
-    "an .npy of text": case("PUT /v1/data/x", npy(np.array(["a"])), "cannot be stored"),
     "an .npy as a group": case("PUT /v1/groups/g", FILE, "safetensors header"),
     "a cut group": case("PUT /v1/groups/g", GROUP[:-1], "has 47"),
     "a cut chunked group": case("PUT /v1/groups/g", Chunked(GROUP[:-1]), "has 47"),

@@ -76,7 +76,9 @@ class Response:
 
     def finish(self) -> None:
         """After all that was expected has been read."""
-        if self._next_piece(1):
+        if self._is_complete and not self._pieces:
+            self.close()
+        elif self._next_piece(1):
             raise TransportError("the answer is longer than its data")
 
     def close(self) -> None:
