@@ -1,109 +1,219 @@
-"""The backend on a node of a cluster: its service resolves cluster names, and we map the result."""
+"""The cluster's names, as a namespace of a node's engine.
 
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import AbstractContextManager
+A service has etcd behind it. A process that maps the node's store has that service behind it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, TypeAlias
 
-from tensorwell_core.backend import Access, Backend, Outcome
+import numpy as np
+
+from tensorwell_core import arrays
+from tensorwell_core.backend import Backend
+from tensorwell_core.binding import Kind
+from tensorwell_core.blueprint import Blueprint, Contents, Copy, GroupPlan
+from tensorwell_core.devices import SHM, Device
 from tensorwell_core.dtypes import Array
-from tensorwell_core.errors import NotFound, Unavailable
+from tensorwell_core.errors import InvalidArgument, NotFound, OutOfMemory
 from tensorwell_core.handle import GroupHandle, Handle
-from tensorwell_core.names import CLUSTER_PREFIX, FIRST_BLOB_ID, reaches_cluster
-from tensorwell_core.operations import Operation, entries
+from tensorwell_core.kernels import copying
+from tensorwell_core.limits import MAX_PAGE_LENGTH
+from tensorwell_core.names import CLUSTER_PREFIX, FIRST_BLOB_ID, Binding
+from tensorwell_core.operations import copies, entries, groups
+from tensorwell_core.operations.context import Access
 from tensorwell_core.rules.indexing import Index
-from tensorwell_core.store.engine import Engine
+from tensorwell_core.store.caller import Caller
+from tensorwell_core.store.snapshot import Snapshot
 from tensorwell_core.stream import Stream
 
-T = TypeVar("T")
+Source: TypeAlias = Array | Stream | Handle
 
 
-class NodeBackend:
-    maps_memory = True
+class ClusterMount(ABC):
+    """A far handle has a blob's id for its storage: this node has no room for a copy."""
 
-    def __init__(self, engine: Engine, connect: Callable[[], Backend]) -> None:
-        self.store_id = engine.store_id
-        self._engine = engine
+    prefix = CLUSTER_PREFIX
+
+    def owns(self, handle: Handle) -> bool:
+        return handle.storage.id >= FIRST_BLOB_ID
+
+    def create(
+        self, engine: Caller, plan: Blueprint, contents: Contents, binding: Binding
+    ) -> Handle:
+        check_device(plan.device)
+        if plan.deferred:
+            raise InvalidArgument("a cluster's tensor never changes, so it cannot be deferred")
+        # Only a put replaces. It streams where it can, and so passes through a full node.
+        source = _as_it_is(plan, contents) if binding.replace else None
+        made = engine.create(plan, contents, None) if source is None else source
+        return self.put(engine, made, binding)
+
+    def link(self, engine: Caller, handle: Handle, binding: Binding) -> Handle:
+        return self.put(engine, handle, binding)
+
+    @abstractmethod
+    def put(self, engine: Caller, source: Source, binding: Binding) -> Handle:
+        """A row-major copy."""
+
+
+class ServiceMount(ClusterMount):
+    """The node's service resolves the names, and this process maps the results."""
+
+    def __init__(self, store_id: str, connect: Callable[[], Backend]) -> None:
+        self._store_id = store_id
         self._connect = connect
-        self._closed = False
 
-    def run(self, operation: Operation[T]) -> T:
-        if not _needs_service(operation):
-            return self._engine.run(operation)
-        result: T = self.run_batch([operation]).only()
-        return result
+    def find(self, engine: Caller, name: str) -> Handle | None:
+        return self._service.run(entries.Find(name=name))
 
-    def run_batch(self, operations: Iterable[Operation[Any]]) -> Outcome:
-        steps = list(operations)
-        if not any(map(_needs_service, steps)):
-            return self._engine.run_batch(steps)
-        outcome = self._service().run_batch(steps)
-        for result in outcome.results:
-            handle = result.whole if isinstance(result, GroupHandle) else result
-            if isinstance(handle, Handle) and handle.storage.keeper and not _is_remote(handle):
-                handle.storage.keeper = self._engine.attach(handle).storage.keeper
-        return outcome
+    def get(self, engine: Caller, name: str, kind: Kind) -> Handle:
+        if kind == "group":
+            return self.get_group(engine, name, None).whole
+        if kind == "table":
+            raise InvalidArgument("a table is not available for a cluster's names")
+        return self._mapped(engine, self._service.run(entries.Get(name=name)))
 
-    def read(self, source: Handle | str, index: Index | None, out: Array | None) -> Array:
-        held = self._held(source)
-        return self._for(held).read(held, index, out)
+    def get_group(self, engine: Caller, name: str, version: int | None) -> GroupHandle:
+        group = self._service.run(groups.GetGroup(prefix=name, version=version))
+        self._mapped(engine, group.whole)
+        return group
 
-    def reading(self, source: Handle | str) -> AbstractContextManager[Stream]:
-        held = self._held(source)
-        return self._for(held).reading(held)
+    def page(self, prefix: str, after: str, length: int, kind: Kind) -> list[Handle]:
+        found: list[Handle] = []
+        prefix, cursor = max(prefix, self.prefix, key=len), None if kind == "table" else after
+        while cursor is not None and len(found) < length:
+            limit = min(length - len(found), MAX_PAGE_LENGTH)
+            asked = entries.List(prefix=prefix, cursor=cursor, limit=limit, groups=kind == "group")
+            more, cursor = self._service.run(asked)
+            found += more
+        return found
 
-    def array(self, handle: Handle, access: Access) -> Array:
-        return self._for(handle).array(handle, access)
+    def put(self, engine: Caller, source: Source, binding: Binding) -> Handle:
+        named = _options(binding) | {"name": binding.name}
+        if binding.replace or not isinstance(source, Handle):
+            put = copies.Put(data=source, if_version=binding.if_version, **named)
+            return self._mapped(engine, self._service.run(put))
+        return self._mapped(engine, self._service.run(entries.Link(tensor=source, **named)))
 
-    def wait(self, name: str, newer_than: int, timeout: float | None) -> int:
-        return self._for(name).wait(name, newer_than, timeout)
+    def create_group(self, engine: Caller, plan: GroupPlan, binding: Binding) -> GroupHandle:
+        sources = {id(plan.members[key]): source for key, source in plan.sources.items()}
+        put = groups.PutGroup(
+            prefix=binding.name,
+            members={key: sources[id(member)] for key, member in plan.members.items()},
+            if_version=binding.if_version,
+            key=plan.key,
+            by_once=plan.by_once,
+            device=plan.storage.device,
+            **_options(binding),
+        )
+        group = self._service.run(put)
+        self._mapped(engine, group.whole)
+        return group
 
-    def wait_async(self, name: str, newer_than: int, timeout: float | None) -> Awaitable[int]:
-        return self._for(name).wait_async(name, newer_than, timeout)
+    def delete(self, engine: Caller, name: str, kind: Kind, if_version: int | None) -> None:
+        if kind == "group":
+            self._service.run(groups.DeleteGroup(prefix=name, if_version=if_version))
+        else:
+            self._service.run(entries.Delete(name=name, if_version=if_version))
 
     def claim(self, name: str) -> AbstractContextManager[bool]:
-        return self._for(name).claim(name)
+        return self._service.claim(name)
+
+    def wait(self, engine: Caller, name: str, newer_than: int, timeout: float | None) -> int:
+        return self._service.wait(name, newer_than, timeout)
+
+    def near(self, handle: Handle) -> Handle:
+        raise no_room()
+
+    def array(self, engine: Caller, handle: Handle, access: Access) -> Array:
+        return self._service.array(handle, access)
+
+    def snapshot(self, engine: Caller, source: str | Handle, index: Index | None) -> Snapshot:
+        handle = self.get(engine, source, "tensor") if isinstance(source, str) else source
+        if not self.owns(handle):
+            return Snapshot(engine.store, handle, index, engine.lock_timeout)
+        return FarSnapshot(handle, self._reading(source, index))
+
+    def receipt(self, engine: Caller) -> None:
+        """Only a service's requests are retried."""
 
     def close(self) -> None:
-        self._closed = True
-        self._engine.close()
-        if "_remote" in vars(self):
-            self._remote.close()
+        if "_service" in vars(self):
+            self._service.close()
 
     @cached_property
-    def _remote(self) -> Backend:
-        """Made on first use, so that local names work while the service is down."""
-        remote = self._connect()
-        if remote.store_id != self.store_id:
-            remote.close()
-            raise NotFound("the service now has another store than the one that is mapped here")
-        return remote
-
     def _service(self) -> Backend:
-        if self._closed:
-            raise Unavailable("this store is closed")
-        return self._remote
+        """Made on first use, so that local names work while the service is down."""
+        service = self._connect()
+        if service.store_id != self._store_id:
+            service.close()
+            raise NotFound("the service now has another store than the one that is mapped here")
+        return service
 
-    def _for(self, source: Handle | str) -> Backend:
-        return self._service() if _is_remote(source) else self._engine
+    def _mapped(self, engine: Caller, handle: Handle) -> Handle:
+        if not self.owns(handle):
+            handle.storage.keeper = engine.attach(handle).storage.keeper
+        return handle
 
-    def _held(self, source: Handle | str) -> Handle | str:
-        """A cluster name's handle, if this node has room for a copy."""
-        if isinstance(source, Handle) or not _is_remote(source):
-            return source
-        handle = self.run(entries.Get(name=source))
-        return source if _is_remote(handle) else handle
-
-
-def _needs_service(operation: Operation[Any]) -> bool:
-    if isinstance(operation, entries.List):
-        return reaches_cluster(operation.prefix)
-    return any(_is_remote(value) for name, value in vars(operation).items() if name != "key")
+    @contextmanager
+    def _reading(self, source: str | Handle, index: Index | None) -> Iterator[Stream]:
+        if index is None:
+            with self._service.reading(source) as stream:
+                yield stream
+        else:
+            array = self._service.read(source, index, None)
+            yield Stream(arrays.layout_of(array), lambda: copying.chunks(array))
 
 
-def _is_remote(value: object) -> bool:
-    if isinstance(value, str):
-        return value.startswith(CLUSTER_PREFIX)
-    if isinstance(value, dict):
-        return any(map(_is_remote, value.values()))
-    return isinstance(value, Handle) and value.storage.id >= FIRST_BLOB_ID
+class FarSnapshot(Snapshot):
+    """A holder does the read, and its bytes pass through."""
+
+    def __init__(self, handle: Handle, reading: AbstractContextManager[Stream]) -> None:
+        self._lock, self._open = None, ExitStack()
+        self._stream = self._open.enter_context(reading)
+        self.handle, self.layout = handle, self._stream.layout
+
+    @property
+    def array(self) -> Array:  # type: ignore[override]
+        raise no_room()
+
+    @property
+    def lies_ready(self) -> bool:
+        return False
+
+    def close(self) -> None:
+        self._open.close()
+
+    def stream(self) -> Stream:
+        return self._stream
+
+    def copy_to(self, out: Array) -> Array:
+        """By way of a private array: a transfer can break off, and must leave `out` as it was."""
+        packed = arrays.private(self.layout)
+        self._stream.pour(arrays.as_bytes(packed))
+        copying.copy(out, packed)
+        return out
+
+
+def check_device(device: Device) -> None:
+    if device is not SHM:
+        raise InvalidArgument(f"a cluster's tensors are in memory, not on the {device.name} device")
+
+
+def no_room() -> OutOfMemory:
+    return OutOfMemory("this node has no room for a copy, so it can only pass the bytes on")
+
+
+def _options(binding: Binding) -> dict[str, Any]:
+    return {"ttl": binding.ttl, "attrs": binding.attrs}
+
+
+def _as_it_is(plan: Blueprint, contents: Contents) -> Array | Stream | None:
+    if isinstance(contents, memoryview):
+        return arrays.view(np.frombuffer(contents, np.uint8), plan.layout)
+    if isinstance(contents, Copy) and arrays.layout_of(contents.source) == plan.layout:
+        return contents.source
+    return contents if isinstance(contents, Stream) else None

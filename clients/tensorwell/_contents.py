@@ -47,7 +47,9 @@ class Contents:
             memory = self._runs[run, access] = self._fetch(run, access)
         if not layout.numel:
             return arrays.view(memory, layout)
-        return np.ndarray(layout.shape, layout.dtype.numpy, memory, start - self._starts[run])
+        # SciPy copies an array whose base is far larger, so each gets a base of its own.
+        dtype, offset = layout.dtype.numpy, start - self._starts[run]
+        return np.frombuffer(memory.data, dtype, layout.numel, offset).reshape(layout.shape)
 
     def _fetch(self, run: int, access: Access) -> Array:
         if access == "read" and not self._backend.maps_memory:  # one download serves both

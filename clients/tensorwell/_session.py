@@ -58,7 +58,7 @@ class Session(NamedTuple):
             path, capacity=capacity, disk_dir=disk_dir, group=group, deterministic=deterministic
         )
         return Session(
-            engine, Address(engine.store_id, engine.site.directory.path, None, deterministic)
+            engine, Address(engine.store_id, engine.store.directory.path, None, deterministic)
         )
 
     @staticmethod
@@ -141,14 +141,14 @@ class Session(NamedTuple):
         engine = Engine.open(
             found[0], deterministic=address.deterministic, read_only=address.read_only
         )
-        if address.url and not engine.site.disk.is_reachable:
+        if address.url and not engine.store.disk.is_reachable:
             engine.close()
             raise NotFound("this process does not see the store's disk directory at the same path")
         address = replace(address, directory=found[0])
-        if address.url and engine.site.catalog.board.clustered:
-            from tensorwell._cluster import NodeBackend
+        if address.url and engine.store.clustered:
+            from tensorwell._cluster import ServiceMount
 
-            return Session(NodeBackend(engine, partial(_service_at, address)), address)
+            engine.mounts = (ServiceMount(engine.store_id, partial(_service_at, address)),)
         return Session(engine, address)
 
 

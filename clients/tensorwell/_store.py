@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 Module = TypeVar("Module", bound="torch.nn.Module")
 
+_FIRST_PAGE_LENGTH = 200
+
 
 class Store(StoreMethods[Tensor]):
     """A dict of tensors that other processes see too. Threads and forks may share one."""
@@ -58,11 +60,11 @@ class Store(StoreMethods[Tensor]):
 
     def list(self, prefix: str = "") -> builtins.list[TensorInfo]:
         """The tensors, members of groups included, in the order of their names."""
-        return self._list(prefix, groups=False)
+        return [*self._entries(prefix, groups=False)]
 
     def list_groups(self, prefix: str = "") -> builtins.list[TensorInfo]:
         """The groups, each described as the bytes of its storage."""
-        return self._list(prefix, groups=True)
+        return [*self._entries(prefix, groups=True)]
 
     def usage(self) -> Usage:
         return self._backend.run(queries.Measure())
@@ -195,7 +197,7 @@ class Store(StoreMethods[Tensor]):
         self.delete(name)
 
     def __iter__(self) -> Iterator[str]:
-        return (str(entry.name) for entry in self.list())
+        return (str(entry.name) for entry in self._entries("", groups=False))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _revive, (_transit.Referral(self._session),)
@@ -207,16 +209,15 @@ class Store(StoreMethods[Tensor]):
     def _apply(self, operation: type[TensorOperation], /, **arguments: Any) -> Tensor:
         return apply(self._session, operation, arguments)
 
-    def _list(self, prefix: str, *, groups: bool) -> builtins.list[TensorInfo]:
-        found: builtins.list[TensorInfo] = []
+    def _entries(self, prefix: str, *, groups: bool) -> Iterator[TensorInfo]:
+        """A page at a time, starting with a short one."""
         cursor: str | None = ""
+        limit = _FIRST_PAGE_LENGTH
         while cursor is not None:
-            page = entries.List.of(
-                prefix=prefix, cursor=cursor, limit=MAX_PAGE_LENGTH, groups=groups
-            )
+            page = entries.List.of(prefix=prefix, cursor=cursor, limit=limit, groups=groups)
             handles, cursor = self._backend.run(page)
-            found += map(TensorInfo, handles)
-        return found
+            yield from map(TensorInfo, handles)
+            limit = MAX_PAGE_LENGTH
 
 
 def open(

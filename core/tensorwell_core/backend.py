@@ -3,18 +3,19 @@
 from collections.abc import Awaitable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import TensorwellError, Timeout
 from tensorwell_core.handle import Handle
 from tensorwell_core.operations import Operation
+from tensorwell_core.operations.context import Access
 from tensorwell_core.rules.indexing import Index
 from tensorwell_core.stream import Stream
 
 T = TypeVar("T")
 
-Access = Literal["read", "write", "copy_on_write"]
+__all__ = ["Access", "Backend", "Outcome", "waited_in_vain"]
 
 
 @dataclass(slots=True)

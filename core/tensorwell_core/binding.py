@@ -1,17 +1,21 @@
-"""What may happen to a name, given what it means now: the same in a catalog and in a cluster."""
+"""What may happen to a name, given what it means now: the same in a store and in a cluster."""
 
 import time
 from typing import Literal
 
 from tensorwell_core.errors import AlreadyExists, Conflict, NotFound
-from tensorwell_core.handle import Handle
+from tensorwell_core.handle import Handle, Role
 from tensorwell_core.names import Binding
 
-Kind = Literal["tensor", "group"]
+Kind = Literal["tensor", "group", "table"]
+
+
+def kind_of_role(role: Role) -> Kind:
+    return "group" if role == "group" else "table" if role == "table" else "tensor"
 
 
 def kind_of(handle: Handle) -> Kind:
-    return "group" if handle.role == "group" else "tensor"
+    return kind_of_role(handle.role)
 
 
 def has_expired(handle: Handle) -> bool:
@@ -21,10 +25,9 @@ def has_expired(handle: Handle) -> bool:
 def expect(found: Handle | None, name: str, kind: Kind) -> Handle:
     if found is None:
         raise NotFound(f"no {kind} is named {name!r}")
-    if found.role == "group" and kind == "tensor":
-        raise NotFound(f"{name!r} is a group, not a tensor: use the calls for groups")
-    if found.role != "group" and kind == "group":
-        raise NotFound(f"{name!r} is a tensor, not a group")
+    if found.role != kind and (actual := kind_of(found)) != kind:
+        advice = "" if actual == "tensor" else f": use the calls for {actual}s"
+        raise NotFound(f"{name!r} is a {actual}, not a {kind}{advice}")
     return found
 
 
@@ -33,7 +36,7 @@ def check_binding(binding: Binding, kind: Kind, old: Handle | None) -> None:
     if old is not None and kind_of(old) != kind:
         raise Conflict(f"{name!r} is a {kind_of(old)}; delete it to use the name for a {kind}")
     if old is not None and not binding.replace:
-        raise AlreadyExists(f"a tensor is already named {name!r}")
+        raise AlreadyExists(f"a {kind} is already named {name!r}")
     check_version(name, old.version if old else 0, binding.if_version)
 
 

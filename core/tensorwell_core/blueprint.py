@@ -1,6 +1,7 @@
 """What the allocator is asked for, and the ways to give a new storage its contents."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from tensorwell_core import arrays
 from tensorwell_core.devices import SHM, Device
 from tensorwell_core.dtypes import Array
+from tensorwell_core.handle import Handle, Member
 from tensorwell_core.kernels import copying
 from tensorwell_core.kernels.copying import Writer
 from tensorwell_core.layout import Layout
@@ -16,7 +18,10 @@ from tensorwell_core.stream import Stream
 
 Painter: TypeAlias = Callable[[Array, bool], None]
 """Writes every byte of a new storage. Its second argument says whether they are zero already."""
-Contents: TypeAlias = memoryview | Painter
+Contents: TypeAlias = memoryview | Stream | Painter
+
+# A cache line, which is also what vector instructions like.
+MEMBER_ALIGNMENT = 64
 
 
 class Blueprint(NamedTuple):
@@ -31,37 +36,72 @@ class Blueprint(NamedTuple):
     """What the file is called, on the disk device."""
     header: bytes = b""
     """What precedes the data in the file, on the disk device."""
+    spec: str | None = None
+    """A table's."""
+    manifest: tuple[int, bytes] | None = None
+    """A group's: the number of its members, and their encoding."""
+
+
+class GroupPlan(NamedTuple):
+    storage: Blueprint
+    contents: Painter
+    sources: dict[str, Array | Stream | Handle]
+    """What `contents` writes: one for each set of tied members, in the order of reading."""
+    members: dict[str, Member]
+    key: str | None = None
+    by_once: bool = False
+
+
+@dataclass(slots=True)
+class Copy:
+    """A painter that tells its source, for whoever would rather pass that on in pieces."""
+
+    layout: Layout
+    source: Array
+
+    def __call__(self, memory: Array, zeroed: bool) -> None:
+        if self.layout.numel:
+            copying.copy(arrays.view(memory, self.layout), self.source)
 
 
 def repeating(element: bytes) -> Painter:
     """The whole storage, gaps between strides included."""
 
-    def paint(memory: Array, zeroed: bool) -> None:
+    def painter(memory: Array, zeroed: bool) -> None:
         if not zeroed or any(element):
             fill_tail(memory, 0, element)
 
-    return paint
+    return painter
 
 
 def writing(layout: Layout, writer: Writer) -> Painter:
     """For a layout without gaps."""
 
-    def paint(memory: Array, zeroed: bool) -> None:
+    def painter(memory: Array, zeroed: bool) -> None:
         if layout.numel:
             writer(arrays.view(memory, layout))
 
-    return paint
+    return painter
 
 
 def copy_of(layout: Layout, source: Array) -> Contents:
     is_packed = source.flags.c_contiguous and source.dtype.isnative
     if is_packed and layout.numel and layout == arrays.layout_of(source):
         return arrays.as_bytes(source).data
-    return writing(layout, lambda target: copying.copy(target, source))
+    return Copy(layout, source)
 
 
 def pouring(stream: Stream) -> Painter:
     return lambda memory, zeroed: stream.pour(memory)
+
+
+def paint(contents: Contents, memory: Array, zeroed: bool) -> None:
+    if isinstance(contents, memoryview):
+        copying.copy(memory, np.frombuffer(contents, np.uint8))
+    elif isinstance(contents, Stream):
+        contents.pour(memory)
+    else:
+        contents(memory, zeroed)
 
 
 def painted(contents: Contents, nbytes: int) -> memoryview:
@@ -69,7 +109,7 @@ def painted(contents: Contents, nbytes: int) -> memoryview:
     if isinstance(contents, memoryview):
         return contents
     memory = np.zeros(nbytes, np.uint8)
-    contents(memory, True)
+    paint(contents, memory, True)
     return memory.data
 
 

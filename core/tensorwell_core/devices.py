@@ -12,6 +12,10 @@ class Device(NamedTuple):
     holds_data: bool = True
     supports_strides: bool = True
     resizable: bool = True
+    durable: bool = False
+    """Its files outlast a reboot, describe themselves, and may be slow to reach."""
+    charged: bool = True
+    """Its bytes count against the capacity."""
 
     def check_layout(self, layout: Layout) -> None:
         if not (self.supports_strides or is_contiguous(layout)):
@@ -20,7 +24,7 @@ class Device(NamedTuple):
 
 SHM = Device("shm")
 META = Device("meta", holds_data=False)
-DISK = Device("disk", supports_strides=False, resizable=False)
+DISK = Device("disk", supports_strides=False, resizable=False, durable=True, charged=False)
 
 DEVICES = {device.name: device for device in (SHM, META, DISK)}
 

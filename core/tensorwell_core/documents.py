@@ -1,5 +1,6 @@
 """Handles as JSON: a tensor's metadata in REST, in pickles and in the disk directory."""
 
+import json
 from typing import Any, TypeAlias
 
 from tensorwell_core import dtypes
@@ -30,6 +31,8 @@ def of_handle(handle: Handle) -> Document:
         "file": storage.file,
         "role": handle.role,
         "bound": handle.bound,
+        "attrs": handle.attrs and json.loads(handle.attrs),
+        "spec": handle.spec,
         "storage": {
             "id": storage.id,
             "start": storage.start,
@@ -54,9 +57,13 @@ def to_handle(document: Document) -> Handle:
         file=document["file"],
         **document["storage"],
     )
-    return Handle(
+    handle = Handle(
         storage, layout, document["name"], document["bound"], document["role"], document["expires"]
     )
+    if (attrs := document.get("attrs")) is not None:  # stored documents of format 1 have none
+        handle.attrs = json.dumps(attrs, separators=(",", ":"))
+    handle.spec = document.get("spec")
+    return handle
 
 
 def of_group(group: GroupHandle) -> Document:
@@ -69,7 +76,8 @@ def of_group(group: GroupHandle) -> Document:
         }
         for key, (layout, start) in group.members.items()
     }
-    return of_handle(group.whole) | {"key": group.key, "members": members}
+    marks = {"key": group.key, "by_once": group.by_once, "keep": group.keep}
+    return of_handle(group.whole) | marks | {"members": members}
 
 
 def to_group(document: Document) -> GroupHandle:
@@ -80,4 +88,6 @@ def to_group(document: Document) -> GroupHandle:
         )
         for key, member in document["members"].items()
     }
-    return GroupHandle(to_handle(document), members, document["key"])
+    key = document["key"]
+    by_once = document.get("by_once", key is not None)  # in format 1, only its key can tell
+    return GroupHandle(to_handle(document), members, key, by_once, document.get("keep", 1))

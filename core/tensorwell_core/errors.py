@@ -62,6 +62,10 @@ class Timeout(TensorwellError, TimeoutError):
     """The time ran out. The call happened wholly or not at all."""
 
 
+class WouldBlock(Timeout):
+    """The call has changed nothing, and the engine starts it over where it may take its time."""
+
+
 class _Brief(reprlib.Repr):
     def repr_int(self, x: int, level: int) -> str:
         return repr(x) if x.bit_length() <= 128 else f"a {x.bit_length()}-bit integer"

@@ -10,7 +10,7 @@ from tensorwell_core.layout import Layout
 from tensorwell_core.rules.resizing import Dynamism
 
 State: TypeAlias = Literal["empty", "retained", "deferred", "allocated"]
-Role: TypeAlias = Literal["tensor", "view", "member", "group"]
+Role: TypeAlias = Literal["tensor", "view", "member", "group", "table"]
 
 
 @dataclass(slots=True, eq=False)
@@ -54,6 +54,10 @@ class Handle:
     expires: float | None = None
     laid_out: int = 0
     """The version of the answer that gave it this layout."""
+    attrs: str | None = None
+    """A JSON object's text."""
+    spec: str | None = None
+    """What a table is made of."""
 
     @property
     def version(self) -> int:
@@ -75,7 +79,7 @@ class Handle:
         return replace(self, storage=replace(self.storage, keeper=None))
 
     def catch_up(self, newer: "Handle") -> None:
-        self.layout = newer.layout
+        self.layout, self.attrs = newer.layout, newer.attrs
         self.storage.catch_up(newer.storage)
 
     def take_answer(self, answer: "Handle", *, with_layout: bool) -> None:
@@ -84,6 +88,7 @@ class Handle:
         if with_layout and written >= self.laid_out:
             self.layout, self.laid_out = answer.layout, written
         if written >= self.storage.written:
+            self.attrs = answer.attrs
             self.storage.catch_up(answer.storage)
 
     def check_dtype(self) -> None:
@@ -92,6 +97,8 @@ class Handle:
             dtypes.resolve(self.layout.dtype.name)
 
     def check_mutable(self) -> None:
+        if self.role == "table":
+            raise InvalidArgument("a table changes only by its own calls")
         if self.storage.frozen:
             raise Conflict(
                 "a member of a group, like a tensor of a cluster, never changes: clone it, or put "
@@ -118,6 +125,10 @@ class GroupHandle:
     whole: Handle
     members: dict[str, Member]
     key: str | None = None
+    by_once: bool = False
+    """Whether `once` or `share_module` made it, and so may replace it."""
+    keep: int = 1
+    """How many versions its name keeps."""
 
     def member(self, key: str) -> Handle:
         layout, start = self.members[key]
@@ -127,13 +138,26 @@ class GroupHandle:
             storage.device,
             "static",
             layout.end,
-            frozen=True,
+            frozen=storage.frozen,
             start=storage.start + start,
             written=storage.written,
             file=storage.file,
             keeper=storage.keeper,
         )
+        if whole.name is None:  # a draft
+            return Handle(window, layout, role="view")
         return Handle(window, layout, f"{whole.name}/{key}", whole.bound, "member", whole.expires)
+
+
+class Listed(NamedTuple):
+    """A name, and the memory that it keeps."""
+
+    name: str
+    kind: str
+    storage: int
+    nbytes: int
+    members: int
+    on_disk: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,6 +172,7 @@ class Usage:
     pooled: int
     """Free, and kept for reuse until the store is idle or needs the room."""
     free: int
+    """Less what the index takes, once it has outgrown its allowance."""
     capacity: int
     tensors: int
     groups: int

@@ -1,5 +1,6 @@
 """What a name may be. Names are labels, never paths."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tensorwell_core.errors import InvalidArgument, quote
@@ -20,6 +21,10 @@ class Binding(NamedTuple):
     ttl: float | None = None
     replace: bool = False
     if_version: int | None = None
+    attrs: str | None = None
+    """A JSON object's text."""
+    keep: int | None = None
+    """How many versions a group's name keeps. None leaves that as it is."""
 
 
 def check_name(name: object) -> str:
@@ -27,6 +32,12 @@ def check_name(name: object) -> str:
     if not _FORBIDDEN_PARTS.isdisjoint(text.split("/")):
         raise InvalidArgument(f"name {quote(name)} has a part that is empty, '.' or '..'")
     return text
+
+
+def check_member_names(prefix: str, keys: Iterable[str]) -> None:
+    for key in keys:
+        if 4 * (len(prefix) + len(key) + 1) > MAX_NAME_BYTES:
+            check_name(f"{prefix}/{key}")
 
 
 def check_prefix(prefix: object) -> str:
@@ -43,6 +54,11 @@ def check_prefix(prefix: object) -> str:
 def reaches_cluster(prefix: str) -> bool:
     """Whether some names with this prefix would be the cluster's."""
     return prefix.startswith(CLUSTER_PREFIX) or CLUSTER_PREFIX.startswith(prefix)
+
+
+def beyond(prefix: str) -> str:
+    """What follows every name that starts with `prefix`, since its end is not printable."""
+    return prefix + "\U0010ffff"
 
 
 def ancestors(name: str) -> list[str]:

@@ -13,6 +13,7 @@ from tensorwell_core import fibers
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.operations import Operation
 from tensorwell_core.operations.base import Waiting
+from tensorwell_core.rights import Rights
 from tensorwell_core.store.engine import Engine
 from tensorwell_service.cluster import PEER_PATH
 from tensorwell_service.connection import Connection, Draining, connection_of
@@ -37,10 +38,9 @@ class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.engine = Engine.open(settings.dir, deterministic=settings.deterministic)
-        self.site = self.engine.site
+        self.store = self.engine.store
         self.connections: set[Connection] = set()
         self.cluster: Member | None = None
-        self._new_engine: Callable[..., Engine] = partial(Engine, self.site)
         if settings.etcd:
             self._join_cluster()
         self.calls = ThreadPoolExecutor(_THREADS, "tensorwell-call")
@@ -49,21 +49,20 @@ class Service:
 
     def engine_for(self, *, read_only: bool, deterministic: bool | None = None) -> Engine:
         deterministic = self.engine.is_deterministic(deterministic)
-        return self._new_engine(deterministic=deterministic, read_only=read_only)
+        rights, mounts = Rights(read_only), self.engine.mounts
+        return Engine(self.store, deterministic=deterministic, rights=rights, mounts=mounts)
 
     def close(self) -> None:
         for threads in (self.calls, self.peer_calls):
             threads.shutdown(wait=False, cancel_futures=True)
-        if self.cluster:
-            self.cluster.close()
         self.engine.close()
 
     def _join_cluster(self) -> None:
         """A service on its own starts sooner without these imports."""
-        from tensorwell_service.cluster import engine, member, names
+        from tensorwell_service.cluster import member, namespace
 
-        self.cluster = member.Member(self.site, self.settings)
-        self._new_engine = partial(engine.ClusterEngine, names.ClusterNames(self.cluster))
+        self.cluster = member.Member(self.store, self.settings)
+        self.engine.mounts = (namespace.ClusterNamespace(self.cluster),)
 
 
 def service_of(request: Request) -> Service:
@@ -101,7 +100,7 @@ def apply_once(request: Request, operation: Operation[T]) -> T:
     scoped = key and f"{key} {scope['method']} {scope['path']}?{scope['query_string'].decode()}"
 
     def attempt() -> T:
-        result: T = fibers.off_loop(lambda: engine.run_batch([operation], scoped).only())
+        result: T = engine.run_batch([operation], scoped).only()
         return result
 
     if isinstance(operation, Waiting):

@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from tensorwell_core.errors import Conflict, TensorwellError, Unavailable
 from tensorwell_core.limits import KiB, MiB
-from tensorwell_core.store.reading import Snapshot
+from tensorwell_core.store.snapshot import Snapshot
 from tensorwell_core.stream import Chunk
 from tensorwell_service.connection import Connection, connection_of
 from tensorwell_service.context import in_thread, service_of
@@ -132,7 +132,7 @@ class Download(Response):
         return memoryview(joined)
 
     async def _yield_to_writers(self, connection: Connection) -> None:
-        lock_timeout = service_of(self._request).site.catalog.lock_timeout
+        lock_timeout = service_of(self._request).store.lock_timeout
         patience = min(_WRITER_PATIENCE_SECONDS, lock_timeout / 2)
         unwanted_at = time.monotonic()
         while time.monotonic() - unwanted_at <= patience:

@@ -3,7 +3,6 @@
 import json
 import logging
 import re
-import sqlite3
 import traceback
 from datetime import UTC, datetime
 from typing import Any
@@ -59,7 +58,7 @@ def _event(record: logging.LogRecord) -> dict[str, Any]:
 def _traceback(error: BaseException) -> str:
     """Without the exception's message, unless it is of a kind that never quotes a request."""
     summary = type(error).__name__
-    if isinstance(error, OSError | MemoryError | sqlite3.Error):
+    if isinstance(error, OSError | MemoryError):
         summary += f": {error}"
     frames = "".join(traceback.format_tb(error.__traceback__))
     return f"Traceback (most recent call last):\n{frames}{summary}"

@@ -49,6 +49,8 @@ class Metadata(BaseModel):
     file: str | None = Field(description="In the disk directory, on the disk device.")
     role: Role = Field(description="What the name stands for.")
     bound: int = Field(description="The version at which it got its name.")
+    attrs: dict[str, Any] | None = Field(description="What its maker has noted about it.")
+    spec: str | None = Field(description="Of a table: its fields and rows, as JSON.")
     storage: Storage = Field(description="What clients need to address it.")
 
 
@@ -65,6 +67,8 @@ class Group(Metadata):
     """A group, described as the bytes of its storage."""
 
     key: str | None
+    by_once: bool = Field(description="Whether `once` or `share_module` made it.")
+    keep: int = Field(description="How many versions its name keeps.", examples=[1])
     members: dict[str, Member]
 
 

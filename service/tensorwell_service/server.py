@@ -16,7 +16,7 @@ from tensorwell_core.store.engine import Engine
 from tensorwell_service import logs, tls
 from tensorwell_service.app import Api
 from tensorwell_service.banner import address, banner
-from tensorwell_service.cluster.copies import become_node
+from tensorwell_service.cluster.node_store import become_node
 from tensorwell_service.listener import listening
 from tensorwell_service.logs import fields, log
 from tensorwell_service.settings import Settings
@@ -62,16 +62,16 @@ def _prepare_store(settings: Settings) -> tuple[Settings, int]:
     )
     with closing(opened) as engine:
         if settings.etcd:
-            become_node(engine.site)
-        elif engine.site.catalog.board.clustered:
+            become_node(engine.store)
+        elif engine.store.clustered:
             log.warning(
                 "this store is a cluster's node, and without --etcd only its local names are "
                 "served; `tensorwell leave` frees its replicas and makes it a store of its own"
             )
-        directory = engine.site.directory
+        directory = engine.store.directory
         token = _token_in_force(directory, settings) if settings.auth else None
         prepared = settings.model_copy(update={"dir": directory.path, "token": token})
-        return prepared, engine.site.catalog.board.capacity
+        return prepared, engine.store.capacity
 
 
 def _token_in_force(directory: Directory, settings: Settings) -> SecretStr:

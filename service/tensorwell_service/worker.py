@@ -61,7 +61,7 @@ class Worker:
             "asgi": {"version": "3.0", "spec_version": "2.3"},
             "root_path": "",
             "app": self._app,
-            "state": {"service": service, "meter": Meter(service.site)},
+            "state": {"service": service, "meter": Meter(service.store)},
         }
         app, stall_seconds = self._app.build_middleware_stack(), service.settings.stall_seconds
         server = await loop.create_server(

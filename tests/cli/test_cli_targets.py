@@ -83,8 +83,8 @@ def test_a_nodes_directory_does_not_pretend_to_know_the_cluster(directory):
     from tensorwell_service.cluster.copies import become_node
 
     invoke("put", "x", "--dir", directory, stdin=b"1")
-    with Target(dir=str(directory)).site() as site:
-        become_node(site)
+    with Target(dir=str(directory)).insides() as insides:
+        become_node(insides)
     for command in ("ls cluster/", "info cluster/x", "put cluster/x", "rm -rf cluster"):
         assert "--url" in invoke(*command.split(), "--dir", directory, stdin=b"1").refusal()
     listed = invoke("ls", "-q", "--dir", directory)

@@ -11,7 +11,6 @@ import httpx
 
 import tensorwell as tw
 from harness import Server, eventually, free_port, shared_folder
-from tensorwell_service.cluster.copies import Copies
 
 NODE_SECONDS = 3
 
@@ -131,7 +130,7 @@ class Node(Server):
 
     def _roles(self):
         with tw.open(self.directory) as store:
-            return Copies(store._backend.site).roles()
+            return store._backend.store.copies.roles()
 
     def __exit__(self, *error):
         self.mapped.close()

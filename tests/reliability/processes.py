@@ -140,10 +140,10 @@ def at_step(number, action):
 
 
 @contextmanager
-def site_of(directory, **options):
+def insides_of(directory, **options):
     engine = Engine.open(directory, **options)
     try:
-        yield engine.site
+        yield engine.store
     finally:
         engine.close()
 

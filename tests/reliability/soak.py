@@ -20,12 +20,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from processes import held_files, site_of, storage_files
+from processes import held_files, insides_of, storage_files
 from soak_slots import ABSENT, UNWRITTEN, slots_of
 
 import tensorwell as tw
 from harness import Server, eventually, shared_folder
-from tensorwell_core.store.checking import check
+from tensorwell_core.store.fsck import check
 
 # Whether each works through shared memory. The last reader is a witness, and is never killed.
 WRITERS = (True, True, False)
@@ -129,8 +129,8 @@ def check_new_memory(store, rng):
 
 def check_store(directory):
     """A kill may leave a file without a row, and nothing else."""
-    with site_of(directory) as site:
-        report = check(site)
+    with insides_of(directory) as insides:
+        report = check(insides)
     assert not report.damaged, report
     assert all(repair.startswith("Removed") for repair in report.repaired), report
 

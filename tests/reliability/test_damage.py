@@ -1,17 +1,15 @@
 """Files that were removed or cut short from outside, and what `check` makes of a store."""
 
-import math
 import os
 import shutil
 
 import numpy as np
 import pytest
-from processes import in_child, site_of, storage_files
+from processes import in_child, insides_of, storage_files
 
 import tensorwell as tw
 from harness import MiB, Server, empty_out
-from tensorwell_core.store.checking import Report, check
-from tensorwell_core.store.leases import CACHE
+from tensorwell_core.store.fsck import Report, check
 
 DATA = np.arange(50_000.0)
 HARMS = {
@@ -34,9 +32,9 @@ def store(directory, disk):
 
 
 @pytest.fixture
-def site(store, directory):
-    with site_of(directory) as site:
-        yield site
+def insides(store, directory):
+    with insides_of(directory) as insides:
+        yield insides
 
 
 def only_file(directory):
@@ -44,25 +42,25 @@ def only_file(directory):
     return file
 
 
-def tamper(site, sql):
-    site.catalog.write(site.catalog.rows, sql)
+def tamper(insides, sql):
+    insides.writer.run(insides.database.change, sql)
 
 
 @harms
 @pytest.mark.parametrize("device", ["shm", "disk"])
-def test_a_lost_file_is_an_error_and_its_name_can_go(store, site, directory, harm, device):
+def test_a_lost_file_is_an_error_and_its_name_can_go(store, insides, directory, harm, device):
     for remedy in (lambda: store.put("x", DATA, device=device), lambda: store.delete("x")):
         store.put("x", DATA, device=device)
-        site.make_room()
+        insides.make_room()
         harm(only_file(directory))
         for call in (store.get, store.read):
             with pytest.raises(tw.NotFound, match="'x' was removed or cut short"):
                 call("x")
-        [loss] = check(site).damaged
+        [loss] = check(insides).damaged
         assert "'x'" in loss
         assert "/" not in loss
         remedy()
-        assert check(site).damaged == []
+        assert check(insides).damaged == []
     assert store.usage().used == store.usage().disk == 0
 
 
@@ -138,7 +136,7 @@ def test_a_process_of_a_removed_store_cannot_reach_its_successor(store, director
         assert [successor[name].item() for name in successor] == [*range(5)]
 
 
-@pytest.mark.parametrize("lost", ["format", "id", "*/board", "*/claims", "*/ballast"])
+@pytest.mark.parametrize("lost", ["format", "id", "*/header", "*/claims", "*/ballast"])
 def test_the_small_files_are_made_again(directory, disk, lost):
     def fill():
         with tw.open(directory, disk_dir=disk) as store:
@@ -147,49 +145,52 @@ def test_the_small_files_are_made_again(directory, disk, lost):
 
     version = in_child(fill)
     next(directory.glob(lost)).unlink()
-    with tw.open(directory) as store, site_of(directory) as site:
+    with tw.open(directory) as store, insides_of(directory) as insides:
         assert store.put("y", -DATA, device="disk").version > version
         assert np.array_equal(store.read("x"), DATA)
-        assert check(site) == Report(3, 0, 3, 0, [], [])
+        assert check(insides) == Report(3, 0, 3, 0, [], [])
 
 
-def test_a_removed_catalog_does_not_pass_for_an_empty_store(directory):
+def test_a_removed_index_does_not_pass_for_an_empty_store(directory):
     in_child(lambda: tw.open(directory).close())
-    next(directory.glob("*/catalog.db")).unlink()
-    with pytest.raises(tw.TensorwellError, match="catalog was removed"):
+    next(directory.glob("*/index.db")).unlink()
+    with pytest.raises(tw.TensorwellError, match="index was removed"):
         tw.open(directory)
 
 
-def test_check_leaves_alone_whatever_has_an_owner(store, site):
+def test_check_leaves_alone_whatever_has_an_owner(store, insides):
     store.link("alias", store.put("x", DATA))
     store.put_group("g", {"a": DATA, "b": -DATA}, device="disk")
     store.empty(5, name="deferred", deferred=True)
     store.empty(5, name="meta", device="meta")
     temporary = store.ones(5)
-    for lease, seconds in ((CACHE, math.inf), ("\treplica", math.inf), ("overdue", -1)):
-        storage_id = store.put_group("held", {"a": DATA})["a"]._handle.storage.id
-        site.leases.update(lease, seconds, {"ticket": storage_id})
+    for hold in (
+        lambda held: insides.copies.keep(1, held, "cache"),
+        lambda held: insides.copies.keep(2, held, "replica"),
+        lambda held: insides.leases.update("overdue", -1, {"ticket": held.storage.id}),
+    ):
+        hold(store.put_group("held", {"a": DATA})["a"]._handle)
         store.delete_group("held")
-    assert check(site) == Report(6, 1, 8, 0, [], [])
+    assert check(insides) == Report(6, 1, 8, 0, [], [])
     assert temporary.tolist() == [1] * 5
 
 
-def test_check_reclaims_what_has_no_owner(store, site, directory, disk):
+def test_check_reclaims_what_has_no_owner(store, insides, directory, disk):
     store.put("x", DATA, device="disk")
     stray = only_file(directory)
     shutil.copy(stray, disk / f"copy of {stray.name}")
     (disk / stray.name.replace("x.", "y.")).write_bytes(bytes(MiB))
     (next(directory.glob("*/storages")) / "99999").write_bytes(bytes(MiB))
-    report = check(site)
+    report = check(insides)
     assert report.repaired == ["Removed 2 MiB of files that belonged to no tensor."]
     assert report.reclaimed_bytes == 2 * MiB
     assert len(list(disk.glob("*.safetensors"))) == 2
-    assert check(site) == Report(1, 0, 1, 0, [], [])
+    assert check(insides) == Report(1, 0, 1, 0, [], [])
 
 
-def test_check_reclaims_what_a_dead_process_held(store, site):
+def test_check_reclaims_what_a_dead_process_held(store, insides):
     in_child(lambda: store.zeros(MiB, dtype="uint8").nbytes)
-    assert check(site) == Report(0, 0, 0, MiB, [], [])
+    assert check(insides) == Report(0, 0, 0, MiB, [], [])
 
 
 @pytest.mark.parametrize(
@@ -200,49 +201,51 @@ def test_check_reclaims_what_a_dead_process_held(store, site):
         "INSERT INTO holds SELECT 'no such lease', '', id FROM storages",
     ],
 )
-def test_check_repairs_counts_before_it_trusts_them(store, site, sql):
+def test_check_repairs_counts_before_it_trusts_them(store, insides, sql):
     store.put("x", DATA)
-    tamper(site, sql)
-    assert check(site).repaired
-    assert check(site) == Report(1, 0, 1, 0, [], [])
+    tamper(insides, sql)
+    assert check(insides).repaired
+    assert check(insides) == Report(1, 0, 1, 0, [], [])
     assert np.array_equal(store.read("x"), DATA)
     empty_out(store)
 
 
-def test_check_repairs_the_board(store, site):
+def test_check_repairs_the_header(store, insides):
     version = store.put("x", DATA).version
-    site.catalog.board.charged, site.catalog.board.counter = 1 << 50, 1
-    assert len(check(site).repaired) == 2
+    insides.header.totals.charged, insides.header.counter = 1 << 50, 1
+    assert len(check(insides).repaired) == 2
     assert store.put("y", DATA).version > version
 
 
-def test_a_name_without_a_storage_is_dropped_and_reported(store, site):
+def test_a_name_without_a_storage_is_dropped_and_reported(store, insides):
     store.put("x", DATA)
     store.put_group("g", {"a": DATA})
-    tamper(site, "DELETE FROM storages")
-    report = check(site)
+    tamper(insides, "DELETE FROM storages")
+    report = check(insides)
     assert (len(report.damaged), report.tensors, report.groups) == (2, 0, 0)
-    assert check(site) == Report(0, 0, 0, 0, [], [])
+    assert check(insides) == Report(0, 0, 0, 0, [], [])
 
 
 @pytest.mark.parametrize("harm", [os.unlink, lambda path: path.write_text("{")])
-def test_check_writes_a_lost_record_again(store, site, disk, harm):
+def test_check_writes_a_lost_record_again(store, insides, disk, harm):
     store.put("x", DATA, device="disk")
     [record] = disk.glob("names/*.json")
     whole = record.read_text()
     harm(record)
-    assert len(check(site).repaired) == 1
+    assert len(check(insides).repaired) == 1
     assert record.read_text() == whole
 
 
-def test_a_delete_while_the_disk_is_away_reaches_it_later(store, site, disk):
+def test_a_delete_while_the_disk_is_away_reaches_it_later(store, insides, disk):
     store.put("x", DATA, device="disk")
     away = disk.rename(disk.with_name("away"))
-    assert check(site).damaged == ["The disk directory is missing, or is mounted at another path."]
+    assert check(insides).damaged == [
+        "The disk directory is missing, or is mounted at another path."
+    ]
     store.delete("x")
     store.put("y", DATA)
     away.rename(disk)
-    assert check(site).storages == 1
+    assert check(insides).storages == 1
     assert not [*disk.glob("*.safetensors"), *disk.glob("names/*.json")]
 
 
@@ -257,19 +260,19 @@ def test_a_disk_that_is_gone_for_good_can_be_replaced(store, directory, disk):
 
 
 @pytest.mark.parametrize("start", [0, 1024, 20_000])
-def test_a_damaged_catalog_is_an_error_of_ours_and_costs_no_file(directory, start):
+def test_a_damaged_index_is_an_error_of_ours_and_costs_no_file(directory, start):
     def fill():
         with tw.open(directory) as store:
             for number in range(300):
                 store.put(f"{number:0100}", number)
 
     in_child(fill)
-    with next(directory.glob("*/catalog.db")).open("r+b") as catalog:
-        catalog.seek(start)
-        catalog.write(b"\xff" * 8192)
-    with pytest.raises(tw.TensorwellError, match="catalog is damaged"), tw.open(directory) as store:
+    with next(directory.glob("*/index.db")).open("r+b") as index:
+        index.seek(start)
+        index.write(b"\xff" * 8192)
+    with pytest.raises(tw.TensorwellError, match="index is damaged"), tw.open(directory) as store:
         store.list()
     if start == 20_000:  # the store still opens
-        with site_of(directory) as site:
-            assert "catalog is damaged" in check(site).damaged[0]
+        with insides_of(directory) as insides:
+            assert "index is damaged" in check(insides).damaged[0]
     assert len(storage_files(directory)) == 300

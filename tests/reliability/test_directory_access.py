@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from processes import Child, fingerprint, in_child, mount_tmpfs, private_mounts, site_of
+from processes import Child, fingerprint, in_child, insides_of, mount_tmpfs, private_mounts
 
 import tensorwell as tw
 from harness import shared_folder
-from tensorwell_core.store.checking import check
 from tensorwell_core.store.engine import Engine
+from tensorwell_core.store.fsck import check
 
 # Users and groups need no entry in /etc to own files.
 ANN, BOB, EVE, TEAM, OTHER_TEAM = range(61_001, 61_006)
@@ -55,15 +55,15 @@ ann, bob, eve = as_user(ANN, TEAM), as_user(BOB, TEAM), as_user(EVE)
 def use(path, **options):
     """Read, change, replace and recycle what the last user left. Returns how many came before."""
     with closing(Engine.open(path, **options)) as engine, tw.open(path) as store:
-        engine.site.directory.keep_note("token", "secret")
-        for device in ("shm", "disk") if engine.site.disk.is_used else ("shm",):
+        engine.store.directory.keep_note("token", "secret")
+        for device in ("shm", "disk") if engine.store.disk.is_used else ("shm",):
             if device in store:
                 assert np.array_equal(store[device].touch_().numpy(copy=True), DATA)
             for _ in range(2):
                 store.put(device, DATA, device=device)
         if "visits" not in store:
             store.zeros(0, name="visits")
-        assert not check(engine.site).damaged
+        assert not check(engine.store).damaged
         return len(store["visits"].append_(np.ones(1, np.float32))) - 1
 
 
@@ -240,8 +240,8 @@ def test_what_another_user_planted_is_refused_untouched(commons, plant, victim):
 @needs_root
 def test_a_planted_disk_directory_or_token_is_refused(commons):
     def keep_token():
-        with site_of(commons) as site, pytest.raises(tw.Unauthorized, match="another user"):
-            site.directory.keep_note("token", "ours")
+        with insides_of(commons) as insides, pytest.raises(tw.Unauthorized, match="another user"):
+            insides.directory.keep_note("token", "ours")
 
     ann(refused, commons / "mine", "another user", disk_dir=eve(plant_directory, commons))
     eve((commons / "token").write_text, "known to eve")

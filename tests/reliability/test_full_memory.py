@@ -7,12 +7,12 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from processes import Child, in_child, mount_tmpfs, private_mounts, site_of
+from processes import Child, in_child, insides_of, mount_tmpfs, private_mounts
 
 import tensorwell as tw
 from harness import MiB, Server, empty_out, eventually, python, run_python
 from tensorwell_core.memory import host
-from tensorwell_core.store.checking import check
+from tensorwell_core.store.fsck import check
 
 BYTES = {"dtype": "uint8"}
 
@@ -248,8 +248,8 @@ def test_a_record_that_does_not_fit_on_the_disk_waits_and_blocks_nothing(on_tmpf
             store.delete("in memory")
             assert store.usage().tensors == 3
             (disk / "filler").unlink()
-            with site_of(directory) as site:
-                assert not check(site).damaged
+            with insides_of(directory) as insides:
+                assert not check(insides).damaged
             assert len(list(disk.glob("tensors/names/*.json"))) == 3
 
     on_tmpfs(scenario, "size=4m")

@@ -13,12 +13,12 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from processes import Child, at_step, held_files, in_child, site_of, storage_files
+from processes import Child, at_step, held_files, in_child, insides_of, storage_files
 
 import tensorwell as tw
 from harness import ROOT, empty_out, eventually, shared_folder
 from tensorwell_core.memory import locks
-from tensorwell_core.store.checking import check
+from tensorwell_core.store.fsck import check
 
 SMALL, LARGE = np.arange(100.0), np.arange(40_000.0)
 
@@ -84,10 +84,10 @@ class Trial:
     def after_a_reboot(self):
         with shared_folder() as folder:
             # With both locks, the janitor changes no file while they are copied.
-            site = self.store._backend.site
-            with site.key_lock() as lock:
+            insides = self.store._backend.store
+            with insides.key_lock() as lock:
                 locks.poll(lambda: lock.try_acquire("disk"), 30, "the disk")
-                with site.catalog.mutex:
+                with insides.database.mutex:
                     shutil.copytree(self.disk, folder / "disk")
             with tw.open(folder / "store", disk_dir=folder / "disk") as store:
                 return contents(store)
@@ -96,8 +96,8 @@ class Trial:
         """The call happened wholly or not at all, and nothing is left over."""
         outcome = contents(self.store)
         assert outcome in self.outcomes
-        with site_of(self.directory) as site:
-            report = check(site)
+        with insides_of(self.directory) as insides:
+            report = check(insides)
         assert not report.damaged
         assert all(repair.startswith("Removed") for repair in report.repaired), report
         files = [*storage_files(self.directory), *self.disk.glob("*.safetensors")]
@@ -225,10 +225,10 @@ def test_a_stopped_writer_holds_up_no_reader_no_fork_and_no_queue_of_threads(
     directory, monkeypatch
 ):
     monkeypatch.setenv("TENSORWELL_LOCK_TIMEOUT", "1")
-    with tw.open(directory) as store, site_of(directory) as site:
+    with tw.open(directory) as store, insides_of(directory) as insides:
         store.put("x", SMALL)
         stop = lambda: os.kill(os.getpid(), signal.SIGSTOP)  # noqa: E731
-        with Child(site.catalog.write, stop) as holder, ThreadPoolExecutor(40) as pool:
+        with Child(insides.writer.run, stop) as holder, ThreadPoolExecutor(40) as pool:
             assert holder.wait() == "stopped"
             started = time.monotonic()
             writes = [pool.submit(store.put, "y", 1) for _ in range(40)]

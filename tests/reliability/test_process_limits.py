@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from processes import held_files, in_child, site_of, storage_files
+from processes import held_files, in_child, insides_of, storage_files
 
 import tensorwell as tw
 from harness import GiB, MiB, empty_out, eventually
-from tensorwell_core.store.checking import check
+from tensorwell_core.store.fsck import check
 
 
 def descriptors():
@@ -131,7 +131,7 @@ def test_closing_gives_back_every_descriptor_mapping_and_page(directory):
         eventually(lambda: descriptors() == before)
         assert not held_files(directory.parent)
         assert not storage_files(directory)
-        with site_of(directory) as site:
-            assert check(site).reclaimed_bytes == 0
+        with insides_of(directory) as insides:
+            assert check(insides).reclaimed_bytes == 0
 
     in_child(scenario)

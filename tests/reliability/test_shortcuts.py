@@ -167,23 +167,21 @@ def test_small_puts_take_back_what_a_killed_process_held(directory):
         store.put("x", 0)
         with Child(hold) as holder:
             assert holder.wait() == "killed"
-        eventually(lambda: store.put("x", 1).version and len(storage_files(directory)) == 1)
+        sizes = lambda: [file.stat().st_size for file in storage_files(directory)]  # noqa: E731
+        eventually(lambda: store.put("x", 1).version and max(sizes()) < MiB)
 
 
-def test_a_write_that_times_out_is_announced_later_and_an_append_leaves_no_rows(
-    directory, monkeypatch
-):
+def test_a_write_that_times_out_has_changed_nothing(directory, monkeypatch):
     monkeypatch.setenv("TENSORWELL_LOCK_TIMEOUT", "0.05")
     with tw.open(directory) as store:
         x, rows = store.zeros(2, name="x"), store.zeros(1, name="rows").reserve_(64)
-        [board] = directory.glob("store-*/board")
-        with board.open() as stopped_writer:
+        [header] = directory.glob("store-*/header")
+        with header.open() as stopped_writer:
             fcntl.flock(stopped_writer, fcntl.LOCK_EX)
             for write in (lambda: x.fill_(1), lambda: rows.append_([5.0])):
-                with pytest.raises(tw.Timeout):
+                with pytest.raises(tw.Timeout, match=f"held by process {os.getpid()}"):
                     write()
-        store.wait("x", x.version, timeout=15)
-        assert store.read("x").tolist() == [1, 1]
+        assert (store["x"].version, store.read("x").tolist()) == (x.version, [0, 0])
         assert rows.resize_(2).stats().unwritten == 1
 
 

@@ -9,25 +9,27 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from processes import fingerprint, site_of
+from processes import fingerprint, insides_of
 
 import tensorwell as tw
 from harness import ROOT, run_python
-from tensorwell_core.store import disk_records, schema
-from tensorwell_core.store.checking import check
+from tensorwell_core.store import local
+from tensorwell_core.store.backing import disk_directory
+from tensorwell_core.store.fsck import check
+from tensorwell_core.store.index import schema
 
 FIXTURES = ROOT / "tests/fixtures"
 MATRIX = np.arange(12, dtype=np.float32).reshape(3, 4)
 
 
-@pytest.fixture
-def old_store(directory):
-    return shutil.copytree(FIXTURES / "store-format-1", directory)
+@pytest.fixture(params=[1, 2])
+def old_store(request, directory):
+    return shutil.copytree(FIXTURES / f"store-format-{request.param}", directory)
 
 
-@pytest.fixture
-def old_disk(tmp_path):
-    return shutil.copytree(FIXTURES / "disk-format-1", tmp_path / "disk")
+@pytest.fixture(params=[1, 2])
+def old_disk(request, tmp_path):
+    return shutil.copytree(FIXTURES / f"disk-format-{request.param}", tmp_path / "disk")
 
 
 def assert_common_contents(store, device):
@@ -41,9 +43,9 @@ def assert_common_contents(store, device):
     assert store.put("new", 1).version > max(store[name].version for name in ("matrix", "données"))
 
 
-def test_a_store_of_format_1(old_store):
-    with tw.open(old_store) as store, site_of(old_store) as site:
-        report = check(site)
+def test_a_store_of_each_format(old_store):
+    with tw.open(old_store) as store, insides_of(old_store) as insides:
+        report = check(insides)
         assert (report.tensors, report.groups, report.storages) == (11, 1, 9)
         assert report.damaged == report.repaired == []
         assert_common_contents(store, "shm")
@@ -55,27 +57,27 @@ def test_a_store_of_format_1(old_store):
         assert store["seeded"].seed == (1 << 64) - 1
         with pytest.raises(tw.InvalidArgument, match="24 bytes"):
             store["bounded"].resize_(7)
-        assert list(site.leases.held("client")) == ["ticket"]
+        assert list(insides.leases.held("client")) == ["ticket"]
 
 
-def test_a_disk_directory_of_format_1(old_disk, directory):
+def test_a_disk_directory_of_each_format(old_disk, directory):
     with tw.open(directory, disk_dir=old_disk) as store:
         assert_common_contents(store, "disk")
         assert store.read("views/row").tolist() == MATRIX[1].tolist()
 
 
-def test_the_fixtures_are_of_todays_formats(old_store):
+def test_the_fixtures_are_of_todays_formats(directory):
     def tables(connection):
         with closing(connection):
             return connection.execute("SELECT name, sql FROM sqlite_master").fetchall()
 
     today = sqlite3.connect(":memory:")
     today.executescript(schema.SCHEMA)
-    [catalog] = old_store.glob("store-*/catalog.db")
+    [index] = shutil.copytree(FIXTURES / "store-format-2", directory).glob("store-*/index.db")
     advice = "raise the format's number, and run tests/fixtures/make_fixtures.py"
-    assert tables(sqlite3.connect(catalog)) == tables(today), advice
-    assert (FIXTURES / f"store-format-{schema.FORMAT.version}").is_dir()
-    assert (FIXTURES / f"disk-format-{disk_records.FORMAT.version}").is_dir()
+    assert tables(sqlite3.connect(index)) == tables(today), advice
+    assert (FIXTURES / f"store-format-{local.FORMAT.version}").is_dir()
+    assert (FIXTURES / f"disk-format-{disk_directory.FORMAT.version}").is_dir()
 
 
 @pytest.mark.parametrize("whole", [True, False], ids=["like ours", "unlike ours"])
@@ -83,15 +85,16 @@ def test_a_newer_store_is_refused_untouched(old_store, whole):
     if not whole:
         shutil.rmtree(old_store)
         old_store.mkdir()
-    (old_store / "format").write_text("Tensorwell store, format 2\n")
+    (old_store / "format").write_text("Tensorwell store, format 3\n")
     before = fingerprint(old_store)
-    with pytest.raises(tw.TensorwellError, match="has format 2.*upgrade"):
+    with pytest.raises(tw.TensorwellError, match="has format 3.*upgrade"):
         tw.open(old_store, capacity="1GiB")
     assert fingerprint(old_store) == before
 
 
+@pytest.mark.parametrize("old_store", [2], indirect=True)
 def test_the_service_refuses_a_newer_store_untouched(old_store):
-    (old_store / "format").write_text("Tensorwell store, format 2\n")
+    (old_store / "format").write_text("Tensorwell store, format 3\n")
     before = fingerprint(old_store)
     command = [sys.executable, "-m", "tensorwell_service", "serve", "--port=0", "--dir", old_store]
     done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=60)
@@ -102,9 +105,9 @@ def test_the_service_refuses_a_newer_store_untouched(old_store):
 
 
 def test_a_newer_disk_directory_is_refused_untouched(old_disk, directory):
-    (old_disk / ".format").write_text("Tensorwell disk directory, format 2\n")
+    (old_disk / ".format").write_text("Tensorwell disk directory, format 3\n")
     before = fingerprint(old_disk)
-    with pytest.raises(tw.TensorwellError, match="has format 2.*upgrade"):
+    with pytest.raises(tw.TensorwellError, match="has format 3.*upgrade"):
         tw.open(directory, disk_dir=old_disk)
     assert fingerprint(old_disk) == before
     assert not directory.exists()
@@ -121,8 +124,8 @@ def test_someone_elses_file_of_our_name_is_left_alone(tmp_path, name):
 def test_files_copied_without_their_records_are_not_ours_to_remove(old_disk, directory):
     shutil.rmtree(old_disk / "names")
     files = set(old_disk.glob("*.safetensors"))
-    with site_of(directory, disk_dir=old_disk) as site:
-        assert check(site).tensors == 0
+    with insides_of(directory, disk_dir=old_disk) as insides:
+        assert check(insides).tensors == 0
     assert set(old_disk.glob("*.safetensors")) == files
 
 
@@ -150,9 +153,9 @@ def test_a_disk_directory_passes_between_stores_but_is_never_shared(old_disk, di
     with tw.open(second, disk_dir=old_disk) as store:
         store.put("the second's", 2, device="disk")
         before = fingerprint(old_disk)
-        with tw.open(directory) as first, site_of(directory) as site:
+        with tw.open(directory) as first, insides_of(directory) as insides:
             assert list(first) == ["in memory"]
-            assert check(site).damaged == []
+            assert check(insides).damaged == []
         assert fingerprint(old_disk) == before
     with tw.open(directory, disk_dir=old_disk) as store:
         assert_common_contents(store, "disk")

@@ -13,20 +13,20 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 import pytest
-from processes import Child, at_step, held_files, in_child, site_of
+from processes import Child, at_step, held_files, in_child, insides_of
 from soak_slots import ABSENT, slots_of
 
 import tensorwell as tw
 from harness import empty_out, eventually
-from tensorwell_core.store.checking import check
+from tensorwell_core.store.fsck import check
 
 
 @pytest.fixture
 def store(directory):
     with tw.open(directory, disk_dir=directory.parent / "disk") as store:
         yield store
-        with site_of(directory) as site:
-            assert check(site).damaged == []
+        with insides_of(directory) as insides:
+            assert check(insides).damaged == []
         empty_out(store)
 
 
@@ -237,5 +237,5 @@ def test_closing_from_a_signal_handler_does_not_hang(directory):
         with suppress(tw.TensorwellError), at_step(step, store.close):
             store.put("x", [step])
         store.close()
-    with site_of(directory) as site:
-        assert check(site).tensors == 1
+    with insides_of(directory) as insides:
+        assert check(insides).tensors == 1

@@ -259,6 +259,13 @@ def test_the_tree_totals_the_memory_held_largest_first(owner, listing):
     assert rows("model/") == [("model/in/", "prefix", 2, MiB), ("model/out", "tensor", 1, 4 * KiB)]
 
 
+def test_a_link_to_a_member_keeps_its_whole_group(owner, listing):
+    group = owner.put_group("g", {"large": np.zeros(MiB, "uint8"), "small": np.zeros(1)})
+    owner.link("x", group["small"])
+    owner.delete_group("g")
+    assert listing()["items"][0]["held"] == owner.usage().named > MiB
+
+
 def test_search_finds_any_part_in_any_case_and_takes_it_literally(owner, names):
     for name in ("Straße/Weights", "a_b", "axb", "100%"):
         owner.zeros(1, name=name)

@@ -63,6 +63,18 @@ def test_the_dashboard_shows_the_members_and_another_nodes_tensor(cluster):
         assert tab.errors() == []
 
 
+def test_the_tree_goes_into_a_group_of_the_cluster(cluster):
+    cluster.nodes[1].remote.put_group("cluster/model", {"a": np.ones(8), "b": np.ones(16)})
+
+    def rows(prefix):
+        with cluster.nodes[0].http() as http:
+            items = http.get("/v1/dashboard/names", params={"prefix": prefix}).json()["items"]
+        return [(item["name"], item["tensors"]) for item in items]
+
+    assert rows("cluster/") == [("cluster/model", 2), ("cluster/shared", 1)]
+    assert rows("cluster/model/") == [("cluster/model/b", 1), ("cluster/model/a", 1)]
+
+
 def test_zarr_serves_another_nodes_tensor(cluster):
     with cluster.nodes[0].http() as http:
         version = http.get("/v1/tensors/cluster/shared").json()["version"]

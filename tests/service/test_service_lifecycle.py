@@ -134,7 +134,7 @@ def test_counts_are_whole_with_several_workers_and_across_their_deaths(watch):
     eventually(lambda: all(map(has_ended, workers)))
     assert refuses_connections(server)
     left = set(server.directory.rglob("*")) - set(files)
-    assert [path for path in left if not path.name.startswith("catalog.db")] == []
+    assert [path for path in left if not path.name.startswith("index.db")] == []
 
 
 @pytest.mark.slow

@@ -21,16 +21,28 @@ _files: set[ref[FileIO]] = set()
 _opening = threading.RLock()
 
 
-def open_file(path: str, *, create: bool = False) -> FileIO:
+class File(FileIO):
+    """It is meant to be closed by being dropped, so that gives no warning."""
+
+    __slots__ = ()
+    __del__ = FileIO.close
+
+
+def open_file(path: str, *, create: bool = False, mode: str = "r+") -> FileIO:
     """A forked child closes its copy, or our locks would last as long as the child."""
     try:
         with _opening:
-            file = FileIO(path, "x+", opener=_private) if create else FileIO(path, "r+")
+            file = File(path, "x+", opener=_private) if create else File(path, mode)
             _files.add(ref(file, _files.discard))
     except OSError as error:
         check_exhaustion(error)
         raise
     return file
+
+
+def bequeath(file: FileIO) -> None:
+    """Let a forked child keep its copy after all: it inherits the handle that this pins."""
+    _files.discard(ref(file))
 
 
 def check_exhaustion(error: OSError) -> None:

@@ -13,68 +13,84 @@ import hashlib
 import struct
 import time
 from collections.abc import Callable
-from fcntl import F_RDLCK, F_UNLCK, F_WRLCK
+from fcntl import F_OFD_GETLK, F_OFD_SETLK, F_RDLCK, F_UNLCK, F_WRLCK
 from io import SEEK_END, FileIO
 from types import TracebackType
 from typing import Self
 
+from tensorwell_core import fibers
 from tensorwell_core.errors import Timeout
+from tensorwell_core.memory import holders
 
-_QUEUE, _GATE, _WRITER_WAITS, _DATA = range(4)
+_WRITABLE, _QUEUE, _GATE, _WRITER_WAITS, _DATA = range(5)
 _TO_THE_END = 0
 _flock_struct = struct.Struct("hhqqi4x")
+_LOCK_ALL = _flock_struct.pack(F_WRLCK, 0, _QUEUE, _TO_THE_END, 0)
+_UNLOCK_ALL = _flock_struct.pack(F_UNLCK, 0, 0, _TO_THE_END, 0)
 
 
 class Patience:
-    """The time that one wait may take. The kernel's own waits for a lock cannot time out."""
+    """The time that one wait may take. The kernel's own waits for a lock cannot time out.
 
-    def __init__(self, seconds: float, what: str) -> None:
-        self._seconds, self._what = seconds, what
+    An awaited call parks between its tries, so the caller must hold no mutex: Note [Fibers].
+    """
+
+    def __init__(self, seconds: float, what: str, file: FileIO | None = None) -> None:
+        """The lock's `file` lets the error say who holds it."""
+        self._seconds, self._what, self._file = seconds, what, file
         self._deadline = time.monotonic() + seconds
         self._pause = 20e-6
 
-    def pause(self) -> None:
+    def pause(self, longest: float = 1e-3) -> None:
         if time.monotonic() >= self._deadline:
-            raise timed_out(self._what, self._seconds)
-        time.sleep(self._pause)
-        self._pause = min(self._pause * 1.5, 1e-3)
+            raise timed_out(self._what, self._seconds, self._file)
+        fibers.sleep(self._pause)
+        self._pause = min(self._pause * 1.5, longest)
 
     def until(self, attempt: Callable[[], bool]) -> None:
         while not attempt():
             self.pause()
 
 
-def poll(attempt: Callable[[], bool], seconds: float, what: str) -> None:
-    Patience(seconds, what).until(attempt)
+def poll(
+    attempt: Callable[[], bool], seconds: float, what: str, file: FileIO | None = None
+) -> None:
+    if not attempt():
+        Patience(seconds, what, file).until(attempt)
 
 
-def timed_out(what: str, seconds: float) -> Timeout:
+def timed_out(what: str, seconds: float, file: FileIO | None = None) -> Timeout:
+    culprits = holders.of_locks(file.fileno()) if file and seconds and not file.closed else []
+    who = (
+        f"it is held by {' or '.join(map(str, culprits[:3]))}"
+        if culprits
+        else "the process that holds it is stopped or very slow, and out of this one's sight"
+    )
     return Timeout(
-        f"{what} stayed locked for {seconds:g} s: the process that holds it is stopped or "
-        "very slow (TENSORWELL_LOCK_TIMEOUT sets the wait)"
+        f"{what} stayed locked for {seconds:g} s: {who} (TENSORWELL_LOCK_TIMEOUT sets the wait)"
     )
 
 
-def try_flock(fd: int, mode: int) -> bool:
+def try_flock(file: FileIO | int, mode: int) -> bool:
     try:
-        fcntl.flock(fd, mode | fcntl.LOCK_NB)
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
 
 
-def flock(fd: int, mode: int, seconds: float, what: str) -> None:
-    if not try_flock(fd, mode):
-        poll(lambda: try_flock(fd, mode), seconds, what)
+def flock(file: FileIO, mode: int, seconds: float, what: str) -> None:
+    if not try_flock(file, mode):
+        poll(lambda: try_flock(file, mode), seconds, what, file)
 
 
 class RangeLock:
     """Byte-range locks on a descriptor that is never mapped: a mapping would keep them alive."""
 
-    __slots__ = ("_file",)
+    __slots__ = ("file",)
 
     def __init__(self, file: FileIO) -> None:
-        self._file = file
+        self.file = file
 
     def __enter__(self) -> Self:
         return self
@@ -85,17 +101,24 @@ class RangeLock:
         self.release()
 
     def release(self) -> None:
-        if not self._file.closed:
-            with self._file:
-                self._set(F_UNLCK, 0, _TO_THE_END)  # a child between fork and exec has a copy
+        file = self.file
+        if not file.closed:
+            try:  # a child between fork and exec has a copy, so closing is not enough
+                fcntl.fcntl(file, F_OFD_SETLK, _UNLOCK_ALL)
+            finally:
+                file.close()
 
     def _set(self, mode: int, start: int, length: int = 1) -> bool:
-        request = _flock_struct.pack(mode, 0, start, length, 0)
         try:
-            fcntl.fcntl(self._file.fileno(), fcntl.F_OFD_SETLK, request)
+            fcntl.fcntl(self.file, F_OFD_SETLK, _flock_struct.pack(mode, 0, start, length, 0))
         except BlockingIOError:
             return False
         return True
+
+    def _is_write_locked(self, position: int) -> bool:
+        question = _flock_struct.pack(F_RDLCK, 0, position, 1, 0)
+        mode: int = _flock_struct.unpack(fcntl.fcntl(self.file, F_OFD_GETLK, question))[0]
+        return mode != F_UNLCK
 
 
 class StorageLock(RangeLock):
@@ -104,19 +127,26 @@ class StorageLock(RangeLock):
     __slots__ = ()
 
     def file_size(self) -> int:
-        return self._file.seek(0, SEEK_END)
+        return self.file.seek(0, SEEK_END)
+
+    def try_lock_all(self) -> bool:
+        """One call for a writer that meets nobody. Before long work, it must `open_queue`."""
+        try:
+            fcntl.fcntl(self.file, F_OFD_SETLK, _LOCK_ALL)
+        except BlockingIOError:
+            return False
+        return True
+
+    def open_queue(self) -> None:
+        self._set(F_UNLCK, _QUEUE)
 
     def enter_gate(self, seconds: float, *, write: bool) -> None:
         mode = F_WRLCK if write else F_RDLCK
         if not self._set(mode, _QUEUE, 2):
-            patience = Patience(seconds, "the tensor")
+            patience = Patience(seconds, "the tensor", self.file)
             patience.until(lambda: self._set(F_WRLCK, _QUEUE))
             patience.until(lambda: self._set(mode, _GATE))
-        self._set(F_UNLCK, _QUEUE)
-
-    def try_shut_out_writers(self) -> bool:
-        """For a read so short that it can stay in the gate."""
-        return self._set(F_RDLCK, _QUEUE, 2) and self._set(F_UNLCK, _QUEUE)
+        self.open_queue()
 
     def read_up_to(self, end: int) -> None:
         """Trade the gate for the data. No writer is inside, so this cannot fail."""
@@ -125,15 +155,26 @@ class StorageLock(RangeLock):
         self._set(F_UNLCK, _GATE)
 
     def write_from(self, start: int, seconds: float) -> None:
-        if not self._set(F_WRLCK, _DATA + start, _TO_THE_END):
+        def attempt() -> bool:
+            return self._set(F_WRLCK, _DATA + start, _TO_THE_END)
+
+        if not attempt():
             self._set(F_WRLCK, _WRITER_WAITS)
-            poll(lambda: self._set(F_WRLCK, _DATA + start, _TO_THE_END), seconds, "the tensor")
+            poll(attempt, seconds, "the tensor", self.file)
             self._set(F_UNLCK, _WRITER_WAITS)
 
     def writer_waits(self) -> bool:
-        question = _flock_struct.pack(F_RDLCK, 0, _WRITER_WAITS, 1, 0)
-        mode: int = _flock_struct.unpack(fcntl.fcntl(self._file, fcntl.F_OFD_GETLK, question))[0]
-        return mode != F_UNLCK
+        return self._is_write_locked(_WRITER_WAITS)
+
+    def writer_is_inside(self) -> bool:
+        return self._is_write_locked(_GATE)
+
+    def declare_writable(self, seconds: float) -> None:
+        """For a descriptor that is then mapped, so that this lasts as long as the mapping."""
+        poll(lambda: self._set(F_RDLCK, _WRITABLE), seconds, "the draft", self.file)
+
+    def try_forbid_writable(self) -> bool:
+        return self._set(F_WRLCK, _WRITABLE)
 
 
 class KeyLock(RangeLock):
@@ -144,3 +185,6 @@ class KeyLock(RangeLock):
     def try_acquire(self, key: str) -> bool:
         position = int.from_bytes(hashlib.blake2b(key.encode(), digest_size=7).digest())
         return self._set(F_WRLCK, position)
+
+    def acquire(self, key: str, seconds: float, what: str) -> None:
+        poll(lambda: self.try_acquire(key), seconds, what, self.file)

@@ -1,74 +1,132 @@
 """A process's hold on one storage.
 
 Note [Pins]
-    A shared `flock` taken before `mmap` lasts as long as the mapping, even once the descriptor
-    is closed, and ends with the process. So the kernel counts a storage's holders, and one rule
-    covers temporaries, deletes and crashes: a storage with no name and no lease, on which an
-    exclusive `flock` succeeds, is free. A pin is never unlocked or upgraded, since even a failed
-    upgrade drops it.
+    A shared `flock` lasts as long as its descriptor or a mapping made from it, and ends with the
+    process. So the kernel counts a storage's holders, and one rule covers temporaries, deletes and
+    crashes: a storage with no name and no lease, on which an exclusive `flock` succeeds, is free.
+    A pin is never unlocked or upgraded, since even a failed upgrade drops it.
 """
 
 import os
 from io import FileIO
 from mmap import PAGESIZE
-from weakref import WeakSet
+from typing import TypeVar
+from weakref import ref
 
 from tensorwell_core.dtypes import Array
-from tensorwell_core.errors import NotFound
+from tensorwell_core.errors import InvalidArgument, NotFound
+from tensorwell_core.handle import Handle
+from tensorwell_core.limits import MiB
 from tensorwell_core.memory import descriptors
-from tensorwell_core.memory.region import Region
+from tensorwell_core.memory.locks import StorageLock
+from tensorwell_core.memory.region import PrivateRegion, Region
+
+R = TypeVar("R", bound=Region)
+
+# Past this, a new mapping is quicker than looking at each page of the old one.
+_INSPECTED_BYTES = 8 * MiB
+_SPARE_MAPPINGS = 64
 
 
 class Pin:
-    """Keeps a storage alive and maps it. All handles and arrays in a process share one."""
+    """Keeps a storage alive, and maps it on first use. A process's handles and arrays share one."""
 
-    __slots__ = ("__weakref__", "_copies", "_lent", "_newest", "_regions", "path")
+    __slots__ = (
+        "__weakref__",
+        "_anchor",
+        "_declared",
+        "_length",
+        "_lent",
+        "_memory",
+        "_private",
+        "_regions",
+        "_shared",
+        "path",
+    )
 
-    def __init__(self, path: str, pinned_fd: int, length: int, *, shared: bool) -> None:
-        first = Region(pinned_fd, length, shared=shared)
+    def __init__(self, path: str, pinned: FileIO, length: int) -> None:
+        descriptors.bequeath(pinned)
         self.path = path
-        self._regions = [first]  # outgrown ones stay: arrays use them, and the first is the pin
-        self._newest = {shared: first}
-        self._copies: WeakSet[Region] | None = None
+        self._anchor: FileIO | Region = pinned
+        self._length = length
+        self._shared: Region | None = None
+        self._memory: Array | None = None
+        self._private: PrivateRegion | None = None
+        self._regions: set[ref[Region]] = set()
         self._lent: tuple[Region, set[str]] | None = None
+        self._declared: ref[Region] | None = None
 
-    def region(self, end: int, *, shared: bool = True) -> Region:
-        region = self._newest.get(shared)
+    def give_up_descriptor(self) -> None:
+        """A process may hold far more mappings than descriptors."""
+        if not isinstance(self._anchor, Region):
+            self.region(0)
+
+    def region(self, end: int) -> Region:
+        region = self._shared
         if region is None or region.length < end:
-            length = max(end, 2 * region.length if region else self._regions[-1].length)
-            region = self._newest[shared] = self._map(length, shared=shared)
-            self._regions.append(region)
+            length = max(end, 2 * region.length if region else self._length)
+            region = self._shared = self._map(Region, length, shared=True)
         return region
 
-    def writable(self, start: int, length: int) -> Array:
-        return self.region(start + length).bytes(start, length, writable=True, owner=self)
+    def memory(self, end: int) -> Array:
+        """At least `end` writable bytes, for use while the caller keeps this pin."""
+        memory = self._memory
+        if memory is None or len(memory) < end:
+            region = self.region(end)
+            memory = self._memory = region.bytes(0, region.length, writable=True)
+        return memory
 
-    def read_only(self, start: int, length: int) -> Array:
-        """Live, yet mapped privately: code that ignores the flag cannot crash or reach others."""
-        region = self.region(start + length, shared=False)
-        return region.bytes(start, length, writable=False, owner=self)
+    def writable(self, start: int, length: int, unit: int = 1) -> Array:
+        region = self.region(start + length)
+        return region.bytes(start, length, writable=True, owner=self, unit=unit)
 
-    def copy_on_write(self, start: int, length: int, member: str | None = None) -> Array:
+    def declared_writable(self, start: int, length: int, unit: int, seconds: float) -> Array:
+        """Like `writable`, but any process can tell whether such an array still exists."""
+        region = self._declared() if self._declared else None
+        if region is None or region.length < start + length:
+            with self.open() as file:
+                StorageLock(file).declare_writable(seconds)
+                region = Region(file.fileno(), max(self._length, start + length), shared=True)
+            self._declared = ref(self._note(region))
+        return region.bytes(start, length, writable=True, owner=self, unit=unit)
+
+    def read_only(self, start: int, length: int, unit: int = 1) -> Array:
+        """Live, yet mapped privately: code that ignores the flag cannot crash or reach others.
+
+        A page that such code has written stops showing the store, so later arrays avoid it.
+        """
+        region, end = self._private, start + length
+        if region is None or region.length < end or not self._is_unwritten(region, start, end):
+            size = max(end, self._length)
+            if region:
+                size = region.length if end <= region.length else max(size, 2 * region.length)
+            region = self._private = self._map(PrivateRegion, size, shared=False)
+        region.lend(start, end)
+        return region.bytes(start, length, writable=False, owner=self, unit=unit)
+
+    def copy_on_write(
+        self, start: int, length: int, member: str | None = None, unit: int = 1
+    ) -> Array:
         """Bytes whose writes nobody else sees, not even a later caller of this.
 
         A group never changes, so its members can share a mapping as long as each is asked for once.
         """
         if member is None:
             skip = start % PAGESIZE
-            region = self._copy(skip + length, start - skip)
-            return region.bytes(skip, length, writable=True, owner=self)
-        if self._lent is None or member in self._lent[1]:
-            self._lent = (self._copy(self._regions[0].length, 0), set())
+            region = self._map(Region, skip + length, shared=False, offset=start - skip)
+            return region.bytes(skip, length, writable=True, owner=self, unit=unit)
+        if self._lent is None or member in self._lent[1] or self._lent[0].length < start + length:
+            self._lent = (self._map(Region, max(self._length, start + length), shared=False), set())
         region, members = self._lent
         members.add(member)
-        return region.bytes(start, length, writable=True, owner=self)
+        return region.bytes(start, length, writable=True, owner=self, unit=unit)
 
     def aliases(self, array: Array) -> bool:
         """Whether `array` shows this storage. NumPy cannot tell across mappings."""
-        if array.flags.owndata:
+        if array.flags.owndata or not self._regions:
             return False
         address: int = array.__array_interface__["data"][0]
-        return any(address in region for region in (*self._regions, *(self._copies or ())))
+        return any(address in (region() or ()) for region in self._regions.copy())
 
     def open(self) -> FileIO:
         try:
@@ -76,16 +134,32 @@ class Pin:
         except FileNotFoundError:
             raise damaged() from None
 
-    def _copy(self, length: int, offset: int) -> Region:
-        region = self._map(length, shared=False, offset=offset)
-        if self._copies is None:
-            self._copies = WeakSet()
-        self._copies.add(region)
+    def _is_unwritten(self, region: PrivateRegion, start: int, end: int) -> bool:
+        pages = region.lent_pages(start, end)
+        if len(pages) * PAGESIZE > _INSPECTED_BYTES and len(self._regions) < _SPARE_MAPPINGS:
+            return False
+        return not (pages and region.has_copies(pages))
+
+    def _map(self, kind: type[R], length: int, *, shared: bool, offset: int = 0) -> R:
+        anchor = self._anchor
+        if isinstance(anchor, Region):
+            with self.open() as file:
+                return self._note(kind(file.fileno(), length, shared=shared, offset=offset))
+        region = self._note(kind(anchor.fileno(), length, shared=shared, offset=offset))
+        if shared or kind is PrivateRegion:  # a copy-on-write mapping should end with its arrays
+            self._anchor = region
         return region
 
-    def _map(self, length: int, *, shared: bool, offset: int = 0) -> Region:
-        with self.open() as file:
-            return Region(file.fileno(), length, shared=shared, offset=offset)
+    def _note(self, region: R) -> R:
+        self._regions.add(ref(region, self._regions.discard))
+        return region
+
+
+def pin_of(handle: Handle) -> Pin:
+    keeper = handle.storage.keeper
+    if not isinstance(keeper, Pin):
+        raise InvalidArgument("this handle belongs to another store")
+    return keeper
 
 
 def file_size(fd: int) -> int:

@@ -1,14 +1,22 @@
 """One mapping of a file, and NumPy arrays over it."""
 
+import os
+from io import FileIO
 from mmap import MAP_PRIVATE, MAP_SHARED, PAGESIZE
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from tensorwell_core.dtypes import Array
+from tensorwell_core.errors import OutOfMemory
 from tensorwell_core.limits import MiB
-from tensorwell_core.memory import libc
+from tensorwell_core.memory import descriptors, libc
 
 HUGE_PAGE = 2 * MiB
+
+# The last byte of an entry of proc_pid_pagemap(5) has: 128 present, 64 swapped, 32 a file's page.
+_NOT_A_COPY = bytes(flags for flags in range(256) if flags & 32 or not flags & (128 | 64))
+_page_maps: WeakValueDictionary[int, FileIO] = WeakValueDictionary()
 
 
 class Region(libc.Mapping):
@@ -30,14 +38,19 @@ class Region(libc.Mapping):
     def __contains__(self, address: int) -> bool:
         return self.address <= address < self.address + self.length
 
-    def bytes(self, start: int, length: int, *, writable: bool, owner: object = None) -> Array:
-        """A byte array that keeps this mapping, and `owner`, alive."""
+    def bytes(
+        self, start: int, length: int, *, writable: bool, owner: object = None, unit: int = 1
+    ) -> Array:
+        """An array that keeps this mapping, and `owner`, alive. Its items have `unit` bytes.
+
+        SciPy copies an array that has far fewer items than its base.
+        """
         export = _Export()
         export.keeps = (self, owner)
         export.__array_interface__ = {
             "version": 3,
-            "typestr": "|u1",
-            "shape": (length,),
+            "typestr": "|u1" if unit == 1 else f"|V{unit}",
+            "shape": (length // unit,),
             "data": (self.address + start, not writable),
         }
         return np.asarray(export)
@@ -45,6 +58,33 @@ class Region(libc.Mapping):
     def prefault(self, start: int, end: int) -> None:
         """Map ordinary pages in one call rather than a fault each. Old kernels just decline."""
         libc.advise(self.address + start, end - start, libc.MADV_POPULATE_READ)
+
+
+class PrivateRegion(Region):
+    """Knows which of its pages arrays were made of, and whether anyone has written to those."""
+
+    _first, _last = 1 << 62, 0
+    _page_map: FileIO | None = None
+
+    def lend(self, start: int, end: int) -> None:
+        self._first, self._last = min(self._first, start), max(self._last, end)
+
+    def lent_pages(self, start: int, end: int) -> range:
+        return range(max(start, self._first) // PAGESIZE, -(-min(end, self._last) // PAGESIZE))
+
+    def has_copies(self, pages: range) -> bool:
+        """Or may have: some sandboxes keep the page map from a process."""
+        try:
+            if self._page_map is None or self._page_map.closed:  # as it is after a fork
+                pid = os.getpid()
+                self._page_map = _page_maps[pid] = _page_maps.get(pid) or descriptors.open_file(
+                    "/proc/self/pagemap", mode="r"
+                )
+            first = self.address // PAGESIZE + pages.start
+            entries = os.pread(self._page_map.fileno(), 8 * len(pages), 8 * first)
+        except (OSError, OutOfMemory):
+            return True
+        return bool(entries[7::8].translate(None, _NOT_A_COPY))
 
 
 class _Export:

@@ -23,12 +23,12 @@ from tensorwell_core.handle import Handle
 from tensorwell_core.limits import MAX_BATCH_OPERATIONS
 from tensorwell_core.names import Binding
 from tensorwell_core.operations import fields as f
+from tensorwell_core.operations.context import Context
 from tensorwell_core.rules import scalars
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-    from tensorwell_core.store.engine import Engine
 
 T = TypeVar("T")
 
@@ -59,6 +59,10 @@ class Operation(Generic[T]):
     """Whether its result is a new handle, which must keep its storage alive."""
     keeps_layout: ClassVar[bool] = False
     """Whether its target's layout comes back just as it was sent, and so may be stale."""
+    only_looks: ClassVar[bool] = False
+    """Whether it never changes anything, so that a retry has nothing to find."""
+    shares_commit: ClassVar[bool] = False
+    """Whether all that it changes is in one transaction, which other steps of a batch may join."""
     gives_arrays: ClassVar[bool] = False
     """Whether its encoded result has arrays, which `decode` then gets as private ones."""
 
@@ -105,10 +109,10 @@ class Operation(Generic[T]):
         """The result, if it follows from the arguments alone."""
         return None
 
-    def run(self, engine: "Engine") -> T:
+    def run(self, engine: Context) -> T:
         raise NotImplementedError
 
-    def replay(self, engine: "Engine", receipt: Handle) -> T:
+    def replay(self, engine: Context, receipt: Handle) -> T:
         """The result of a retry, from what the first attempt recorded."""
         return self.run(engine)
 
@@ -128,7 +132,9 @@ class Operation(Generic[T]):
 class TensorOperation(Operation[Handle]):
     keeps_result: ClassVar[bool] = True
 
-    def replay(self, engine: "Engine", receipt: Handle) -> Handle:
+    def replay(self, engine: Context, receipt: Handle) -> Handle:
+        if receipt.name and (now := engine.find(receipt.name)) and now.bound == receipt.bound:
+            receipt.attrs = now.attrs
         if self.target is None:
             return engine.attach_if_present(receipt)
         if not isinstance(self.target, Handle):
@@ -144,6 +150,8 @@ class TensorOperation(Operation[Handle]):
 
 class Nameable(TensorOperation):
     """Gives a new handle, which is a temporary unless it has a name."""
+
+    shares_commit: ClassVar[bool] = True
 
     name: f.Name | None = None
     ttl: f.Ttl | None = None
@@ -161,14 +169,14 @@ class Waiting(Operation[T]):
 
     timeout: Annotated[float, _SECONDS] | None = None
 
-    def ready(self, engine: "Engine") -> "Future[Any]":
+    def ready(self, engine: Context) -> "Future[Any]":
         """After a try in vain: done once another may succeed. It is never cancelled."""
         raise NotImplementedError
 
     def timed_out(self) -> Timeout:
         return Timeout(f"{self.op} waited in vain for {self.timeout:g} s")
 
-    def run_parking(self, engine: "Engine", attempt: Callable[[], T]) -> T:
+    def run_parking(self, engine: Context, attempt: Callable[[], T]) -> T:
         """For a fiber: `attempt` runs this with no time to wait, as often as it takes."""
         timeout, started = self.timeout, time.monotonic()
         while True:

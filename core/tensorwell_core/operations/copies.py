@@ -1,6 +1,6 @@
 """Operations that make a tensor from existing data."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from tensorwell_core import blueprint, dtypes
 from tensorwell_core.devices import SHM, Device
@@ -9,12 +9,10 @@ from tensorwell_core.handle import Handle
 from tensorwell_core.layout import Layout, Shape, contiguous
 from tensorwell_core.names import Binding
 from tensorwell_core.operations import fields as f
+from tensorwell_core.operations.context import Context
 from tensorwell_core.operations.creation import Creation
 from tensorwell_core.operations.views import with_others_shape
 from tensorwell_core.rules import literals, memory_formats, views
-
-if TYPE_CHECKING:
-    from tensorwell_core.store.engine import Engine
 
 
 class _Copying(Creation):
@@ -22,7 +20,7 @@ class _Copying(Creation):
         """The copy's layout."""
         raise NotImplementedError
 
-    def copy_from(self, engine: "Engine", source: f.Source) -> Handle:
+    def copy_from(self, engine: Context, source: f.Source) -> Handle:
         source, source_layout = engine.source(source)
         device = self.device or (source.storage.device if isinstance(source, Handle) else SHM)
         layout = self.arrange(source_layout, device)
@@ -60,7 +58,7 @@ class FromData(_Copying, op="tensor"):
     def arrange(self, source: Layout, device: Device) -> Layout:
         return contiguous(self.dtype or source.dtype, source.shape)
 
-    def run(self, engine: "Engine") -> Handle:
+    def run(self, engine: Context) -> Handle:
         return self.copy_from(engine, self.data)
 
 
@@ -91,7 +89,7 @@ class _Derived(_Copying):
             return self._shared(self.tensor)
         return None
 
-    def run(self, engine: "Engine") -> Handle:
+    def run(self, engine: Context) -> Handle:
         source = engine.resolve(self.tensor)
         if shared := self._shared(source):
             return engine.alias(shared, self.binding())
@@ -171,7 +169,7 @@ class ReshapeAs(Creation, op="reshape_as"):
     tensor: f.Ref
     other: f.Template
 
-    def run(self, engine: "Engine") -> Handle:
+    def run(self, engine: Context) -> Handle:
         return with_others_shape(Reshape, self, engine)
 
 

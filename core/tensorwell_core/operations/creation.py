@@ -1,6 +1,6 @@
 """What operations that allocate share: placement, contents, and the one rule for `out=`."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from tensorwell_core import blueprint
 from tensorwell_core.blueprint import Blueprint, Contents
@@ -13,11 +13,8 @@ from tensorwell_core.kernels.copying import Writer
 from tensorwell_core.layout import Layout
 from tensorwell_core.operations import fields as f
 from tensorwell_core.operations.base import Nameable, Operation
+from tensorwell_core.operations.context import Context, Edit
 from tensorwell_core.rules import overlap, resizing
-
-if TYPE_CHECKING:
-    from tensorwell_core.store.editing import Edit
-    from tensorwell_core.store.engine import Engine
 
 Values = bytes | Writer
 """One element to repeat, or a function that writes them all."""
@@ -39,7 +36,7 @@ class Creation(Nameable):
 
     def create(
         self,
-        engine: "Engine",
+        engine: Context,
         layout: Layout,
         device: Device,
         contents: Contents,
@@ -72,11 +69,11 @@ class Factory(Creation):
     def target(self) -> f.Ref | None:
         return self.out
 
-    def plan(self, engine: "Engine", dtype: DType | None) -> Plan:
+    def plan(self, engine: Context, dtype: DType | None) -> Plan:
         """Check the arguments and say what to make. `dtype` is None if the caller left it open."""
         raise NotImplementedError
 
-    def run(self, engine: "Engine") -> Handle:
+    def run(self, engine: Context) -> Handle:
         if self.out is not None:
             return self._run_into(engine, engine.resolve(self.out))
         layout, values, device, deferred = self.plan(engine, self.dtype)
@@ -88,7 +85,7 @@ class Factory(Creation):
             engine, layout, self.device or device or SHM, contents, deferred=deferred
         )
 
-    def _run_into(self, engine: "Engine", out: Handle) -> Handle:
+    def _run_into(self, engine: Context, out: Handle) -> Handle:
         plan = self.plan(engine, self.dtype or out.layout.dtype)
         if self.name or self.ttl or self.dynamism or plan.deferred:
             raise InvalidArgument(
@@ -109,7 +106,7 @@ class Factory(Creation):
             return edit.commit(seed_of(self))
 
 
-def write_values(edit: "Edit", layout: Layout, values: Values) -> None:
+def write_values(edit: Edit, layout: Layout, values: Values) -> None:
     if isinstance(values, bytes):
         layout = overlap.without_repeats(layout)
     else:

@@ -1,6 +1,6 @@
 """Operations that make a tensor from nothing but their arguments."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from tensorwell_core import dtypes
 from tensorwell_core.devices import Device
@@ -9,26 +9,24 @@ from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.kernels import random, sequences
 from tensorwell_core.layout import Layout, contiguous, strided
 from tensorwell_core.operations import fields as f
+from tensorwell_core.operations.context import Context
 from tensorwell_core.operations.creation import Factory, Plan, Seeded, Values
 from tensorwell_core.rules import memory_formats, scalars
-
-if TYPE_CHECKING:
-    from tensorwell_core.store.engine import Engine
 
 
 class _Composed(Factory):
     """A factory made of two independent halves: where the elements go, and what they are."""
 
-    def arrange(self, engine: "Engine", dtype: DType | None) -> tuple[Layout, Device | None]:
+    def arrange(self, engine: Context, dtype: DType | None) -> tuple[Layout, Device | None]:
         raise NotImplementedError
 
-    def values(self, engine: "Engine", dtype: DType) -> Values:
+    def values(self, engine: Context, dtype: DType) -> Values:
         raise NotImplementedError
 
     def default_dtype(self) -> DType:
         return dtypes.FLOAT32
 
-    def plan(self, engine: "Engine", dtype: DType | None) -> Plan:
+    def plan(self, engine: Context, dtype: DType | None) -> Plan:
         layout, device = self.arrange(engine, dtype)
         return Plan(layout, self.values(engine, layout.dtype), device)
 
@@ -37,7 +35,7 @@ class _Shaped(_Composed):
     shape: f.Sizes
     memory_format: f.MemoryFormat | None = None
 
-    def arrange(self, engine: "Engine", dtype: DType | None) -> tuple[Layout, Device | None]:
+    def arrange(self, engine: Context, dtype: DType | None) -> tuple[Layout, Device | None]:
         dtype = dtype or self.default_dtype()
         return memory_formats.formatted(dtype, self.shape, self.memory_format), None
 
@@ -46,7 +44,7 @@ class _Like(_Composed):
     tensor: f.Template
     memory_format: f.MemoryFormat | None = None
 
-    def arrange(self, engine: "Engine", dtype: DType | None) -> tuple[Layout, Device | None]:
+    def arrange(self, engine: Context, dtype: DType | None) -> tuple[Layout, Device | None]:
         template, device = engine.template(self.tensor)
         strides = (self.device or device).supports_strides
         return memory_formats.like(
@@ -57,21 +55,21 @@ class _Like(_Composed):
 class _Unwritten(_Composed):
     deferred: f.Flag = False
 
-    def values(self, engine: "Engine", dtype: DType) -> Values:
+    def values(self, engine: Context, dtype: DType) -> Values:
         return dtype.fill if engine.is_deterministic(self.deterministic) else bytes(dtype.itemsize)
 
-    def plan(self, engine: "Engine", dtype: DType | None) -> Plan:
+    def plan(self, engine: Context, dtype: DType | None) -> Plan:
         layout, values, device, _ = super().plan(engine, dtype)
         return Plan(layout, values, device, self.deferred)
 
 
 class _Zeros(_Composed):
-    def values(self, engine: "Engine", dtype: DType) -> Values:
+    def values(self, engine: Context, dtype: DType) -> Values:
         return bytes(dtype.itemsize)
 
 
 class _Ones(_Composed):
-    def values(self, engine: "Engine", dtype: DType) -> Values:
+    def values(self, engine: Context, dtype: DType) -> Values:
         return scalars.encode(1, dtype)
 
 
@@ -81,7 +79,7 @@ class _Full(_Composed):
     def default_dtype(self) -> DType:
         return scalars.inferred(self.fill_value)
 
-    def values(self, engine: "Engine", dtype: DType) -> Values:
+    def values(self, engine: Context, dtype: DType) -> Values:
         return scalars.encode(self.fill_value, dtype)
 
 
@@ -101,7 +99,7 @@ class EmptyStrided(_Unwritten, op="empty_strided"):
     shape: f.Sizes
     strides: f.Strides
 
-    def arrange(self, engine: "Engine", dtype: DType | None) -> tuple[Layout, Device | None]:
+    def arrange(self, engine: Context, dtype: DType | None) -> tuple[Layout, Device | None]:
         if self.device and not self.device.supports_strides:
             raise InvalidArgument(f"the {self.device.name} device does not support strides")
         return strided(dtype or self.default_dtype(), self.shape, self.strides), None
@@ -113,7 +111,7 @@ class EmptyPermuted(_Unwritten, op="empty_permuted"):
     shape: f.Sizes
     physical_layout: f.Dims
 
-    def arrange(self, engine: "Engine", dtype: DType | None) -> tuple[Layout, Device | None]:
+    def arrange(self, engine: Context, dtype: DType | None) -> tuple[Layout, Device | None]:
         dtype = dtype or self.default_dtype()
         return memory_formats.permuted(dtype, self.shape, self.physical_layout), None
 
@@ -121,7 +119,7 @@ class EmptyPermuted(_Unwritten, op="empty_permuted"):
 class _Inheriting(_Composed):
     tensor: f.Template
 
-    def arrange(self, engine: "Engine", dtype: DType | None) -> tuple[Layout, Device | None]:
+    def arrange(self, engine: Context, dtype: DType | None) -> tuple[Layout, Device | None]:
         template, device = engine.template(self.tensor)
         self.device = self.device or device
         return super().arrange(engine, dtype or template.dtype)
@@ -164,14 +162,14 @@ class FullLike(_Full, _Like, op="full_like"):
 class Rand(Seeded, _Shaped, op="rand"):
     """Uniform values in [0, 1)."""
 
-    def values(self, engine: "Engine", dtype: DType) -> Values:
+    def values(self, engine: Context, dtype: DType) -> Values:
         return random.uniform(dtype, self.seed)
 
 
 class Randn(Seeded, _Shaped, op="randn"):
     """Standard normal values."""
 
-    def values(self, engine: "Engine", dtype: DType) -> Values:
+    def values(self, engine: Context, dtype: DType) -> Values:
         return random.normal(dtype, self.seed)
 
 
@@ -184,7 +182,7 @@ class Randint(Seeded, _Shaped, op="randint"):
     def default_dtype(self) -> DType:
         return dtypes.INT64
 
-    def values(self, engine: "Engine", dtype: DType) -> Values:
+    def values(self, engine: Context, dtype: DType) -> Values:
         return random.integers(dtype, self.seed, self.low, self.high)
 
 
@@ -193,7 +191,7 @@ class Randperm(Seeded, Factory, op="randperm"):
 
     n: f.Integer
 
-    def plan(self, engine: "Engine", dtype: DType | None) -> Plan:
+    def plan(self, engine: Context, dtype: DType | None) -> Plan:
         layout = contiguous(dtype or dtypes.INT64, (self.n,))
         return Plan(layout, random.permutation(layout.dtype, self.seed, self.n))
 
@@ -205,7 +203,7 @@ class Arange(Factory, op="arange"):
     end: f.Scalar
     step: f.Scalar = 1
 
-    def plan(self, engine: "Engine", dtype: DType | None) -> Plan:
+    def plan(self, engine: Context, dtype: DType | None) -> Plan:
         dtype, length, writer = sequences.arange(self.start, self.end, self.step, dtype)
         return Plan(contiguous(dtype, (length,)), writer)
 
@@ -217,7 +215,7 @@ class Linspace(Factory, op="linspace"):
     end: f.Scalar
     steps: f.Integer
 
-    def plan(self, engine: "Engine", dtype: DType | None) -> Plan:
+    def plan(self, engine: Context, dtype: DType | None) -> Plan:
         dtype, writer = sequences.linspace(self.start, self.end, self.steps, dtype)
         return Plan(contiguous(dtype, (self.steps,)), writer)
 
@@ -228,7 +226,7 @@ class Eye(Factory, op="eye"):
     n: f.Integer
     m: f.Integer | None = None
 
-    def plan(self, engine: "Engine", dtype: DType | None) -> Plan:
+    def plan(self, engine: Context, dtype: DType | None) -> Plan:
         shape = (self.n, self.n if self.m is None else self.m)
         layout = contiguous(dtype or dtypes.FLOAT32, shape)
         return Plan(layout, sequences.eye(layout.dtype))

@@ -16,8 +16,8 @@ from tensorwell_core import devices, dtypes, names
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument, quote
 from tensorwell_core.handle import Handle
-from tensorwell_core.layout import Layout, Shape
-from tensorwell_core.limits import MAX_GROUP_MEMBERS, MAX_INT64, MAX_RANK
+from tensorwell_core.layout import Layout, Shape, contiguous
+from tensorwell_core.limits import MAX_GROUP_MEMBERS, MAX_INT64, MAX_KEPT_VERSIONS, MAX_RANK
 from tensorwell_core.rules import indexing, literals, memory_formats, resizing, scalars
 from tensorwell_core.sizes import parse_size
 from tensorwell_core.stream import Stream
@@ -166,6 +166,33 @@ def _members(value: Any) -> dict[str, Any]:
     return members
 
 
+def _keep(value: Any) -> int:
+    if not 1 <= (count := integer(value)) <= MAX_KEPT_VERSIONS:
+        raise InvalidArgument(f"a name keeps 1 to {MAX_KEPT_VERSIONS} versions, not {count}")
+    return count
+
+
+def _specs(value: Any) -> dict[str, Layout]:
+    """Each is a dtype, for one value, or a dtype and a shape."""
+    if not isinstance(value, Mapping) or len(value) > MAX_GROUP_MEMBERS:
+        raise InvalidArgument(f"specs map up to {MAX_GROUP_MEMBERS} keys to (dtype, shape)")
+    layouts = {}
+    for key, spec in value.items():
+        if isinstance(spec, Layout):
+            spec = spec.dtype, spec.shape  # noqa: PLW2901
+        is_pair = isinstance(spec, tuple | list) and len(spec) == 2
+        dtype, shape = spec if is_pair else (spec, ())
+        try:
+            layouts[names.check_name(key)] = contiguous(dtypes.resolve(dtype), integers(shape))
+        except InvalidArgument as error:
+            raise InvalidArgument(f"{quote(key)}: {error}") from None
+    return layouts
+
+
+def _specs_to_json(layouts: dict[str, Layout]) -> dict[str, Any]:
+    return {key: [layout.dtype.name, layout.shape] for key, layout in layouts.items()}
+
+
 def _identity(data: Any) -> object:
     if isinstance(data, np.ndarray):
         return (data.ctypes.data, data.shape, data.strides, data.dtype)
@@ -200,6 +227,11 @@ _REF = {
 _DATA = {"description": "Nested lists of numbers, or a tensor's name.", "examples": [[[1, 2, 3]]]}
 _BYTES = {"type": ["integer", "string"], "examples": ["64 KiB"]}
 _MEMBERS = {"type": "object", "additionalProperties": _DATA, "examples": [{"bias": [0.5]}]}
+_SPECS = {
+    "type": "object",
+    "additionalProperties": {"type": ["array", "string"], "items": {}},
+    "examples": [{"weight": ["float32", [2, 3]]}],
+}
 _FORMATS = get_args(memory_formats.MemoryFormat)
 
 Integer: TypeAlias = Annotated[int, Kind(integer, _number(1))]
@@ -212,6 +244,8 @@ Scalar: TypeAlias = Annotated[scalars.Scalar, Kind(scalars.parse, _SCALAR, scala
 Flag: TypeAlias = Annotated[bool, Kind(flag, {"type": "boolean", "examples": [True]})]
 Seed: TypeAlias = Annotated[int, Kind(lambda value: integer(value) % 2**64, _number(7))]
 Version: TypeAlias = Annotated[int, Kind(version, _number(0, minimum=0))]
+Keep: TypeAlias = Annotated[int, Kind(_keep, _number(3, minimum=1, maximum=MAX_KEPT_VERSIONS))]
+Specs: TypeAlias = Annotated[dict[str, Layout], Kind(_specs, _SPECS, _specs_to_json)]
 ByteCount: TypeAlias = Annotated[int, Kind(_byte_count, _BYTES)]
 Ttl: TypeAlias = Annotated[float, Kind(_ttl, _number(60.0, exclusiveMinimum=0))]
 Name: TypeAlias = Annotated[str, Kind(names.check_name, _text("x", minLength=1))]

@@ -1,35 +1,22 @@
 """Operations on groups: many tensors in one storage, published and replaced as one."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from dataclasses import replace
+from typing import Any, ClassVar
 
-from tensorwell_core import arrays, documents, dtypes
-from tensorwell_core.blueprint import Blueprint
-from tensorwell_core.devices import DISK, SHM
+from tensorwell_core import arrays, blueprint, documents, dtypes
+from tensorwell_core.blueprint import MEMBER_ALIGNMENT, Blueprint, GroupPlan
+from tensorwell_core.devices import SHM, Device
 from tensorwell_core.dtypes import Array
-from tensorwell_core.errors import InvalidArgument, Unavailable
+from tensorwell_core.errors import Conflict, InvalidArgument, Unavailable
 from tensorwell_core.formats import safetensors
 from tensorwell_core.handle import GroupHandle, Handle, Member
 from tensorwell_core.kernels import copying
 from tensorwell_core.layout import Layout, contiguous
-from tensorwell_core.limits import MAX_NAME_BYTES
-from tensorwell_core.names import Binding, check_name
+from tensorwell_core.names import Binding, check_member_names
 from tensorwell_core.operations import fields as f
 from tensorwell_core.operations.base import Operation
+from tensorwell_core.operations.context import Context
 from tensorwell_core.stream import Stream
-
-if TYPE_CHECKING:
-    from tensorwell_core.store.engine import Engine
-
-# A cache line, which is also what vector instructions like.
-_ALIGNMENT = 64
-
-
-class Arrangement(NamedTuple):
-    header: bytes
-    sources: dict[str, Array | Stream | Handle]
-    """One for each set of tied members, in the order in which they must be read."""
-    members: dict[str, Member]
-    nbytes: int
 
 
 class _GroupOperation(Operation[GroupHandle]):
@@ -43,47 +30,75 @@ class _GroupOperation(Operation[GroupHandle]):
 
 
 class GetGroup(_GroupOperation, op="get_group"):
-    """The current version of a group."""
+    """The current version of a group, or one that its name keeps."""
 
-    def run(self, engine: "Engine") -> GroupHandle:
-        return engine.site.names.get_group(self.prefix)
+    only_looks: ClassVar[bool] = True
+
+    version: f.Version | None = None
+    """One of those that `history` lists."""
+
+    def run(self, engine: Context) -> GroupHandle:
+        return engine.get_group(self.prefix, self.version)
 
 
-class PutGroup(_GroupOperation, op="put_group"):
-    """Publish tensors as one group, replacing its previous version."""
+class History(Operation[list[Handle]], op="history"):
+    """The versions that a group's name keeps, newest first."""
 
-    members: f.Members
+    has_route: ClassVar[bool] = False
+    only_looks: ClassVar[bool] = True
+
+    prefix: f.Name
+
+    def run(self, engine: Context) -> list[Handle]:
+        return engine.history(self.prefix)
+
+    def encode(self, result: list[Handle]) -> Any:
+        return list(map(documents.of_handle, result))
+
+    def decode(self, document: Any) -> list[Handle]:
+        return list(map(documents.to_handle, document))
+
+
+class _Publishing(_GroupOperation):
     ttl: f.Ttl | None = None
     if_version: f.Version | None = None
     key: f.Key | None = None
-    device: f.Device = SHM
-
-    def run(self, engine: "Engine") -> GroupHandle:
-        header, sources, members, nbytes = self.arrange(engine)
-        alignment = 1 if self.device is DISK else _ALIGNMENT
-
-        def paint(memory: Array, zeroed: bool) -> None:
-            _write_members(engine, memory, sources, members, 1 if zeroed else alignment)
-
-        whole = contiguous(dtypes.UINT8, (nbytes,))
-        plan = Blueprint(
-            whole, self.device, "static", frozen=True, label=self.prefix, header=header
-        )
-        return engine.create_group(plan, paint, self.binding(), members, self.key)
+    keep: f.Keep | None = None
+    """How many versions the name keeps from now on, this one included."""
+    by_once: f.Flag = False
+    """Whether `once` and `share_module` may replace it."""
 
     def binding(self) -> Binding:
-        return Binding(self.prefix, self.ttl, True, self.if_version)
+        return Binding(self.prefix, self.ttl, True, self.if_version, keep=self.keep)
 
-    def arrange(self, engine: "Engine") -> Arrangement:
-        if not self.device.holds_data:
-            raise InvalidArgument(f"a group holds data, and the {self.device.name} device does not")
+    def replay(self, engine: Context, receipt: Handle) -> GroupHandle:
+        """The version that the first attempt made, whatever has become of the name."""
+        whole = engine.attach_if_present(receipt)
+        group = engine.group_of(whole) or self.remake(engine, whole)
+        return replace(group, key=self.key or group.key, by_once=self.by_once)
+
+    def remake(self, engine: Context, whole: Handle) -> GroupHandle:
+        raise Unavailable(
+            f"{self.prefix!r} was put, but the answer was lost, and cannot be made again"
+        )
+
+
+class PutGroup(_Publishing, op="put_group"):
+    """Publish tensors as one group, replacing its previous version."""
+
+    members: f.Members
+    device: f.Device = SHM
+
+    def run(self, engine: Context) -> GroupHandle:
+        engine.expect_work(len(self.members) * 1024)
+        return engine.create_group(self.plan(engine), self.binding())
+
+    def plan(self, engine: Context) -> GroupPlan:
         sources: dict[str, Array | Stream | Handle] = {}
         layouts: dict[str, Layout] = {}
         ties: dict[str, str] = {}
         holders: dict[int, str] = {}
         for key, data in self.members.items():
-            if 4 * (len(self.prefix) + len(key) + 1) > MAX_NAME_BYTES:
-                check_name(f"{self.prefix}/{key}")
             holder = holders.setdefault(id(data), key)
             if holder == key:
                 sources[key], layout = engine.source(data)
@@ -91,33 +106,129 @@ class PutGroup(_GroupOperation, op="put_group"):
             else:
                 ties[key], layouts[key] = holder, layouts[holder]
         sources = dict(sorted(sources.items(), key=lambda item: getattr(item[1], "position", 0)))
+        storage, members = _arrange(self.prefix, self.device, layouts, ties, list(sources))
 
-        header, order, alignment = b"", list(sources), _ALIGNMENT
-        if self.device is DISK:
-            (header, order), alignment = safetensors.header(layouts, ties, extended=True), 1
-        placed: dict[str, Member] = {}
-        end = 0
-        for key in order:
-            placed[key] = Member(layouts[key], end)
-            end += layouts[key].nbytes + -layouts[key].nbytes % alignment
-        return Arrangement(
-            header, sources, {key: placed[ties.get(key, key)] for key in layouts}, end
-        )
+        def paint(memory: Array, zeroed: bool) -> None:
+            pad_to = 1 if zeroed or self.device.durable else MEMBER_ALIGNMENT
+            _write_members(engine, memory, sources, members, pad_to)
 
-    def replay(self, engine: "Engine", receipt: Handle) -> GroupHandle:
-        """The version that the first attempt made, whatever has become of the name."""
-        whole = engine.attach_if_present(receipt)
-        if current := engine.site.names.group_of(whole):
-            return current
+        return GroupPlan(storage, paint, sources, members, self.key, self.by_once)
+
+    def remake(self, engine: Context, whole: Handle) -> GroupHandle:
         if any(isinstance(data, str) for data in self.members.values()):
-            raise Unavailable(
-                f"{self.prefix!r} was put, but the answer was lost, and cannot be made again"
-            )
-        return GroupHandle(whole, self.arrange(engine).members, self.key)
+            return super().remake(engine, whole)
+        return GroupHandle(whole, self.plan(engine).members)
+
+
+class LinkGroup(_Publishing, op="link_group"):
+    """Give a group another name, with no copy. Onto its own name, this is a rollback."""
+
+    group: f.Ref
+    """A group's name, or the handle of its whole storage."""
+    version: f.Version | None = None
+    """Of the group that is given by name."""
+
+    def run(self, engine: Context) -> GroupHandle:
+        if isinstance(self.group, str):
+            group = engine.get_group(self.group, self.version)
+        elif not (found := engine.group_of(engine.resolve(self.group))):
+            raise InvalidArgument("link_group takes a group of this store's own")
+        else:
+            group = found
+        check_member_names(self.prefix, group.members)
+        binding = self.binding()
+        binding = binding._replace(attrs=binding.attrs or group.whole.attrs)
+        marked = replace(group, key=self.key or group.key, by_once=self.by_once)
+        return engine.link_group(marked, binding)
+
+
+class Draft(_GroupOperation, op="draft"):
+    """A group with writable members, which nobody else sees until `publish`."""
+
+    specs: f.Specs
+    """Each member's dtype and shape."""
+    device: f.Device = SHM
+    deterministic: f.Flag | None = None
+
+    def run(self, engine: Context) -> GroupHandle:
+        engine.expect_work(len(self.specs) * 1024)
+        storage, members = _arrange(self.prefix, self.device, self.specs, {}, list(self.specs))
+
+        def paint(memory: Array, zeroed: bool) -> None:
+            if not engine.is_deterministic(self.deterministic):
+                blueprint.repeating(b"\0")(memory, zeroed)
+                return
+            for layout, start in members.values():
+                end = start + layout.nbytes
+                blueprint.repeating(layout.dtype.fill)(memory[start:end], zeroed)
+                if not self.device.durable:
+                    memory[end : end + -end % MEMBER_ALIGNMENT] = 0
+
+        return engine.create_group(GroupPlan(storage, paint, {}, members), None)
+
+
+class Publish(_Publishing, op="publish"):
+    """Make a draft the current version of a group."""
+
+    draft: f.Ref
+    """The handle of the draft's whole storage."""
+    members: f.Members | None = None
+    """Small members to add, which were not known when the draft was made."""
+
+    def run(self, engine: Context) -> GroupHandle:
+        draft = engine.group_of(engine.resolve(self.draft))
+        if draft is None:
+            raise Conflict("this is not a draft, or it has been published")
+        sources = {key: engine.source(data)[0] for key, data in (self.members or {}).items()}
+        check_member_names(self.prefix, [*draft.members, *sources])
+        if any(isinstance(source, Stream) for source in sources.values()):
+            engine.expect_work()
+        in_order = sorted(sources.items(), key=lambda item: getattr(item[1], "position", 0))
+        extra = {
+            key: engine.read(data, None, None) if isinstance(data, Handle) else engine.stage(data)
+            for key, data in in_order
+        }
+        marked = replace(draft, key=self.key, by_once=self.by_once)
+        return engine.publish(marked, extra, self.binding())
+
+
+class DeleteGroup(Operation[None], op="delete_group"):
+    """Remove a group and its history. The memory comes back once nobody holds any member."""
+
+    has_route: ClassVar[bool] = False
+    shares_commit: ClassVar[bool] = True
+
+    prefix: f.Name
+    if_version: f.Version | None = None
+
+    def run(self, engine: Context) -> None:
+        engine.delete(self.prefix, "group", self.if_version)
+
+    def replay(self, engine: Context, receipt: Handle) -> None:
+        return None
+
+
+def _arrange(
+    prefix: str, device: Device, layouts: dict[str, Layout], ties: dict[str, str], order: list[str]
+) -> tuple[Blueprint, dict[str, Member]]:
+    if not device.holds_data:
+        raise InvalidArgument(f"a group holds data, and the {device.name} device does not")
+    check_member_names(prefix, layouts)
+    header, alignment = b"", MEMBER_ALIGNMENT
+    if device.durable:
+        (header, order), alignment = safetensors.header(layouts, ties, extended=True), 1
+    placed: dict[str, Member] = {}
+    end = 0
+    for key in order:
+        placed[key] = Member(layouts[key], end)
+        end += layouts[key].nbytes + -layouts[key].nbytes % alignment
+    whole = contiguous(dtypes.UINT8, (end,))
+    storage = Blueprint(whole, device, "static", frozen=True, label=prefix, header=header)
+    return storage, {key: placed[ties.get(key, key)] for key in layouts}
 
 
 def _write_members(
-    engine: "Engine",
+    engine: Context,
     memory: Array,
     sources: dict[str, Array | Stream | Handle],
     placed: dict[str, Member],
@@ -137,18 +248,3 @@ def _write_members(
         else:
             pairs.append((arrays.view(memory[start:end], layout), source))
     copying.copy_many(pairs)
-
-
-class DeleteGroup(Operation[None], op="delete_group"):
-    """Remove a group. The memory comes back once nobody holds any member."""
-
-    has_route: ClassVar[bool] = False
-
-    prefix: f.Name
-    if_version: f.Version | None = None
-
-    def run(self, engine: "Engine") -> None:
-        engine.delete(self.prefix, "group", self.if_version)
-
-    def replay(self, engine: "Engine", receipt: Handle) -> None:
-        return None

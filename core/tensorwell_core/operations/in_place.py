@@ -1,10 +1,10 @@
 """Operations that change a tensor, and return it."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from tensorwell_core import dtypes
+from tensorwell_core import dtypes, fibers
 from tensorwell_core.dtypes import Array, DType
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.handle import Handle
@@ -12,6 +12,7 @@ from tensorwell_core.kernels import copying, random
 from tensorwell_core.layout import Layout, Shape, strided
 from tensorwell_core.operations import fields as f
 from tensorwell_core.operations.base import TensorOperation
+from tensorwell_core.operations.context import Context, Edit
 from tensorwell_core.operations.creation import (
     Seeded,
     Values,
@@ -22,10 +23,6 @@ from tensorwell_core.operations.creation import (
 from tensorwell_core.rules import indexing, literals, memory_formats, overlap, resizing, scalars
 from tensorwell_core.rules.memory_formats import MemoryFormat
 from tensorwell_core.stream import Stream
-
-if TYPE_CHECKING:
-    from tensorwell_core.store.editing import Edit
-    from tensorwell_core.store.engine import Engine
 
 
 class InPlace(TensorOperation):
@@ -43,7 +40,7 @@ class InPlace(TensorOperation):
 class _Growing(InPlace):
     deterministic: f.Flag | None = None
 
-    def edit(self, engine: "Engine") -> "Edit":
+    def edit(self, engine: Context) -> Edit:
         handle = engine.resolve(self.tensor)
         return engine.edit(handle, deterministic=self.deterministic, if_version=self.if_version)
 
@@ -53,7 +50,7 @@ class _Resizing(_Growing):
 
     memory_format: f.MemoryFormat | None = None
 
-    def resize(self, engine: "Engine", shape: Shape, memory_format: MemoryFormat | None) -> Handle:
+    def resize(self, engine: Context, shape: Shape, memory_format: MemoryFormat | None) -> Handle:
         with self.edit(engine) as edit:
             edit.check_shape_unchanged()
             layout, dynamism = edit.current.layout, edit.current.storage.dynamism
@@ -66,7 +63,7 @@ class Resize(_Resizing, op="resize"):
 
     shape: f.Sizes
 
-    def run(self, engine: "Engine") -> Handle:
+    def run(self, engine: Context) -> Handle:
         return self.resize(engine, self.shape, self.memory_format)
 
 
@@ -75,7 +72,7 @@ class ResizeAs(_Resizing, op="resize_as"):
 
     template: f.Template
 
-    def run(self, engine: "Engine") -> Handle:
+    def run(self, engine: Context) -> Handle:
         template, _ = engine.template(self.template)
         if self.memory_format == "preserve_format":
             return self.resize(engine, template.shape, memory_formats.suggested(template))
@@ -87,7 +84,7 @@ class Reserve(_Growing, op="reserve"):
 
     nbytes: f.ByteCount
 
-    def run(self, engine: "Engine") -> Handle:
+    def run(self, engine: Context) -> Handle:
         with self.edit(engine) as edit:
             edit.grow(self.nbytes)
             edit.allocate()
@@ -97,7 +94,7 @@ class Reserve(_Growing, op="reserve"):
 class Touch(InPlace, op="touch"):
     """Announce writes that were made through a mapping, by raising the version."""
 
-    def run(self, engine: "Engine") -> Handle:
+    def run(self, engine: Context) -> Handle:
         with engine.edit(engine.resolve(self.tensor), if_version=self.if_version) as edit:
             return edit.commit()
 
@@ -115,7 +112,7 @@ class _Filling(_Writing):
     def values(self, dtype: DType) -> Values:
         raise NotImplementedError
 
-    def run(self, engine: "Engine") -> Handle:
+    def run(self, engine: Context) -> Handle:
         target = engine.resolve(self.tensor)
         selection, dtype = self.selection(target), target.layout.dtype
         values = self.values(dtype)
@@ -195,9 +192,11 @@ class _Fed(InPlace):
             arguments["literal"] = True
         return super().of(**arguments)
 
-    def data(self, engine: "Engine", dtype: DType) -> tuple[Array | Stream | Handle, Layout]:
+    def data(self, engine: Context, dtype: DType) -> tuple[Array | Stream | Handle, Layout]:
         source, layout = engine.source(self.source)
         dtypes.check_cast(layout.dtype, dtype)
+        if isinstance(source, Stream) and fibers.is_awaited():  # this call may start over
+            source = self.source = engine.stage(source)
         if self.literal and not isinstance(source, Handle):
             source = engine.stage(source) if isinstance(source, Stream) else source
             literals.check_fit(source, dtype)
@@ -207,7 +206,7 @@ class _Fed(InPlace):
 class Copy(_Fed, _Writing, op="copy"):
     """Write data into the tensor or an index of it, broadcasting and casting as needed."""
 
-    def run(self, engine: "Engine") -> Handle:
+    def run(self, engine: Context) -> Handle:
         target = engine.resolve(self.tensor)
         region, gather, picked = selection = self.selection(target)
         source, given = self.data(engine, region.dtype)
@@ -221,7 +220,7 @@ class Copy(_Fed, _Writing, op="copy"):
         elif gather is None:  # x[index] = one value is a fill
             region = overlap.without_repeats(region)
         edit = engine.edit(target, if_version=self.if_version)
-        with engine.feeding(edit, source, region) as data:
+        with edit.feeding(source, region) as data:
             if gather is not None and data is not None:
                 _scatter(edit, selection, data.reshape(shape))
             elif (array := edit.array(region)) is not None and data is not None:
@@ -229,7 +228,7 @@ class Copy(_Fed, _Writing, op="copy"):
             return edit.commit()
 
 
-def _scatter(edit: "Edit", selection: indexing.Selection, source: Array) -> None:
+def _scatter(edit: Edit, selection: indexing.Selection, source: Array) -> None:
     region, gather, shape = selection
     # Index arrays that broadcast can visit far more elements than the tensor has.
     visited = strided(region.dtype, shape, (0,) * len(shape))
@@ -242,11 +241,11 @@ class Append(_Fed, _Growing, op="append"):
 
     keeps_layout: ClassVar[bool] = False
 
-    def run(self, engine: "Engine") -> Handle:
+    def run(self, engine: Context) -> Handle:
         target = engine.resolve(self.tensor)
         source, given = self.data(engine, target.layout.dtype)
         edit = engine.edit(target, self.deterministic, self.if_version, appending=True)
-        with engine.feeding(edit, source) as data:
+        with edit.feeding(source) as data:
             current = edit.current
             if current.role == "view" or edit.name_count() > (current.name is not None):
                 raise InvalidArgument(

@@ -1,6 +1,6 @@
 """Operations that answer a question and change nothing."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from tensorwell_core import arrays
 from tensorwell_core.dtypes import Array
@@ -11,10 +11,8 @@ from tensorwell_core.kernels.summary import Stats
 from tensorwell_core.limits import MAX_BATCH_READ_BYTES
 from tensorwell_core.operations import fields as f
 from tensorwell_core.operations.base import Operation, TensorOperation
+from tensorwell_core.operations.context import Context
 from tensorwell_core.rules import scalars
-
-if TYPE_CHECKING:
-    from tensorwell_core.store.engine import Engine
 
 TRANSIT_SECONDS = 300.0
 
@@ -28,10 +26,10 @@ class Attach(TensorOperation, op="attach"):
     ticket: f.Key | None = None
     """Of the `lend` that has kept its storage until now."""
 
-    def run(self, engine: "Engine") -> Handle:
+    def run(self, engine: Context) -> Handle:
         handle = engine.resolve(self.tensor)
         if self.ticket is not None:
-            engine.site.leases.end(_loan(self.ticket))
+            engine.end_loan(self.ticket)
         return handle
 
 
@@ -43,17 +41,12 @@ class Lend(Operation[None], op="lend"):
     tensor: f.Ref
     ticket: f.Key
 
-    def run(self, engine: "Engine") -> None:
-        handle = engine.resolve(self.tensor)
-        engine.site.leases.update(_loan(self.ticket), TRANSIT_SECONDS, {"": handle.storage.id})
-
-
-def _loan(ticket: str) -> str:
-    """A lease that no client can spell."""
-    return f"\tloan {ticket}"
+    def run(self, engine: Context) -> None:
+        engine.lend(engine.resolve(self.tensor), self.ticket, TRANSIT_SECONDS)
 
 
 class _OnHandle(TensorOperation):
+    only_looks: ClassVar[bool] = True
     keeps_result: ClassVar[bool] = False
 
     tensor: f.Ref
@@ -68,7 +61,7 @@ class Refresh(_OnHandle, op="refresh"):
 
     has_route: ClassVar[bool] = False
 
-    def run(self, engine: "Engine") -> Handle:
+    def run(self, engine: Context) -> Handle:
         return engine.refresh(engine.resolve(self.tensor))
 
 
@@ -77,10 +70,9 @@ class Flush(_OnHandle, op="flush"):
 
     keeps_layout: ClassVar[bool] = True
 
-    def run(self, engine: "Engine") -> Handle:
+    def run(self, engine: Context) -> Handle:
         handle = engine.resolve(self.tensor)
-        if handle.storage.file is not None:
-            engine.site.disk.flush(handle)
+        engine.flush(handle)
         return handle
 
 
@@ -88,12 +80,13 @@ class Read(Operation[Array], op="read"):
     """A copy of the elements, as a step of a batch."""
 
     has_route: ClassVar[bool] = False
+    only_looks: ClassVar[bool] = True
     gives_arrays: ClassVar[bool] = True
 
     tensor: f.Ref
     index: f.Index | None = None
 
-    def run(self, engine: "Engine") -> Array:
+    def run(self, engine: Context) -> Array:
         if small := engine.read_small(self.tensor, self.index):
             return small[1]
         with engine.snapshot(self.tensor, self.index) as snapshot:
@@ -114,7 +107,7 @@ class Digest(Operation[str], op="digest"):
 
     tensor: f.Ref
 
-    def run(self, engine: "Engine") -> str:
+    def run(self, engine: Context) -> str:
         with engine.snapshot(self.tensor) as snapshot:
             return summary.digest(snapshot.array, snapshot.layout.dtype)
 
@@ -127,7 +120,7 @@ class Summarize(Operation[Stats], op="stats"):
 
     tensor: f.Ref
 
-    def run(self, engine: "Engine") -> Stats:
+    def run(self, engine: Context) -> Stats:
         with engine.snapshot(self.tensor) as snapshot:
             return summary.stats(snapshot.array, snapshot.layout.dtype)
 
@@ -144,8 +137,8 @@ class Measure(Operation[Usage], op="usage"):
 
     has_route: ClassVar[bool] = False
 
-    def run(self, engine: "Engine") -> Usage:
-        return engine.site.usage()
+    def run(self, engine: Context) -> Usage:
+        return engine.usage()
 
     def decode(self, document: Any) -> Usage:
         return Usage(**document)

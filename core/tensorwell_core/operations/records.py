@@ -6,7 +6,7 @@ Note [Records]
     starts and where the last ends. Likewise a state is its arrays and the member `~state`.
 """
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -17,10 +17,8 @@ from tensorwell_core.layout import Layout, strided
 from tensorwell_core.limits import MAX_BATCH_READ_BYTES, MAX_INDEX_ELEMENTS
 from tensorwell_core.operations import fields as f
 from tensorwell_core.operations import queries
+from tensorwell_core.operations.context import Context
 from tensorwell_core.rules import indexing
-
-if TYPE_CHECKING:
-    from tensorwell_core.store.engine import Engine
 
 STATE = "~state"
 RECORDS = "/~records"
@@ -37,11 +35,12 @@ class ReadRecords(queries.Read, op="read_records"):
     offsets: f.Ref
     """Where each record starts in `tensor`, and where the last ends."""
 
-    def run(self, engine: "Engine") -> Array:
+    def run(self, engine: Context) -> Array:
         data, offsets = engine.resolve(self.tensor), engine.resolve(self.offsets)
         if not (data.storage.frozen and offsets.storage.frozen):
             raise InvalidArgument("records are members of a group")
         picked = positions(self.index, count_records(data.layout, offsets.layout))
+        engine.expect_work(len(picked) * data.layout.nbytes // offsets.layout.numel)
         bounds, memory = engine.array(offsets, "read"), engine.array(data, "read").data
         starts, ends = bounds[picked], bounds[picked + 1]
         if np.any((starts < 0) | (starts >= ends) | (ends > len(memory))):

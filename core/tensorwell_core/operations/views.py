@@ -1,16 +1,14 @@
 """Operations that read a storage with another layout. They move no data."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.handle import Handle
 from tensorwell_core.layout import Layout
 from tensorwell_core.operations import fields as f
 from tensorwell_core.operations.base import Nameable
+from tensorwell_core.operations.context import Context
 from tensorwell_core.rules import indexing, views
-
-if TYPE_CHECKING:
-    from tensorwell_core.store.engine import Engine
 
 
 class ViewOperation(Nameable):
@@ -19,7 +17,7 @@ class ViewOperation(Nameable):
     def layout(self, source: Handle) -> Layout:
         raise NotImplementedError
 
-    def run(self, engine: "Engine") -> Handle:
+    def run(self, engine: Context) -> Handle:
         source = engine.resolve(self.tensor)
         return engine.alias(source.view(self.layout(source)), self.binding())
 
@@ -130,7 +128,7 @@ class ViewAs(Nameable, op="view_as"):
     tensor: f.Ref
     other: f.Template
 
-    def run(self, engine: "Engine") -> Handle:
+    def run(self, engine: Context) -> Handle:
         return with_others_shape(View, self, engine)
 
 
@@ -140,11 +138,11 @@ class ExpandAs(Nameable, op="expand_as"):
     tensor: f.Ref
     other: f.Template
 
-    def run(self, engine: "Engine") -> Handle:
+    def run(self, engine: Context) -> Handle:
         return with_others_shape(Expand, self, engine)
 
 
-def with_others_shape(operation: type[Nameable], call: Nameable, engine: "Engine") -> Handle:
+def with_others_shape(operation: type[Nameable], call: Nameable, engine: Context) -> Handle:
     """Run `operation` on the arguments of `call`, whose `other` gives the shape."""
     arguments = {name: getattr(call, name) for name in call.kinds}
     arguments["shape"] = engine.template(arguments.pop("other"))[0].shape

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from tensorwell_core.errors import InvalidArgument, TensorwellError, Unauthorized, Unavailable
-from tensorwell_core.store import access
-from tensorwell_core.store.access import Rights
+from tensorwell_core.store import permissions
+from tensorwell_core.store.permissions import Ownership
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
@@ -61,10 +61,11 @@ class Format(NamedTuple):
     def __str__(self) -> str:
         return f"Tensorwell {self.kind}, format {self.version}"
 
-    def check(self, directory: str) -> None:
+    def check(self, directory: str) -> int:
+        """Refuse a newer format, and return the one that the directory has."""
         path = f"{directory}/{self.marker}"
         if not os.path.lexists(path):
-            return
+            return self.version
         if not os.access(path, os.R_OK, effective_ids=True):
             raise _not_ours(directory)
         text = read_note(directory, self.marker) or ""
@@ -73,28 +74,34 @@ class Format(NamedTuple):
             raise InvalidArgument(
                 f"{directory} is not a {self.kind}: its {self.marker!r} is not Tensorwell's"
             )
-        if int(found[1]) != self.version:
+        if not 1 <= int(found[1]) <= self.version:
             raise TensorwellError(
                 f"the {self.kind} in {directory} has format {found[1]}, and this Tensorwell reads "
                 f"format {self.version}: upgrade it, or use another directory"
             )
+        return int(found[1])
+
+    def mark(self, directory: "Directory") -> None:
+        """From now on, an older Tensorwell refuses the directory."""
+        if self.check(directory.path) < self.version:
+            directory.make_file(self.marker, f"{self}\n".encode(), replace=True)
 
     def inspect(self, path: str, group: int | None) -> None:
         """Refuse what is planted or of another format, and touch nothing."""
         if "\0" in path:
             raise InvalidArgument(f"{path!r} is not a path")
-        access.check_path(path, group)
-        access.check_entry(f"{path}/{self.marker}", group)
+        permissions.check_path(path, group)
+        permissions.check_entry(f"{path}/{self.marker}", group)
         self.check(path)
 
 
 class Directory(NamedTuple):
     path: str
-    rights: Rights
+    ownership: Ownership
 
     @staticmethod
     def prepare(
-        path: str, form: Format, group: int | None, rights: Rights | None = None
+        path: str, form: Format, group: int | None, ownership: Ownership | None = None
     ) -> "Directory":
         """Check a directory that the user named, and create it if need be."""
         form.inspect(path, group)
@@ -109,9 +116,9 @@ class Directory(NamedTuple):
         path = os.path.realpath(path)
         if not os.access(path, os.R_OK | os.W_OK | os.X_OK, effective_ids=True):
             raise _not_ours(path)
-        directory = Directory(path, rights or Rights(f"{path}/{form.marker}"))
+        directory = Directory(path, ownership or Ownership(f"{path}/{form.marker}"))
         if is_new:
-            directory.rights.give(path)
+            directory.ownership.give(path)
         directory.make_file(form.marker, f"{form}\n".encode())
         form.check(path)
         return directory
@@ -122,20 +129,20 @@ class Directory(NamedTuple):
     def make_folder(self, name: str) -> "Directory":
         with suppress(FileExistsError):
             os.mkdir(self / name, 0o700)
-        access.check_entry(self / name, self.rights.group)
+        permissions.check_entry(self / name, self.ownership.group)
         if os.stat(self / name).st_uid == os.geteuid():  # its maker may have been killed
-            self.rights.give(self / name)
-        return Directory(self / name, self.rights)
+            self.ownership.give(self / name)
+        return Directory(self / name, self.ownership)
 
     def make_file(self, name: str, contents: bytes = b"", *, replace: bool = False) -> str:
         """Create a file whole. Unless it is to `replace` one, the first process to do so wins."""
-        access.check_entry(self / name, self.rights.group)
+        permissions.check_entry(self / name, self.ownership.group)
         if replace or not os.path.exists(self / name):
             draft = self / f".{name}.{os.urandom(8).hex()}"
             fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             try:
                 with open(fd, "wb") as file:
-                    self.rights.give(fd)
+                    self.ownership.give(fd)
                     file.write(contents)
                     file.flush()
                     os.fsync(fd)
@@ -144,7 +151,7 @@ class Directory(NamedTuple):
             finally:
                 with suppress(FileNotFoundError):
                     os.unlink(draft)
-            access.check_entry(self / name, self.rights.group)
+            permissions.check_entry(self / name, self.ownership.group)
         return self / name
 
     def keep_note(self, name: str, text: str) -> str:

@@ -1,59 +1,86 @@
-"""The embedded backend: it runs operations on a site, and gives them the few steps they need."""
+"""The embedded backend: who is asking, and which namespace has the name.
 
-import threading
+Every name passes `_namespace`, and every handle from elsewhere `attach`, so rights are checked
+there. `operations.context.Context` says what each method does.
+"""
+
+import heapq
 import traceback
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import Any, Self, TypeVar, TypeVarTuple
 
 import numpy as np
 
-from tensorwell_core import arrays, blueprint
-from tensorwell_core.backend import Access, Outcome, waited_in_vain
-from tensorwell_core.binding import Kind
-from tensorwell_core.blueprint import Blueprint, Contents
-from tensorwell_core.devices import DISK, SHM, Device
+from tensorwell_core import arrays, blueprint, dtypes, fibers
+from tensorwell_core.backend import Outcome
+from tensorwell_core.binding import Kind, expect
+from tensorwell_core.blueprint import Blueprint, Contents, GroupPlan
+from tensorwell_core.devices import SHM, Device
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import (
+    AlreadyExists,
     Conflict,
     InvalidArgument,
     NotFound,
     TensorwellError,
-    Unauthorized,
     Unavailable,
+    WouldBlock,
 )
-from tensorwell_core.formats import safetensors
-from tensorwell_core.handle import GroupHandle, Handle, Member
-from tensorwell_core.layout import Layout
-from tensorwell_core.memory.pin import Pin
+from tensorwell_core.handle import GroupHandle, Handle, Listed, Usage
+from tensorwell_core.layout import contiguous
+from tensorwell_core.limits import MAX_INT64, KiB
+from tensorwell_core.memory.pin import Pin, pin_of
 from tensorwell_core.memory.region import HUGE_PAGE
-from tensorwell_core.names import Binding
+from tensorwell_core.names import Binding, beyond
 from tensorwell_core.operations import Operation, in_place
-from tensorwell_core.operations.fields import Earlier, Ref, Source, Template
+from tensorwell_core.operations.context import Access, Context
+from tensorwell_core.operations.fields import Earlier, Ref
+from tensorwell_core.rights import ALL, Rights
 from tensorwell_core.rules.indexing import Index
-from tensorwell_core.sizes import parse_size
-from tensorwell_core.store import access, batches, directory, disk_records, tables
-from tensorwell_core.store.allocator import Publisher
+from tensorwell_core.store import drafts, mapping
+from tensorwell_core.store.backing.pool import LARGE_BYTES
+from tensorwell_core.store.caller import Journal
 from tensorwell_core.store.directory import StrPath
-from tensorwell_core.store.editing import Edit, look_again
-from tensorwell_core.store.pins import pin_of
-from tensorwell_core.store.reading import Snapshot, catch_up_storage, read_unmapped
-from tensorwell_core.store.reclaimer import POOL_MIN_BYTES
-from tensorwell_core.store.site import Site
+from tensorwell_core.store.edit import Edit, current_handle, look_again
+from tensorwell_core.store.leases import LOAN, Lease
+from tensorwell_core.store.lifetime import gone
+from tensorwell_core.store.local import LocalStore
+from tensorwell_core.store.namespace import LocalNamespace, Mount, Namespace
+from tensorwell_core.store.request import Request
+from tensorwell_core.store.snapshot import Snapshot, read_small
 from tensorwell_core.stream import Stream
 
+Arguments = TypeVarTuple("Arguments")
 T = TypeVar("T")
 
+_BRIEF_BYTES = 256 * KiB
+"""Less work than this takes less time than the hop to a thread."""
+_ENTRY_BYTES = KiB
+"""As much work as one name or member is."""
 
-class Engine:
+
+class Engine(Context):
     maps_memory = True
+    journal: Journal | None = None
+    _closed = False
 
-    def __init__(self, site: Site, *, deterministic: bool = True, read_only: bool = False) -> None:
-        self.site = site
-        self.store_id = site.id
+    def __init__(
+        self,
+        store: LocalStore,
+        *,
+        deterministic: bool = True,
+        rights: Rights = ALL,
+        mounts: Sequence[Mount] = (),
+    ) -> None:
+        self.store, self.store_id = store, store.id
         self.deterministic = deterministic
-        self.read_only = read_only
-        self._closed = False
+        self.rights = rights
+        self.mounts = mounts
+        self._own = LocalNamespace(store)
 
     @staticmethod
     def open(
@@ -65,233 +92,296 @@ class Engine:
         deterministic: bool = True,
         read_only: bool = False,
     ) -> "Engine":
-        """`group` opens the store to a Unix group, given by name or id, and it stays open."""
-        limit = None if capacity is None else parse_size(capacity)
-        group_id = None if group is None else access.group_id(group)
-        if disk_dir:  # checked first, so that a refusal leaves no new store behind
-            disk_records.FORMAT.inspect(directory.locate(disk_dir), group_id)
-        site = Site.open(directory.locate(path), group_id)
-        try:
-            if group_id is not None:
-                site.open_to(group_id)
-            if disk_dir:
-                site.disk.use(directory.locate(disk_dir))
-                site.remind_if_untidy()  # some of what it adopted may expire
-            if limit is not None:
-                site.set_capacity(limit)
-        except BaseException:
-            site.close()
-            raise
-        return Engine(site, deterministic=deterministic, read_only=read_only)
+        store = LocalStore.open(path, capacity, disk_dir, group)
+        return Engine(store, deterministic=deterministic, rights=Rights(read_only))
 
-    # The backend's interface.
+    @property
+    def read_only(self) -> bool:
+        return self.rights.read_only
+
+    @property
+    def lock_timeout(self) -> float:
+        return self.store.lock_timeout
+
+    @property
+    def retry_step(self) -> tuple[str, int] | None:
+        return self.journal.retry_step if self.journal else None
+
+    @property
+    def retry_key(self) -> str | None:
+        return f"{step[0]}{step[1]:08x}" if (step := self.retry_step) else None
+
+    # The backend's interface. In a fiber it parks where it would wait: Note [Fibers].
 
     def run(self, operation: Operation[T]) -> T:
-        self._check_open()
-        try:
-            return operation.run(self)
-        except BaseException as error:
-            _let_go(error)
-            raise
+        return self._call(operation.run, self)
 
     def run_batch(
-        self, operations: Iterable[Operation[Any]], request: str | None = None
+        self,
+        operations: Iterable[Operation[Any]],
+        request: str | None = None,
+        lease: Lease | None = None,
     ) -> Outcome:
-        self._check_open()
-        return batches.run(self, operations, request)
+        self.check_open()
+        return Request(self, operations, request, lease).run()
 
     def read(self, source: Handle | str, index: Index | None, out: Array | None) -> Array:
-        try:
-            return self._read(source, index, out)
-        except BaseException as error:
-            _let_go(error)
-            raise
+        return self._call(self._read, source, index, out)
 
     @contextmanager
     def reading(self, source: Handle | str) -> Iterator[Stream]:
-        with self.snapshot(source) as snapshot:
+        with self._call(self.snapshot, source, None, self.lock_timeout) as snapshot:
             yield snapshot.stream()
 
     def array(self, handle: Handle, access: Access) -> Array:
-        storage, pin = handle.storage, pin_of(handle)
         if access == "write":
-            self._check_rights()
+            self.rights.check_write()
             handle.check_mutable()
-            if not storage.allocated:
+            if not handle.storage.allocated:
                 self.run(in_place.Reserve(tensor=handle, nbytes=0))
-        catch_up_storage(self.site, handle).check_readable()
-        layout = handle.layout
-        if access == "read":
-            return arrays.view(pin.read_only(storage.start, layout.end), layout)
-        if access == "write":
-            return arrays.view(pin.writable(storage.start, layout.end), layout)
-        skip = min(layout.offset * layout.dtype.itemsize, layout.end)
-        member = handle.name if handle.role in ("member", "group") else None
-        memory = pin.copy_on_write(storage.start + skip, layout.end - skip, member)
-        return arrays.view(memory, layout._replace(offset=0))
+        for mount in self.mounts:
+            if mount.owns(handle):
+                return mount.array(self, handle, access)
+        return mapping.array(self.store, handle, access)
 
     def wait(self, name: str, newer_than: int, timeout: float | None) -> int:
-        self._check_open()
-        future = self.site.waiters.subscribe(name, newer_than, self)
-        try:
-            return future.result(timeout and min(timeout, threading.TIMEOUT_MAX))
-        except TimeoutError:
-            raise waited_in_vain(name, newer_than, timeout) from None
-        finally:
-            future.cancel()
+        self.check_open()
+        return self._namespace(name, parks=True).wait(self, name, newer_than, timeout)
 
     async def wait_async(self, name: str, newer_than: int, timeout: float | None) -> int:
-        import asyncio  # slow to import, and loaded already if this runs
+        return await fibers.call(partial(self.wait, name, newer_than, timeout))
 
-        self._check_open()
-        future = self.site.waiters.subscribe(name, newer_than, self)
-        if future.done():
-            return future.result()
-        try:
-            return await asyncio.wait_for(asyncio.wrap_future(future), timeout)
-        except TimeoutError:
-            raise waited_in_vain(name, newer_than, timeout) from None
+    def claim(self, name: str) -> AbstractContextManager[bool]:
+        return self._namespace(name, write=True, parks=True).claim(name)
 
-    @contextmanager
-    def claim(self, name: str) -> Iterator[bool]:
-        self._check_rights()
-        with self.site.key_lock() as lock:
-            yield lock.try_acquire(f"claim {name}")
+    def end_lease(self, lease: str) -> None:
+        self.store.leases.end(self.rights.scoped(lease))
 
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            self.site.waiters.dismiss(self, Unavailable("this store was closed"))
-            self.site.close()
+            self.store.waiters.dismiss(self, Unavailable("this store was closed"))
+            for mount in self.mounts:
+                mount.close()
+            self.store.close()
 
-    # What operations are made of.
+    def check_open(self) -> None:
+        if self._closed:
+            raise Unavailable("this store is closed")
+
+    def expect_work(self, nbytes: int = MAX_INT64, device: Device = SHM) -> None:
+        if (nbytes >= _BRIEF_BYTES or device.durable) and (self._is_joined or fibers.is_awaited()):
+            raise WouldBlock("this call needs a thread, and a transaction, of its own")
+
+    # Names.
+
+    def is_local(self, name: str) -> bool:
+        return not any(name.startswith(mount.prefix) for mount in self.mounts)
+
+    def find(self, name: str) -> Handle | None:
+        return self._namespace(name).find(self, name)
 
     def describe(self, name: str) -> Handle:
         """A tensor's metadata. For a local name, it waits for no other process."""
-        return self.site.names.describe(name)
+        if (namespace := self._namespace(name)) is self._own:
+            return self.store.names.describe(name)
+        return expect(namespace.find(self, name), name, "tensor")
 
-    def is_local(self, name: str) -> bool:
-        return True
+    def get(self, name: str, kind: Kind = "tensor") -> Handle:
+        return self._namespace(name).get(self, name, kind)
 
-    def attach(self, handle: Handle) -> Handle:
-        """Check and pin a handle that came from elsewhere."""
-        return self.site.pins.attach(handle)
+    def get_group(self, name: str, version: int | None = None) -> GroupHandle:
+        group = self._namespace(name).get_group(self, name, version)
+        self.expect_work(len(group.members) * _ENTRY_BYTES // 8)
+        return group
 
-    def is_deterministic(self, choice: bool | None) -> bool:
-        return self.deterministic if choice is None else choice
+    def history(self, name: str) -> list[Handle]:
+        if (namespace := self._namespace(name)) is not self._own:
+            return [expect(namespace.find(self, name), name, "group")]
+        return list(map(self.store.versions.handle, self.store.names.versions(name)))
+
+    def page(self, prefix: str, after: str, length: int, kind: Kind) -> list[Handle]:
+        prefix = self.rights.narrowed(prefix)
+        mounts = [m for m in self.mounts if m.prefix.startswith(prefix[: len(m.prefix)])]
+        self.expect_work(MAX_INT64 if mounts else length * _ENTRY_BYTES)
+        pages = [space.page(prefix, after, length, kind) for space in (self._own, *mounts)]
+        return list(islice(heapq.merge(*(sorted(p, key=_name) for p in pages), key=_name), length))
+
+    def scan(self, prefix: str = "", after: str = "") -> Iterator[Listed]:
+        """This store's own names, without the members of groups."""
+        return self.store.names.scan(self.rights.narrowed(prefix), after)
+
+    def alias(self, handle: Handle, binding: Binding | None) -> Handle:
+        if binding is None:
+            return handle
+        self.expect_work(0, handle.storage.device)
+        namespace = self._namespace(binding.name, write=True)
+        if namespace is self._own and (mount := self._mount_of(handle)):
+            handle = mount.near(handle)
+        return namespace.link(self, handle, binding)
+
+    def link_group(self, group: GroupHandle, binding: Binding) -> GroupHandle:
+        self._check_own(binding.name, "a link to a group")
+        whole = group.whole
+        self.expect_work(0, whole.storage.device)
+        whole = mount.near(whole) if (mount := self._mount_of(whole)) else whole
+        linked = self._own.link(self, whole, binding, group)
+        return replace(group, whole=linked, keep=self._own.keep_of(linked))
+
+    def set_attrs(self, name: str, attrs: str | None) -> Handle:
+        self._check_own(name, "set_attrs")
+        return self._change(partial(self.store.naming.set_attrs, name, attrs), name)
+
+    def rename(self, name: str, new_name: str) -> Handle:
+        self._check_own(name, "rename")
+        self._check_own(new_name, "rename")
+        return self._change(partial(self.store.naming.rename, name, new_name), new_name, name)
+
+    def delete(self, name: str, kind: Kind, if_version: int | None) -> None:
+        self._namespace(name, write=True).delete(self, name, kind, if_version)
+
+    def delete_prefix(self, prefix: str) -> int:
+        self._check_own(prefix, "delete_prefix")
+        self.expect_work()
+        count = self._change(partial(self.store.naming.delete_prefix, prefix), None)
+        with suppress(TensorwellError):  # the janitor will get to it
+            self.store.tidy()
+        return count
+
+    def usage(self) -> Usage:
+        self.expect_work()
+        return self.store.usage()
+
+    # Handles.
 
     def resolve(self, ref: Ref) -> Handle:
-        """A pinned handle."""
         if isinstance(ref, Handle):
             return ref if isinstance(ref.storage.keeper, Pin) else self.attach(ref)
         if isinstance(ref, Earlier):
             raise InvalidArgument("only a later step of the same batch can use a step's result")
-        return self.site.names.get(ref, shared=True)
+        return self.get(ref)
 
-    def attach_if_present(self, handle: Handle) -> Handle:
-        with suppress(NotFound):
-            return self.attach(handle)
-        return handle
+    def attach(self, handle: Handle) -> Handle:
+        handle.check_dtype()
+        if handle.name is not None:
+            self.rights.check(handle.name)
+        if self.mounts and (mount := next((m for m in self.mounts if m.owns(handle)), None)):
+            self.rights.narrowed(mount.prefix)
+            handle.storage.frozen = True
+            return handle
+        if not self.may_reach(handle.storage.id, handle.name):
+            raise gone()  # which does not tell whether anyone else has such a storage
+        return mapping.attach(self.store, handle)
 
-    def template(self, ref: Template) -> tuple[Layout, Device]:
-        if isinstance(ref, Layout):
-            return ref, SHM
-        handle = self.resolve(ref)
-        return handle.layout, handle.storage.device
+    def may_reach(self, storage_id: int, name: str | None = None) -> bool:
+        prefix, store = self.rights.prefix, self.store
+        if not prefix:
+            return True
+        entry, named = store.index.storage(storage_id), name and store.names.entry(name)
+        return entry is not None and bool(
+            (named and named.storage.id == storage_id)
+            or (entry.storage.scope.startswith(prefix) and not entry.storage.names)
+            or store.holds.is_held_between(storage_id, f"{prefix}\t", f"{prefix}\n")
+            or store.index.is_named_between(storage_id, prefix, beyond(prefix))
+        )
 
-    def source(self, data: Source) -> tuple[Array | Stream | Handle, Layout]:
-        if isinstance(data, np.ndarray):
-            return data, arrays.layout_of(data)
-        resolved = data if isinstance(data, Stream) else self.resolve(data)
-        return resolved, resolved.layout
-
-    def snapshot(
-        self, source: Ref, index: Index | None = None, wait: float | None = None
-    ) -> Snapshot:
-        self._check_open()
-        seconds = self.site.catalog.lock_timeout if wait is None else wait
-        named = source if isinstance(source, str) else self.resolve(source)
-        return Snapshot(self.site, named, index, seconds)
-
-    def read_small(
-        self, source: Ref, index: Index | None, below: int = HUGE_PAGE
-    ) -> tuple[Handle, Array] | None:
-        """Quicker than a snapshot, and it never waits. None says to take a snapshot after all."""
-        self._check_open()
-        if type(source) is str and index is None:
-            return read_unmapped(self.site, source, below)
-        return None
+    def group_of(self, whole: Handle) -> GroupHandle | None:
+        if self._mount_of(whole) or not (entry := self.store.index.storage(whole.storage.id)):
+            return None
+        with suppress(NotFound):  # its key and attributes belong to the name
+            for kept in self.store.names.versions(whole.name) if whole.name else ():
+                if kept.record.bound == whole.bound and kept.storage.id == whole.storage.id:
+                    entry, whole.attrs = kept, kept.attrs
+        is_whole = (whole.storage.start, whole.layout) == (entry.storage.start, entry.layout)
+        return self.store.names.group(entry, whole) if is_whole else None
 
     def refresh(self, handle: Handle) -> Handle:
         if not handle.storage.frozen:
             try:
-                handle.catch_up(look_again(self.site, handle))
+                current = current_handle(self.store, look_again(self.store, handle), handle)
+                handle.catch_up(current)
             except Conflict:  # its name is gone, and with it any newer layout
-                handle.storage.catch_up(look_again(self.site, handle.view(handle.layout)).storage)
+                entry = look_again(self.store, handle.view(handle.layout))
+                handle.storage.catch_up(self.store.versions.handle(entry).storage)
         return handle
 
-    def contents_from(self, layout: Layout, source: Array | Stream) -> Contents:
-        if not isinstance(source, Stream):
-            return blueprint.copy_of(layout, source)
-        if source.layout == layout:
-            return blueprint.pouring(source)
-        return blueprint.copy_of(layout, self.stage(source))
+    def flush(self, handle: Handle) -> None:
+        if handle.storage.device.durable:
+            self.expect_work()
+            self.store.backings[handle.storage.device.name].flush(pin_of(handle))
 
-    def stage(self, source: Array | Stream) -> Array:
-        """A whole copy that nothing else can change. A large one counts against the capacity."""
-        layout = source.layout if isinstance(source, Stream) else arrays.layout_of(source)
-        contents = self.contents_from(layout, source)
-        if layout.nbytes < POOL_MIN_BYTES:
-            return arrays.view(np.array(blueprint.painted(contents, layout.nbytes)), layout)
-        return self.array(self.create(Blueprint(layout), contents, None), "write")
+    def lend(self, handle: Handle, ticket: str, seconds: float) -> None:
+        self.store.leases.update(LOAN + ticket, seconds, {"": handle.storage.id})
+        self.store.janitor.remind()
+
+    def end_loan(self, ticket: str) -> None:
+        self.store.leases.end(LOAN + ticket)
+
+    # Data.
 
     def create(self, plan: Blueprint, contents: Contents, binding: Binding | None) -> Handle:
-        if plan.device is DISK:
-            label = binding.name if binding else plan.label
-            header, _ = safetensors.header({label: plan.layout}, {}, extended=True)
-            plan = plan._replace(label=label, header=header)
-
-        def publish(handle: Handle) -> None:
-            if binding:
-                self.site.names.bind(binding, handle)
-
-        return self._allocate(plan, contents, binding, publish)
-
-    def create_group(
-        self,
-        plan: Blueprint,
-        contents: Contents,
-        binding: Binding,
-        members: dict[str, Member],
-        key: str | None,
-    ) -> GroupHandle:
-        def publish(whole: Handle) -> None:
-            whole.role = "group"
-            self.site.names.bind_group(binding, GroupHandle(whole, members, key))
-
-        return GroupHandle(self._allocate(plan, contents, binding, publish), members, key)
-
-    def alias(self, handle: Handle, binding: Binding | None) -> Handle:
-        """The handle under a further name, if there is one to give."""
+        if plan.layout.end >= _BRIEF_BYTES or plan.device is not SHM:
+            self.expect_work(plan.layout.end * plan.device.holds_data, plan.device)
         if binding is None:
-            return handle
-        self._check_rights()
-        named = Handle(
-            handle.storage, handle.layout, role="tensor" if handle.role == "tensor" else "view"
-        )
+            self.rights.check_write()
+            return self._own.create(self, plan, contents, None)
+        return self._namespace(binding.name, write=True).create(self, plan, contents, binding)
 
-        def link() -> None:
-            tables.add_name(self.site.catalog, named.storage.id)
-            self.site.names.bind(binding, named)
+    def create_group(self, plan: GroupPlan, binding: Binding | None) -> GroupHandle:
+        work = plan.storage.layout.end + len(plan.members) * _ENTRY_BYTES
+        has_streams = any(isinstance(source, Stream) for source in plan.sources.values())
+        self.expect_work(MAX_INT64 if has_streams else work, plan.storage.device)
+        if binding is None or binding.keep is not None:
+            self._check_own(plan.storage.label, "keep=" if binding else "a draft")
+        if binding is None:
+            return self._own.create_group(self, plan, None)
+        return self._namespace(binding.name, write=True).create_group(self, plan, binding)
 
-        self.site.catalog.write(link)
-        self.site.settle(binding.name)
-        return named
+    def publish(self, draft: GroupHandle, extra: dict[str, Array], binding: Binding) -> GroupHandle:
+        self._check_own(binding.name, "a draft")
+        self.expect_work(sum(array.nbytes for array in extra.values()), draft.whole.storage.device)
+        group = drafts.publish(self, draft, extra, binding)
+        return replace(group, keep=self._own.keep_of(group.whole))
 
-    def delete(self, name: str, kind: Kind, if_version: int | None) -> None:
-        self._check_rights()
-        self.site.catalog.write(self.site.names.delete, name, kind, if_version)
-        self.site.settle(name)
+    def create_table(self, nbytes: int, contents: Contents, binding: Binding, spec: str) -> Handle:
+        self._check_own(binding.name, "a table")
+        self.expect_work(nbytes)
+        plan = Blueprint(contiguous(dtypes.UINT8, (nbytes,)), SHM, "static", spec=spec)
+        while True:
+            with suppress(AlreadyExists):
+                return self._own.create(self, plan, contents, binding, "table")
+            with suppress(NotFound):  # it was deleted meanwhile
+                return self.get(binding.name, "table")
+
+    def read_small(
+        self, source: Ref, index: Index | None, below: int = HUGE_PAGE
+    ) -> tuple[Handle, Array] | None:
+        self.check_open()
+        found: list[Handle] = []
+        array = self._read_small(source, below, found) if index is None else None
+        return None if array is None else (found[0], array)
+
+    def snapshot(
+        self, source: Ref, index: Index | None = None, wait: float | None = None
+    ) -> Snapshot:
+        """Whoever gives a `wait` also sees to it that a large read leaves the event loop."""
+        self.check_open()
+        if self._is_joined:
+            self.expect_work()  # nothing waits inside a transaction
+        named = source if isinstance(source, str) else self.resolve(source)
+        mount = self._mount_of(named)
+        if mount is not None:
+            if wait == 0:
+                raise WouldBlock("the cluster has to be asked")
+            return mount.snapshot(self, named, index)
+        snapshot = Snapshot(self.store, named, index, self.lock_timeout if wait is None else wait)
+        try:
+            if wait is None:
+                self.expect_work(snapshot.layout.nbytes, snapshot.handle.storage.device)
+        except BaseException:
+            snapshot.close()
+            raise
+        return snapshot
 
     def edit(
         self,
@@ -301,76 +391,133 @@ class Engine:
         *,
         appending: bool = False,
     ) -> Edit:
-        self._check_rights()
-        return Edit(
-            self.site, handle, self.is_deterministic(deterministic), if_version, appending=appending
-        )
+        if self.rights.read_only:
+            self.rights.check_write()
+        choice = self.deterministic if deterministic is None else deterministic
+        return Edit(self, handle, choice, if_version, appending)
 
-    @contextmanager
-    def feeding(
-        self, edit: Edit, source: Array | Stream | Handle, region: Layout | None = None
-    ) -> Iterator[Array | None]:
-        """Open `edit`, and give the source as it was before the write began."""
-        target = edit.handle
-        if not target.storage.device.holds_data:
-            with edit:
-                yield None
-        elif not isinstance(source, Handle):
-            data = self.stage(source) if isinstance(source, Stream) else source
-            with edit:
-                yield self.stage(data) if pin_of(target).aliases(data) else data
-        elif source.storage.id == target.storage.id:
-            with edit:
-                catch_up_storage(self.site, source).check_readable()
-                data = self.array(source, "write")
-                yield data if region and _are_apart(region, source.layout) else self.stage(data)
-        elif source.storage.id < target.storage.id:  # always in this order, or two copies deadlock
-            with self.snapshot(source) as snapshot, edit:
-                yield snapshot.array
-        else:
-            with edit, self.snapshot(source) as snapshot:
-                yield snapshot.array
+    def stage(self, source: Array | Stream) -> Array:
+        layout = source.layout if isinstance(source, Stream) else arrays.layout_of(source)
+        contents = source if isinstance(source, Stream) else blueprint.copy_of(layout, source)
+
+        def copy() -> Array:
+            if layout.nbytes < LARGE_BYTES:
+                return arrays.view(np.array(blueprint.painted(contents, layout.nbytes)), layout)
+            staged = self.store.allocator.create(
+                Blueprint(layout), contents, lambda *_: None, named=False, scope=self.rights.prefix
+            )
+            return mapping.array(self.store, staged, "write")
+
+        is_brief = layout.nbytes < _BRIEF_BYTES and not isinstance(source, Stream)
+        return copy() if is_brief else fibers.off_loop(copy)
+
+    # What the store's parts ask of a caller.
+
+    def within(self, journal: Journal) -> Self:
+        engine = object.__new__(type(self))
+        engine.__dict__.update(self.__dict__, journal=journal)
+        return engine
+
+    def write(self, change: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        return change(*arguments) if self._is_joined else self.store.writer.run(change, *arguments)
+
+    def record(self, result: Handle | int, *, is_applied: bool = True) -> None:
+        if self.journal:
+            self.journal.record(result, is_applied=is_applied)
+
+    def settle(self, *names: str | None) -> None:
+        if self.store.header.disk_behind:
+            if self._is_joined:
+                raise Conflict("a step that reaches the disk needs a transaction of its own")
+            for name in names:
+                fibers.off_loop(partial(self.store.settle, name))
+
+    def receipt_elsewhere(self, operation: Operation[Any]) -> Handle | None:
+        name = getattr(operation, "name", None) or getattr(operation, "prefix", None)
+        for mount in self.mounts if name and operation.operands else ():
+            if str(name).startswith(mount.prefix):
+                return fibers.off_loop(partial(mount.receipt, self))
+        return None
+
+    @property
+    def _is_joined(self) -> bool:
+        return self.journal is not None and self.journal.is_joined
+
+    def _namespace(self, name: str, *, write: bool = False, parks: bool = False) -> Namespace:
+        rights = self.rights
+        if rights.prefix or (write and rights.read_only):
+            rights.check(name)
+            if write:
+                rights.check_write()
+        for mount in self.mounts:
+            if name.startswith(mount.prefix):
+                if not parks:
+                    self.expect_work()
+                return mount
+        return self._own
+
+    def _mount_of(self, source: str | Handle) -> Mount | None:
+        if isinstance(source, str):
+            namespace = self._namespace(source)
+            return next((mount for mount in self.mounts if mount is namespace), None)
+        for mount in self.mounts:
+            if mount.owns(source):
+                self.expect_work()
+                return mount
+        return None
+
+    def _check_own(self, name: str, feature: str) -> None:
+        if self._namespace(name, write=True, parks=True) is not self._own:
+            raise InvalidArgument(f"{feature} is not available for a cluster's names")
+
+    def _change(self, change: Callable[[], T], *names: str | None) -> T:
+        def recorded() -> Any:
+            result: Any = change()
+            self.record(result)
+            return result
+
+        result: T = self.store.allocator.with_room(self.write, recorded)
+        self.settle(*names)
+        return result
+
+    def _call(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        if self._closed:
+            self.check_open()
+        try:
+            return function(*arguments)
+        except WouldBlock:
+            if self._is_joined or not fibers.is_awaited():
+                raise
+        except BaseException as error:
+            # A shell keeps the last traceback, and its frames may hold a lock: Note [Interrupts].
+            if not isinstance(error, TensorwellError):
+                traceback.clear_frames(error.__traceback__)
+            raise
+        return fibers.off_loop(lambda: self._call(function, *arguments))
+
+    def _read_small(self, source: Ref, below: int, found: list[Handle] | None) -> Array | None:
+        if below > _BRIEF_BYTES and fibers.is_awaited():
+            below = _BRIEF_BYTES
+        if isinstance(source, str):
+            if self._namespace(source, parks=True) is self._own:
+                return read_small(self.store, source, below, found)
+        elif isinstance(source, Handle) and isinstance(source.storage.keeper, Pin):
+            return read_small(self.store, source, below, found)
+        return None
 
     def _read(self, source: Handle | str, index: Index | None, out: Array | None) -> Array:
-        if out is None and (small := self.read_small(source, index)):
-            return small[1]
+        if out is None and index is None:
+            small = self._read_small(source, HUGE_PAGE, None)
+            if small is not None:
+                return small
         with self.snapshot(source, index) as snapshot:
             destination = arrays.destination(snapshot.layout, out)
-            if out is not None and pin_of(snapshot.handle).aliases(out):
+            keeper = snapshot.handle.storage.keeper
+            if out is not None and isinstance(keeper, Pin) and keeper.aliases(out):
                 out[...] = snapshot.copy_to(arrays.private(snapshot.layout))
                 return out
             return snapshot.copy_to(destination)
 
-    def _allocate(
-        self, plan: Blueprint, contents: Contents, binding: Binding | None, publish: Publisher
-    ) -> Handle:
-        self._check_rights()
-        if binding is None:
-            self.site.janitor.remind()
-            return self.site.allocator.create(plan, contents, None)
-        if plan.layout.end >= POOL_MIN_BYTES or plan.device is DISK:  # before any work is spent
-            self.site.names.check(binding, "group" if plan.frozen else "tensor")
-        handle = self.site.allocator.create(plan, contents, publish)
-        self.site.settle(binding.name)
-        return handle
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise Unavailable("this store is closed")
-
-    def _check_rights(self) -> None:
-        if self.read_only:
-            raise Unauthorized("this token is read-only")
-
-
-def _let_go(error: BaseException) -> None:
-    """A shell keeps the last traceback, and its frames may hold a lock. See Note [Interrupts]."""
-    if not isinstance(error, TensorwellError):
-        traceback.clear_frames(error.__traceback__)
-
-
-def _are_apart(one: Layout, other: Layout) -> bool:
-    return (
-        one.end <= other.offset * other.dtype.itemsize
-        or other.end <= one.offset * one.dtype.itemsize
-    )
+def _name(handle: Handle) -> str:
+    return str(handle.name)

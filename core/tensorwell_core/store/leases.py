@@ -1,81 +1,142 @@
-"""Holding storages for clients that cannot pin them. A hold is a hidden name."""
+"""Holding storages for those who cannot pin them: clients over HTTP, and the cluster."""
 
-import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from types import MappingProxyType
+from typing import NamedTuple
 
-from tensorwell_core.store.catalog import Catalog
+from tensorwell_core.errors import NotFound
+from tensorwell_core.handle import Handle
+from tensorwell_core.store.header import Header
+from tensorwell_core.store.index.entries import Index
+from tensorwell_core.store.index.ledgers import CopyRole, Holds
+from tensorwell_core.store.lifetime import Lifetime
 from tensorwell_core.store.pins import Pins
-from tensorwell_core.store.reclaimer import Reclaimer
+from tensorwell_core.store.transaction import Writer
+from tensorwell_core.store.versions import Versions
 
-CACHE = "\tcache"
-"""The lease whose holds give way when memory runs out. No client can spell it."""
+__all__ = ["LOAN", "Copies", "CopyRole", "Lease", "Leases"]
+
+LOAN = "\tloan "
+"""How the lease of a handle in transit begins. No client can spell it."""
+
+
+class Lease(NamedTuple):
+    """What a client says of its lease, beside a request."""
+
+    id: str
+    seconds: float
+    hold: Mapping[str, int] = MappingProxyType({})
+    """Storage ids by ticket. Each hold has its own, so a late release cannot undo a newer one."""
+    release: Collection[str] = ()
+    answered: Collection[str] = ()
+    """Retry keys that will not come again."""
+    keep: bool | Collection[int] = True
+    """Whether, or for which steps, a result is held under the ticket `KEY/STEP`."""
 
 
 class Leases:
-    """Each hold has a ticket of its own, so a late release cannot undo a newer hold."""
-
-    def __init__(self, catalog: Catalog, pins: Pins, reclaimer: Reclaimer) -> None:
-        self._catalog = catalog
-        self._pins = pins
-        self._reclaimer = reclaimer
+    def __init__(self, holds: Holds, writer: Writer, lifetime: Lifetime) -> None:
+        self._holds = holds
+        self._writer = writer
+        self._lifetime = lifetime
 
     def update(
         self, lease: str, seconds: float, hold: Mapping[str, int], release: Iterable[str] = ()
     ) -> None:
         """Start or renew a lease, hold storages by ticket, and release other tickets."""
-        self._catalog.write(self._update, lease, seconds, hold, release)
+        self._writer.run(self.apply, lease, seconds, hold, release)
 
-    def end(self, lease: str) -> None:
-        self._catalog.write(self._end, lease)
-
-    def held(self, lease: str, ticket: str | None = None) -> dict[str, int]:
-        """Storage ids by ticket: all of a lease's, or one."""
-        sql = "SELECT ticket, storage FROM holds WHERE lease = ?"
-        if ticket is None:
-            return dict(self._catalog.rows(sql, (lease,)))
-        return dict(self._catalog.rows(sql + " AND ticket = ?", (lease, ticket)))
-
-    def shed_cache(self, needed: int) -> bool:
-        """Free the oldest storage that only the cache has, unless all would leave too little."""
-        sql = """SELECT ticket, id, size FROM holds JOIN storages ON id = storage
-                 WHERE lease = ? AND names + storages.holds = 1 ORDER BY id"""
-        board, cached = self._catalog.board, self._catalog.rows(sql, (CACHE,))
-        if needed > board.capacity - board.charged + sum(size for *_, size in cached):
-            return False
-        for ticket, storage_id, _ in cached:
-            if not self._pins.is_pinned(storage_id):
-                self._catalog.write(self._release, CACHE, ticket)
-                self._catalog.write(self._reclaimer.drain_pool)
-                return True
-        return False
-
-    def reap(self) -> None:
-        sql = "SELECT id FROM leases WHERE expires <= ?"
-        for (lease,) in self._catalog.rows(sql, (time.time(),)):
-            self._catalog.write(self._end, lease, expired_by=time.time())
-
-    def _update(
+    def apply(
         self, lease: str, seconds: float, hold: Mapping[str, int], release: Iterable[str]
     ) -> None:
-        rows = self._catalog.rows
-        rows("INSERT OR REPLACE INTO leases VALUES (?, ?)", (lease, time.time() + seconds))
+        """`update`, within a transaction."""
+        self._holds.renew(lease, seconds, slack=min(seconds / 50, 1))
         for ticket, storage_id in hold.items():
-            if rows("SELECT 1 FROM storages WHERE id = ? AND NOT pooled", (storage_id,)):
-                rows("UPDATE storages SET holds = holds + 1 WHERE id = ?", (storage_id,))
-                self._release(lease, ticket)  # a retried request holds again
-                rows("INSERT INTO holds VALUES (?, ?, ?)", (lease, ticket, storage_id))
+            self.hold(lease, ticket, storage_id)
         for ticket in release:
-            self._release(lease, ticket)
+            self._lifetime.after_holds(self._holds.drop(lease, ticket))
 
-    def _end(self, lease: str, expired_by: float = float("inf")) -> None:
-        rows = self._catalog.rows
-        if rows("SELECT 1 FROM leases WHERE id = ? AND expires <= ?", (lease, expired_by)):
-            for (ticket,) in rows("SELECT ticket FROM holds WHERE lease = ?", (lease,)):
-                self._release(lease, ticket)
-            rows("DELETE FROM leases WHERE id = ?", (lease,))
+    def hold(self, lease: str, ticket: str, storage_id: int) -> None:
+        """Within a transaction."""
+        self._lifetime.after_holds(self._holds.add(lease, ticket, storage_id))
 
-    def _release(self, lease: str, ticket: str) -> None:
-        held = "FROM holds WHERE lease = ? AND ticket = ?"
-        for (storage_id,) in self._catalog.rows(f"SELECT storage {held}", (lease, ticket)):
-            self._catalog.rows(f"DELETE {held}", (lease, ticket))
-            self._reclaimer.release(storage_id, "holds")
+    def held(self, lease: str) -> dict[str, int]:
+        return self._holds.of_lease(lease)
+
+    def end(self, lease: str) -> None:
+        self._writer.run(self._end, lease)
+
+    def reap(self, prefix: str = "") -> None:
+        """End overdue leases. Only a running service knows that a client could have renewed."""
+        if self._holds.overdue(prefix):
+            self._writer.run(lambda: list(map(self._end, self._holds.overdue(prefix))))
+
+    def _end(self, lease: str) -> None:
+        self._lifetime.after_holds(self._holds.drop_lease(lease))
+
+
+class Copies:
+    """This node's copies of the cluster's blobs. Cached ones give way when memory runs out."""
+
+    def __init__(
+        self,
+        header: Header,
+        index: Index,
+        holds: Holds,
+        writer: Writer,
+        pins: Pins,
+        versions: Versions,
+        lifetime: Lifetime,
+    ) -> None:
+        self._header = header
+        self._index = index
+        self._holds = holds
+        self._writer = writer
+        self._pins = pins
+        self._versions = versions
+        self._lifetime = lifetime
+
+    def keep(self, blob_id: int, handle: Handle, role: CopyRole) -> None:
+        holds, storage_id = self._holds, handle.storage.id
+        self._writer.run(
+            lambda: self._lifetime.after_holds(holds.add_copy(blob_id, storage_id, role))
+        )
+
+    def open(self, blob_id: int) -> Handle | None:
+        """The blob as pinned bytes, if it is here."""
+        entry = self._index.storage(self._holds.copy_of(blob_id) or 0)
+        try:
+            pin = entry and self._pins.pin(entry)
+        except NotFound:  # its file was removed
+            return None
+        if not (entry and pin):
+            return None
+        handle = self._versions.handle(entry)
+        handle.storage.keeper = pin
+        return handle
+
+    def drop(self, blob_ids: Iterable[int]) -> None:
+        def change(doomed: list[int]) -> None:
+            for blob_id in doomed:
+                self._lifetime.after_holds(self._holds.drop_copy(blob_id))
+
+        self._writer.run(change, list(blob_ids))
+
+    def roles(self) -> dict[int, CopyRole]:
+        return self._holds.copies()
+
+    def cached_bytes(self) -> int:
+        return sum(size for _, _, size, _ in self._holds.cached())
+
+    def shed(self, needed: int) -> bool:
+        """Free the oldest storage that only the cache has, unless all would leave too little."""
+        cached = [row for row in self._holds.cached() if row[3]]
+        free = self._header.capacity - self._header.totals.charged
+        if needed > free + sum(size for _, _, size, _ in cached):
+            return False
+        for blob_id, storage_id, _, _ in cached:
+            entry = self._index.storage(storage_id)
+            if entry and not self._pins.is_pinned(entry.storage):
+                self.drop([blob_id])
+                return True
+        return False

@@ -1,196 +1,176 @@
-"""Names and groups: looking them up, and binding them to storages."""
+"""What a namespace does, and the store's own. A cluster is a second, mounted at a prefix."""
 
-import sys
-import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Protocol
 
-from tensorwell_core.binding import (
-    Kind,
-    check_binding,
-    check_version,
-    expect,
-    has_expired,
-    in_a_group,
-    in_the_way,
-    kind_of,
-)
+from tensorwell_core import fibers
+from tensorwell_core.backend import waited_in_vain
+from tensorwell_core.binding import Kind, kind_of_role
+from tensorwell_core.blueprint import Blueprint, Contents, GroupPlan
+from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument
-from tensorwell_core.handle import GroupHandle, Handle
-from tensorwell_core.names import CLUSTER_PREFIX, Binding, ancestors
-from tensorwell_core.store import tables
-from tensorwell_core.store.catalog import Catalog
-from tensorwell_core.store.pins import Pins
-from tensorwell_core.store.receipts import Receipts
-from tensorwell_core.store.reclaimer import SWEEP_LENGTH, Reclaimer
-from tensorwell_core.store.schema import SELECT_HANDLE, Row, to_handle
-from tensorwell_core.store.tables import UNDER_PREFIX
-
-_MEMBERS_WITHIN_BALLAST = 200
-_RECENT_NAMES = 1024
-
-_SELECT_BY_NAME = SELECT_HANDLE + "WHERE name = ?"
-_EXPIRING = "FROM names WHERE expires IS NOT NULL AND role != 'member'"
+from tensorwell_core.handle import GroupHandle, Handle, Role
+from tensorwell_core.names import Binding
+from tensorwell_core.operations.context import Access
+from tensorwell_core.rules.indexing import Index
+from tensorwell_core.store.backing.pool import LARGE_BYTES
+from tensorwell_core.store.caller import Caller
+from tensorwell_core.store.index.schema import StorageRecord, encode_members
+from tensorwell_core.store.local import LocalStore
+from tensorwell_core.store.snapshot import Snapshot
 
 
-class Namespace:
-    """Whatever changes a name runs inside a transaction."""
+class Namespace(Protocol):
+    """The engine has checked the caller's rights."""
 
-    def __init__(
-        self,
-        catalog: Catalog,
-        pins: Pins,
-        reclaimer: Reclaimer,
-        receipts: Receipts,
-        remind: Callable[[], None],
-    ) -> None:
-        self._catalog = catalog
-        self._pins = pins
-        self._reclaimer = reclaimer
-        self._receipts = receipts
-        self._remind = remind
-        self._recent: dict[str, tuple[int, list[Row]]] = {}
+    def find(self, engine: Caller, name: str) -> Handle | None:
+        """Of any kind. The handle keeps nothing alive."""
 
-    def find(self, name: str) -> Handle | None:
-        """What a name means now, be it a tensor or a group. The handle keeps nothing alive."""
-        handle = self._row(name)
-        return None if handle is None or has_expired(handle) else handle
+    def get(self, engine: Caller, name: str, kind: Kind) -> Handle: ...
 
-    def describe(self, name: str, kind: Kind = "tensor") -> Handle:
-        handle = self.find(name)
-        if handle is None:
-            self._check_local(name)
-        return expect(handle, name, kind)
+    def get_group(self, engine: Caller, name: str, version: int | None) -> GroupHandle: ...
 
-    def get(self, name: str, kind: Kind = "tensor", *, shared: bool = False) -> Handle:
-        """`shared` says which mapping the caller will want first."""
-        while True:
-            sequence = self._catalog.board.sequence
-            handle = self.describe(name, kind)
-            handle.check_dtype()
-            if self._pins.pin(handle, sequence, shared=shared):
-                return handle
+    def page(self, prefix: str, after: str, length: int, kind: Kind) -> list[Handle]: ...
 
-    def get_group(self, prefix: str) -> GroupHandle:
-        while True:
-            if group := self.group_of(self.get(prefix, "group")):
-                return group
+    def create(
+        self, engine: Caller, plan: Blueprint, contents: Contents, binding: Binding
+    ) -> Handle: ...
 
-    def group_of(self, whole: Handle) -> GroupHandle | None:
-        """None if that version no longer has the name."""
-        return tables.select_group(self._catalog, whole)
+    def create_group(self, engine: Caller, plan: GroupPlan, binding: Binding) -> GroupHandle: ...
+
+    def link(self, engine: Caller, handle: Handle, binding: Binding) -> Handle: ...
+
+    def delete(self, engine: Caller, name: str, kind: Kind, if_version: int | None) -> None: ...
+
+    def claim(self, name: str) -> AbstractContextManager[bool]: ...
+
+    def wait(self, engine: Caller, name: str, newer_than: int, timeout: float | None) -> int:
+        """Alone of these, it may run in a fiber, and must then park: Note [Fibers]."""
+
+
+class Mount(Namespace, Protocol):
+    """A namespace whose tensors may lie elsewhere. Its handles are then far."""
+
+    @property
+    def prefix(self) -> str: ...
+
+    def owns(self, handle: Handle) -> bool:
+        """Whether the handle is far."""
+
+    def near(self, handle: Handle) -> Handle:
+        """A local copy, or else `OutOfMemory`."""
+
+    def snapshot(self, engine: Caller, source: str | Handle, index: Index | None) -> Snapshot: ...
+
+    def array(self, engine: Caller, handle: Handle, access: Access) -> Array:
+        """Of a far handle."""
+
+    def receipt(self, engine: Caller) -> Handle | None:
+        """What an earlier attempt at the caller's step made."""
+
+    def close(self) -> None: ...
+
+
+class LocalNamespace:
+    def __init__(self, store: LocalStore) -> None:
+        self._store = store
+
+    def find(self, engine: Caller, name: str) -> Handle | None:
+        return self._store.names.find(name)
+
+    def get(self, engine: Caller, name: str, kind: Kind) -> Handle:
+        return self._store.names.get(name, kind)
+
+    def get_group(self, engine: Caller, name: str, version: int | None) -> GroupHandle:
+        return self._store.names.get_group(name, version)
 
     def page(self, prefix: str, after: str, length: int, kind: Kind) -> list[Handle]:
-        beyond = prefix + chr(sys.maxunicode)  # not printable, so it follows every name
-        rows = self._catalog.rows(
-            SELECT_HANDLE + "WHERE name >= max(?1, ?2 || char(1)) AND name < ?3 "
-            "AND (role = 'group') = ?4 AND (expires IS NULL OR expires > ?5) "
-            "ORDER BY name LIMIT ?6",
-            (prefix, after, beyond, kind == "group", time.time(), length),
+        return self._store.names.page(prefix, after, length, kind)
+
+    def create(
+        self,
+        engine: Caller,
+        plan: Blueprint,
+        contents: Contents,
+        binding: Binding | None,
+        role: Role = "tensor",
+        key: str | None = None,
+        by_once: bool = False,
+    ) -> Handle:
+        """The whole of a put: the allocator makes the storage, and has it named as it commits."""
+        store, journal = self._store, engine.journal
+
+        def publish(handle: Handle, storage: StorageRecord) -> None:
+            handle.role, handle.spec = role, plan.spec
+            if binding:
+                store.naming.bind(binding, handle, storage, key, by_once)
+            if journal:
+                journal.record(handle, is_applied=binding is not None)
+
+        if binding and (plan.layout.end >= LARGE_BYTES or plan.device.durable):
+            store.naming.check(binding, kind_of_role(role))  # before any work is spent
+            plan = plan._replace(label=binding.name)
+        handle = store.allocator.create(
+            plan,
+            contents,
+            publish,
+            named=binding is not None,
+            scope=engine.rights.prefix,
+            joined=journal is not None and journal.is_joined,
         )
-        return [to_handle(row) for row in rows]
+        if binding and store.header.disk_behind:
+            engine.settle(binding.name)
+        return handle
 
-    def check(self, binding: Binding, kind: Kind = "tensor") -> None:
-        """Raise what binding would, before any work is spent on the contents."""
-        self._displaced(binding, kind)
+    def create_group(self, engine: Caller, plan: GroupPlan, binding: Binding | None) -> GroupHandle:
+        """Without a binding, it is a draft."""
+        manifest = (len(plan.members), encode_members(plan.members))
+        storage = plan.storage._replace(frozen=binding is not None, manifest=manifest)
+        whole = self.create(
+            engine, storage, plan.contents, binding, "group", plan.key, plan.by_once
+        )
+        whole.role = "group"
+        return GroupHandle(whole, plan.members, plan.key, plan.by_once, self.keep_of(whole))
 
-    def bind(self, binding: Binding, handle: Handle, key: str | None = None) -> None:
-        """Give `handle` the name. Its storage's count of names includes this one already."""
-        self._catalog.keep_ballast()
-        for old in self._displaced(binding, kind_of(handle)):
-            self._unbind(old, keep_row=old.name == binding.name)  # the insert replaces it
-        handle.name, handle.bound = binding.name, self._catalog.board.next_number()
-        if binding.ttl is not None:
-            handle.expires = time.time() + binding.ttl
-            self._remind()
-        tables.insert_name(self._catalog, handle, key)
-        self._unsettle(handle)
-        self._receipts.record(handle)
+    def keep_of(self, whole: Handle) -> int:
+        entry = self._store.names.entry(whole.name) if whole.name else None
+        return entry.record.keep if entry else 1
 
-    def bind_group(self, binding: Binding, group: GroupHandle) -> None:
-        self.bind(binding, group.whole, group.key)
-        tables.insert_members(self._catalog, group)
-        if len(group.members) > _MEMBERS_WITHIN_BALLAST:
-            self._catalog.board.ballast_spent = True
-            self._catalog.keep_ballast()
+    def link(
+        self, engine: Caller, handle: Handle, binding: Binding, group: GroupHandle | None = None
+    ) -> Handle:
+        store = self._store
+        role: Role = "group" if group else "tensor" if handle.role == "tensor" else "view"
+        key, by_once = (group.key, group.by_once) if group else (None, False)
+        named = Handle(handle.storage, handle.layout, role=role)
 
-    def delete(self, name: str, kind: Kind, if_version: int | None) -> None:
-        handle = self.describe(name, kind)
-        check_version(name, handle.version, if_version)
-        self._unbind(handle)
-        self._receipts.record(handle)
+        def change() -> None:
+            store.budget.admit(0)
+            storage = store.lifetime.add_name(named.storage.id)
+            if storage.spec is not None or (storage.members is not None and not storage.frozen):
+                raise InvalidArgument("a table, or a part of a draft, takes no further name")
+            store.naming.bind(binding, named, storage, key, by_once)
+            engine.record(named)
 
-    def _unbind(self, handle: Handle, *, keep_row: bool = False) -> None:
-        if handle.role == "member":
-            raise in_a_group(handle.name)
-        if not keep_row:
-            self._catalog.rows("DELETE FROM names WHERE name = ?", (handle.name,))
-        if handle.role == "group":
-            self._catalog.rows(f"DELETE FROM names WHERE {UNDER_PREFIX}", (handle.name,))
-            if self._catalog.rows("SELECT changes()")[0][0] > _MEMBERS_WITHIN_BALLAST:
-                self._catalog.board.ballast_spent = True  # so that it shrinks again
-        self._unsettle(handle)
-        self._reclaimer.release(handle.storage.id, "names")
+        store.allocator.with_room(engine.write, change)
+        engine.settle(binding.name)
+        return named
 
-    def expire(self) -> bool:
-        """Unbind some of the names whose time is up. Says whether there may be more."""
-        sql = f"SELECT name {_EXPIRING} AND expires <= ? LIMIT ?"
-        due = self._catalog.rows(sql, (time.time(), SWEEP_LENGTH))
-        for (name,) in due:
-            if handle := self._row(name):
-                self._unbind(handle)
-        return len(due) == SWEEP_LENGTH
+    def delete(self, engine: Caller, name: str, kind: Kind, if_version: int | None) -> None:
+        engine.write(lambda: engine.record(self._store.naming.delete(name, kind, if_version)))
+        engine.settle(name)
 
-    def next_expiry(self) -> float | None:
-        expires: float | None = self._catalog.rows(f"SELECT min(expires) {_EXPIRING}")[0][0]
-        return expires
+    @contextmanager
+    def claim(self, name: str) -> Iterator[bool]:
+        with self._store.key_lock() as lock:
+            yield lock.try_acquire(f"claim {name}")
 
-    def _row(self, name: str) -> Handle | None:
-        """Until the next transaction of any process, a look-up's answer stays true."""
-        sequence = self._catalog.board.sequence
-        seen_at, rows = self._recent.get(name, (None, []))
-        if seen_at != sequence:
-            rows = self._catalog.rows(_SELECT_BY_NAME, (name,))
-            if not sequence & 1:
-                if len(self._recent) >= _RECENT_NAMES:
-                    self._recent.clear()
-                self._recent[name] = (sequence, rows)
-        return to_handle(rows[0]) if rows else None
-
-    def _displaced(self, binding: Binding, kind: Kind) -> list[Handle]:
-        """The rows that must go for this binding: its predecessor, and expired ones in the way."""
-        name = binding.name
-        self._check_local(f"{name}/" if kind == "group" else name)
-        displaced = self._expired_group_above(name) if "/" in name else []
-        old = None if displaced else self._row(name)
-        if old is not None:
-            displaced.append(old)
-        check_binding(binding, kind, None if old is None or has_expired(old) else old)
-        if kind == "group" and not any(handle.role == "group" for handle in displaced):
-            displaced += self._expired_under(name)
-        return displaced
-
-    def _check_local(self, name: str) -> None:
-        if name.startswith(CLUSTER_PREFIX) and self._catalog.board.clustered:
-            raise InvalidArgument(
-                f"on this node, names under {CLUSTER_PREFIX!r} belong to the cluster: reach them "
-                "with connect() to a service that has --etcd, and put groups below that prefix"
-            )
-
-    def _expired_group_above(self, name: str) -> list[Handle]:
-        above = ancestors(name)
-        sql = f"{SELECT_HANDLE} WHERE name IN (?{', ?' * (len(above) - 1)}) AND role = 'group'"
-        groups = [to_handle(row) for row in self._catalog.rows(sql, above)]
-        if groups and not has_expired(groups[0]):
-            raise in_a_group(name)
-        return groups
-
-    def _expired_under(self, prefix: str) -> list[Handle]:
-        sql = f"{SELECT_HANDLE} WHERE {UNDER_PREFIX} AND role != 'member'"
-        alive = " AND (expires IS NULL OR expires > ?2) LIMIT 1"
-        for row in self._catalog.rows(sql + alive, (prefix, time.time())):
-            raise in_the_way(to_handle(row).name, prefix)
-        return [to_handle(row) for row in self._catalog.rows(sql, (prefix,))]
-
-    def _unsettle(self, handle: Handle) -> None:
-        if handle.storage.file is not None:
-            tables.unsettle(self._catalog, handle.name, handle.storage.id)
+    def wait(self, engine: Caller, name: str, newer_than: int, timeout: float | None) -> int:
+        future = self._store.waiters.subscribe(name, newer_than, engine)
+        try:
+            if future.done() or fibers.wait_for(future, timeout):
+                return future.result()
+            raise waited_in_vain(name, newer_than, timeout)
+        finally:
+            future.cancel()

@@ -47,10 +47,10 @@ def check(target: Target, as_json: AsJson = False) -> None:
             with target.service() as service:
                 report = service.json("POST", "/v1/check", timeout=_CHECK_SECONDS)
         else:
-            from tensorwell_core.store.checking import check as check_site
+            from tensorwell_core.store import fsck
 
-            with target.site() as site:
-                report = asdict(check_site(site))
+            with target.insides() as insides:
+                report = asdict(fsck.check(insides))
     if as_json:
         output.print_json(report)
     else:
@@ -103,14 +103,14 @@ def nodes(
 @on_target
 def leave(target: Target, as_json: AsJson = False) -> None:
     """Its replicas and cached copies are dropped, and its local names stay."""
-    from tensorwell_service.cluster.copies import leave_cluster
+    from tensorwell_service.cluster.node_store import leave_cluster
 
     if target.url:
         raise Misuse("stop the node's service, and name its store with --dir")
     if not target.hides_a_cluster():
         raise tw.NotFound(f"there is no node of a cluster in {target.path}")
-    with target.site() as site:
-        dropped = leave_cluster(site)
+    with target.insides() as insides:
+        dropped = leave_cluster(insides)
     if as_json:
         output.print_json({"dropped": dropped})
     else:

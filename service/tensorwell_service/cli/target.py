@@ -18,7 +18,7 @@ from tensorwell_service.cli.output import tell
 
 if TYPE_CHECKING:
     from tensorwell._http.connection import Connection
-    from tensorwell_core.store.site import Site
+    from tensorwell_core.store.local import LocalStore
 
 _FLAGS = {
     "dir": ("PATH", "The store's directory."),
@@ -85,16 +85,16 @@ class Target:
         """Whether this is a node's directory, which does not know the cluster's names."""
         if self.url or not self.has_store:
             return False
-        with self.site() as site:
-            return bool(site.catalog.board.clustered)
+        with self.insides() as store:
+            return store.clustered
 
     @contextmanager
-    def site(self) -> Iterator["Site"]:
+    def insides(self) -> Iterator["LocalStore"]:
         """The insides of the store in the directory."""
         from tensorwell_core.store.engine import Engine
 
         with self.open(), closing(Engine.open(self.path)) as engine:
-            yield engine.site
+            yield engine.store
 
     @contextmanager
     def service(self) -> Iterator["Connection"]:

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tensorwell_core.binding import Kind
-from tensorwell_service.cluster.copies import Blob
+from tensorwell_service.cluster.blobs import Blob
 
 if TYPE_CHECKING:
     from tensorwell_service.cluster.etcd import Entry

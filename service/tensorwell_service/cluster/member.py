@@ -9,11 +9,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
+from tensorwell_core.blueprint import Blueprint, Contents
 from tensorwell_core.errors import TensorwellError, Unavailable
+from tensorwell_core.handle import Handle
 from tensorwell_core.memory import pages
-from tensorwell_core.store.site import Site
+from tensorwell_core.store.engine import Engine
+from tensorwell_core.store.index.ledgers import CopyRole
+from tensorwell_core.store.local import LocalStore
 from tensorwell_service.cluster import keys, membership
-from tensorwell_service.cluster.copies import Blob, Copies, Corrupt, Verifier
+from tensorwell_service.cluster.blobs import Blob, Corrupt, Verifier
 from tensorwell_service.cluster.etcd import MAX_CLAUSES, Etcd
 from tensorwell_service.cluster.keys import Node
 from tensorwell_service.cluster.membership import Roster, Silent
@@ -41,16 +45,15 @@ class Status:
 
 
 class Member:
-    def __init__(self, site: Site, settings: Settings) -> None:
-        self.id = site.id
-        self.itself = Node(site.id, str(settings.advertise), 0, 0, is_self=True)
-        self.site = site
+    def __init__(self, store: LocalStore, settings: Settings) -> None:
+        self.id = store.id
+        self.itself = Node(store.id, str(settings.advertise), 0, 0, is_self=True)
+        self.store, self.copies, self.engine = store, store.copies, Engine(store)
         self.settings = settings
         self.etcd = Etcd(settings)
-        self.copies = Copies(site)
-        self.mirror = Mirror(self.etcd, site.id)
-        self.session = Session(self.etcd, self.copies, settings)
-        self.registry = self.directory = Registry(self.etcd, self.session, self.mirror)
+        self.mirror = Mirror(self.etcd, store.id)
+        self.session = Session(self.etcd, store, settings)
+        self.registry = Registry(self.etcd, self.session, self.mirror)
         self.peers = Peers(self.session, timeout=max(settings.node_seconds / 2, 2))
         self._repairer = Repairer(self)
         self._stopping = threading.Event()
@@ -75,9 +78,6 @@ class Member:
         """As etcd has it now."""
         return membership.read(self.etcd, self.id)
 
-    def nodes(self) -> dict[str, Node]:
-        return self.roster().nodes
-
     def remove(self, node_id: str) -> None:
         membership.remove(self.etcd, node_id)
 
@@ -94,18 +94,28 @@ class Member:
         blob, _ = self.registry.locate(blob_id)
         if blob and (whole := self.copies.open(blob_id)):
             try:
-                with self.copies.engine.reading(whole) as stream:
+                with self.engine.reading(whole) as stream:
                     deque(Verifier(blob)(stream.chunks()), maxlen=0)
             except Corrupt:
                 _log.error("a cluster copy no longer matches its digest, and is dropped")
                 self.copies.drop([blob_id])
 
+    def receive(self, blob: Blob, contents: Contents, role: CopyRole) -> Handle:
+        """Store a blob. If there is no room for a large one, none of its bytes is taken."""
+        plan = Blueprint(blob.layout, dynamism="static", frozen=True)
+        whole = self.engine.create(plan, contents, None)
+        self.copies.keep(blob.id, whole, role)
+        return whole
+
+    def room(self) -> int:
+        """The bytes that replicas could still take."""
+        return self.store.usage().free + self.copies.cached_bytes()
+
     def check_room(self, size: int) -> None:
-        board = self.site.catalog.board
-        if pages.round_up(size) > board.capacity - board.charged:
+        if pages.round_up(size) > self.store.capacity - self.store.header.totals.charged:
             self.collect()
-            if pages.round_up(size) > (free := self.copies.free()):
-                raise pages.out_of_memory(size, free, "the capacity (--capacity)")
+            if pages.round_up(size) > (room := self.room()):
+                raise pages.out_of_memory(size, room, "the capacity (--capacity)")
 
     def collect(self) -> None:
         """Drop the blobs that are neither a version nor being put. Only etcd can be sure."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from tensorwell_core.errors import Unavailable
 from tensorwell_core.names import ancestors
 from tensorwell_service.cluster import keys, records
-from tensorwell_service.cluster.copies import Blob
+from tensorwell_service.cluster.blobs import Blob
 from tensorwell_service.cluster.etcd import Compacted, Entry, Etcd
 from tensorwell_service.cluster.membership import Roster
 from tensorwell_service.cluster.records import Record

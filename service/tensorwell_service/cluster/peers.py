@@ -11,7 +11,7 @@ from tensorwell_core.errors import TensorwellError, Timeout, Unauthorized, Unava
 from tensorwell_core.limits import MiB
 from tensorwell_core.stream import Chunk
 from tensorwell_service.cluster import PEER_PATH
-from tensorwell_service.cluster.copies import Blob, Corrupt
+from tensorwell_service.cluster.blobs import Blob, Corrupt
 from tensorwell_service.cluster.keys import Node
 from tensorwell_service.cluster.session import Session
 

@@ -10,7 +10,7 @@ from tensorwell_core.errors import NotFound, OutOfMemory, TensorwellError, Unava
 from tensorwell_core.memory.region import HUGE_PAGE
 from tensorwell_core.sizes import format_size
 from tensorwell_core.stream import Chunk
-from tensorwell_service.cluster.copies import Blob, Corrupt, Verifier
+from tensorwell_service.cluster.blobs import Blob, Corrupt, Verifier
 from tensorwell_service.cluster.keys import Node
 from tensorwell_service.cluster.membership import Roster
 
@@ -103,7 +103,7 @@ class Placement:
         verifier = Verifier(blob)
         with self._source() as chunks:
             if node.is_self:
-                member.copies.receive(blob, verifier.pouring(chunks), "replica")
+                member.receive(blob, verifier.pouring(chunks), "replica")
             elif blob.digest:
                 try:
                     member.peers.push(node, blob, chunks)
@@ -118,7 +118,7 @@ class Placement:
     def _source(self) -> Iterator[Iterable[Chunk]]:
         member = self._member
         if whole := member.copies.open(self.blob.id):
-            with member.copies.engine.reading(whole) as stream:
+            with member.engine.reading(whole) as stream:
                 yield stream.chunks()
         elif isinstance(self._contents, list):
             yield self._contents

@@ -4,15 +4,15 @@ A tensor's blob is its row-major bytes. A group's is its storage, followed by it
 """
 
 import zlib
-from typing import Any
 
 import msgspec
 
 from tensorwell_core import dtypes
 from tensorwell_core.binding import Kind
+from tensorwell_core.blueprint import GroupPlan
 from tensorwell_core.devices import SHM
 from tensorwell_core.handle import GroupHandle, Handle, Member, Storage
-from tensorwell_core.layout import Layout, contiguous
+from tensorwell_core.layout import contiguous
 from tensorwell_core.limits import KiB
 from tensorwell_service.cluster.etcd import Entry
 
@@ -27,6 +27,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     dtype: str
     itemsize: int
     shape: tuple[int, ...]
+    attrs: str | None = None
     version: int = 0
     expires: float | None = None
     seed: int | None = None
@@ -37,14 +38,12 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
         """A far one: its storage id is the blob's."""
         layout = contiguous(dtypes.stored(self.dtype, self.itemsize), self.shape)
         storage = Storage(self.blob, SHM, "static", layout.nbytes, frozen=True, seed=self.seed)
-        return Handle(storage, layout, self.name, self.version, self.kind, self.expires)
+        return Handle(
+            storage, layout, self.name, self.version, self.kind, self.expires, attrs=self.attrs
+        )
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()
-
-
-def new(name: str, kind: Kind, blob: int, layout: Layout, **more: Any) -> Record:
-    return Record(name, kind, blob, layout.dtype.name, layout.dtype.itemsize, layout.shape, **more)
 
 
 def decode(entry: Entry) -> Record:
@@ -65,14 +64,16 @@ class _Member(msgspec.Struct):
 class Manifest(msgspec.Struct):
     members: dict[str, _Member]
     key: str | None
+    by_once: bool | None = None
+    """Format 1 does not say, and then only the key can tell."""
 
     @staticmethod
-    def of(members: dict[str, Member], key: str | None) -> "Manifest":
+    def of(plan: GroupPlan) -> "Manifest":
         described = {
             name: _Member(layout.dtype.name, layout.dtype.itemsize, layout.shape, start)
-            for name, (layout, start) in members.items()
+            for name, (layout, start) in plan.members.items()
         }
-        return Manifest(described, key)
+        return Manifest(described, plan.key, plan.by_once)
 
     @staticmethod
     def decode(text: bytes) -> "Manifest":
@@ -93,4 +94,5 @@ class Manifest(msgspec.Struct):
             name: Member(contiguous(dtypes.stored(m.dtype, m.itemsize), m.shape), m.start)
             for name, m in self.members.items()
         }
-        return GroupHandle(whole, members, self.key)
+        by_once = self.key is not None if self.by_once is None else self.by_once
+        return GroupHandle(whole, members, self.key, by_once)

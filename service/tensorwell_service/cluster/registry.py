@@ -6,7 +6,6 @@ restored from a snapshot. Whatever the clock does, it is above the name's last v
 `floor`, which remembers the versions of removed names.
 """
 
-import hashlib
 import os
 import time
 from collections.abc import Iterable, Iterator
@@ -18,10 +17,10 @@ from msgspec.structs import replace
 from tensorwell_core import binding as rules
 from tensorwell_core.binding import Kind
 from tensorwell_core.errors import InvalidArgument, Unavailable
+from tensorwell_core.limits import RECEIPT_SECONDS
 from tensorwell_core.names import CLUSTER_PREFIX, Binding, ancestors
-from tensorwell_core.store import receipts
 from tensorwell_service.cluster import keys, records
-from tensorwell_service.cluster.copies import Blob
+from tensorwell_service.cluster.blobs import Blob
 from tensorwell_service.cluster.etcd import MAX_CLAUSES, Clause, Entry, Etcd
 from tensorwell_service.cluster.mirror import Mirror
 from tensorwell_service.cluster.records import Record
@@ -36,6 +35,8 @@ _RECEIPT_LEASE_SECONDS = 60
 class Survey(NamedTuple):
     """What a write found, and the conditions under which that still holds."""
 
+    binding: Binding
+    receipt_key: str
     receipt: Record | None
     """The result, if an earlier attempt at this very write succeeded."""
     old: Record | None
@@ -50,11 +51,13 @@ class Registry:
         self._mirror = mirror
         self._receipt_lease = (0, 0.0, 0)
 
-    def find(self, name: str) -> Record | None:
+    def find(self, name: str, retry_step: tuple[str, int] | None) -> Record | None:
         """The tensor or group of that name, or else the group that it would be a member of."""
-        steps = [*map(self._etcd.get, _keys_at_and_above(name)), *self._later_receipts()]
+        steps = [*map(self._etcd.get, _keys_at_and_above(name))]
+        if retry_step:  # only an earlier attempt can have left receipts of later steps
+            steps.append(self._etcd.under(f"receipts/{retry_step[0]}/", receipt_key(retry_step)))
         found = self._session.read(steps)
-        if receipts.current_step.get():
+        if retry_step:
             changed = {record.name for record in _records([found.pop()])}
             if not changed.isdisjoint((name, *ancestors(name))):
                 raise Unavailable(
@@ -86,11 +89,8 @@ class Registry:
         blob = keys.to_blob(entries[0]) if entries else None
         return blob, [entry.key.rpartition("/")[2] for entry in entries[1:]]
 
-    def receipt(self) -> Record | None:
-        """What an earlier attempt at the running step published. Only a keyed request has one."""
-        if not receipts.current_step.get():
-            return None
-        return next(_records(self._session.read([self._etcd.get(new_receipt_key())])), None)
+    def receipt(self, receipt_key: str) -> Record | None:
+        return next(_records(self._session.read([self._etcd.get(receipt_key)])), None)
 
     def survey(self, binding: Binding, kind: Kind, receipt_key: str) -> Survey:
         """Raise what binding the name would."""
@@ -102,7 +102,7 @@ class Registry:
         while True:
             receipt, [floor], *found = self._session.read(steps)
             if receipt:
-                return Survey(records.decode(receipt[0]), None, 0, [])
+                return Survey(binding, receipt_key, records.decode(receipt[0]), None, 0, [])
             present = list(_records(found))
             if not (expired := list(filter(self.has_expired, present))):
                 break
@@ -119,20 +119,14 @@ class Registry:
             for key, entries in zip(single, found, strict=False)
         ]
         unchanged += [etcd.is_at(receipt_key, 0), *map(etcd.none_under, below)]
-        return Survey(None, old, int(str(floor.value)), unchanged)
+        return Survey(binding, receipt_key, None, old, int(str(floor.value)), unchanged)
 
     def bind(
-        self,
-        binding: Binding,
-        record: Record,
-        blob: Blob,
-        holders: Iterable[str],
-        marker: str,
-        receipt_key: str,
-        survey: Survey,
+        self, survey: Survey, record: Record, blob: Blob, holders: Iterable[str], marker: str
     ) -> Record:
         """Make a blob the name's version, if its `marker` has kept the holders from dropping it."""
         etcd, blob_key = self._etcd, keys.blob_key(blob.id)
+        binding, receipt_key = survey.binding, survey.receipt_key
         while survey.receipt is None:
             now, old = etcd.now(), survey.old
             last = max(old.version if old else 0, survey.floor, self._mirror.highest_version)
@@ -189,29 +183,21 @@ class Registry:
     def _current(self, found: list[list[Entry]]) -> Iterator[Record]:
         return (record for record in _records(found) if not self.has_expired(record))
 
-    def _later_receipts(self) -> list[Clause]:
-        """Those of the steps after the running one, which only an earlier attempt can have left."""
-        if not receipts.current_step.get():
-            return []
-        own = new_receipt_key()
-        return [self._etcd.under(own[: own.rindex("/") + 1], after=own)]
-
     def _note(self, receipt_key: str, record: Record) -> Clause:
         """One lease serves a minute's receipts, unless etcd may have been restored without it."""
         etcd = self._etcd
         lease, until, interruptions = self._receipt_lease
         if time.monotonic() >= until or interruptions != etcd.interruptions:
             until, interruptions = time.monotonic() + _RECEIPT_LEASE_SECONDS, etcd.interruptions
-            lease = etcd.grant(receipts.KEPT_SECONDS + _RECEIPT_LEASE_SECONDS)
+            lease = etcd.grant(RECEIPT_SECONDS + _RECEIPT_LEASE_SECONDS)
             self._receipt_lease = (lease, until, interruptions)
         return etcd.put(receipt_key, record.encode(), lease)
 
 
-def new_receipt_key() -> str:
-    """The same for a client's retry. Without one, it still tells if etcd's answer was lost."""
-    request, step = receipts.current_step.get() or (os.urandom(16).hex(), 0)
-    digest = hashlib.sha256(request.encode(errors="backslashreplace")).hexdigest()
-    return f"receipts/{digest[:32]}/{step:08}"
+def receipt_key(retry_step: tuple[str, int] | None) -> str:
+    """Even a request that nobody retries needs one, to tell if etcd's answer was lost."""
+    request, step = retry_step or (os.urandom(16).hex(), 0)
+    return f"receipts/{request}/{step:08}"
 
 
 def _keys_at_and_above(name: str) -> list[str]:

@@ -7,9 +7,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tensorwell_core.memory.locks import KeyLock
+from tensorwell_core.store.index.ledgers import CopyRole
 from tensorwell_service.cluster import keys, membership
-from tensorwell_service.cluster.copies import STEWARDS_OFFICE, Blob, Role
+from tensorwell_service.cluster.blobs import Blob
 from tensorwell_service.cluster.mirror import State
+from tensorwell_service.cluster.node_store import REPAIR_LOCK
 from tensorwell_service.cluster.placement import Placement
 
 if TYPE_CHECKING:
@@ -24,7 +26,7 @@ _REST_PER_SECOND = 4
 class Repairer:
     def __init__(self, member: "Member") -> None:
         self._member = member
-        self._office: KeyLock | None = None
+        self._lock: KeyLock | None = None
         self._announced_under = 0
         self._settled_at: tuple[int, int] | None = None
         self._due: dict[Blob, float] = {}
@@ -32,9 +34,9 @@ class Repairer:
 
     def work(self) -> None:
         member = self._member
-        if not (self._holds_office() and member.mirror.connected):
+        if not (self._holds_the_lock() and member.mirror.connected):
             return
-        seen = (member.mirror.changes, member.site.catalog.board.sequence)
+        seen = (member.mirror.changes, member.store.sequence)
         lease = member.session.membership().lease
         self._expire_names()
         self._strike_off_the_departed()
@@ -48,16 +50,16 @@ class Repairer:
         self._settled_at = seen if self._repair(state, roles) else None
 
     def resign(self) -> None:
-        if self._office:
-            self._office.release()
+        if self._lock:
+            self._lock.release()
 
-    def _holds_office(self) -> bool:
-        if self._office is None:
-            lock = self._member.site.key_lock()
-            if not lock.try_acquire(STEWARDS_OFFICE):
+    def _holds_the_lock(self) -> bool:
+        if self._lock is None:
+            lock = self._member.store.key_lock()
+            if not lock.try_acquire(REPAIR_LOCK):
                 lock.release()
                 return False
-            self._office = lock
+            self._lock = lock
         return True
 
     def _expire_names(self) -> None:
@@ -80,14 +82,14 @@ class Repairer:
 
     def _announce(self, state: State, lease: int) -> None:
         member, known = self._member, state.nodes.get(self._member.id)
-        capacity, free = member.site.catalog.board.capacity, member.copies.free()
+        capacity, free = member.store.capacity, member.room()
         is_news = known is None or abs(known.free - free) > capacity * _ANNOUNCED_FRACTION
         if is_news or lease != self._announced_under:
             itself = replace(member.itself, capacity=capacity, free=free)
             membership.announce(member.etcd, itself, member.settings.replicas, lease)
             self._announced_under = lease
 
-    def _publish(self, state: State, roles: dict[int, Role]) -> None:
+    def _publish(self, state: State, roles: dict[int, CopyRole]) -> None:
         """What a node holds is the truth, and etcd follows it."""
         own, etcd = self._member.id, self._member.etcd
         listed = {blob_id for blob_id, holders in state.holders.items() if own in holders}
@@ -98,7 +100,7 @@ class Repairer:
                 is_current = etcd.equals(keys.blob_key(blob_id), keys.of_blob(blob))
                 etcd.transact([etcd.put(key, role) if role else etcd.delete(key)], [is_current])
 
-    def _repair(self, state: State, roles: dict[int, Role]) -> bool:
+    def _repair(self, state: State, roles: dict[int, CopyRole]) -> bool:
         """Bring the blobs for which this node is first to their count. Says whether all are."""
         member, short = self._member, []
         asked_for = state.asked_for(member.settings.replicas)

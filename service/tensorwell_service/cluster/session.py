@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from tensorwell_core.errors import Unavailable
-from tensorwell_service.cluster import identity
-from tensorwell_service.cluster.copies import Copies
+from tensorwell_core.store.local import LocalStore
+from tensorwell_service.cluster import identity, node_store
 from tensorwell_service.cluster.etcd import Clause, Entry, Etcd
 from tensorwell_service.settings import Settings
 
@@ -26,11 +26,11 @@ class Membership(NamedTuple):
 
 
 class Session:
-    def __init__(self, etcd: Etcd, copies: Copies, settings: Settings) -> None:
+    def __init__(self, etcd: Etcd, store: LocalStore, settings: Settings) -> None:
         self.wake = threading.Event()
         self.current: Membership | None = None
         self._etcd = etcd
-        self._copies = copies
+        self._store = store
         self._settings = settings
         self._has_tried = threading.Event()
         self._problem = "this node is still joining the cluster"
@@ -95,7 +95,7 @@ class Session:
     def _join(self) -> Membership:
         etcd, settings = self._etcd, self._settings
         cluster = identity.establish(etcd)
-        self._copies.belong_to(json.loads(cluster)["id"])
+        node_store.belong_to(self._store, json.loads(cluster)["id"])
         if settings.cluster_token:
             token = settings.cluster_token.get_secret_value()
         else:

@@ -1,14 +1,13 @@
 """What uses the memory: a prefix's children, or the names that match, each with its total."""
 
 import heapq
-import mmap
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
-from tensorwell_core.handle import Handle
 from tensorwell_core.limits import MAX_PAGE_LENGTH
-from tensorwell_core.names import FIRST_BLOB_ID
+from tensorwell_core.names import CLUSTER_PREFIX, FIRST_BLOB_ID, reaches_cluster
 from tensorwell_core.operations import entries
 from tensorwell_core.store.engine import Engine
 
@@ -21,9 +20,11 @@ class Entry(NamedTuple):
 
     name: str
     kind: str
-    is_member: bool
+    tensors: int
+    """One for a tensor, and for a group its members."""
     storage: int
-    start: int
+    start: int | None
+    """Of a member, in its group's storage."""
     size: int
     place: Place
 
@@ -32,26 +33,15 @@ Rows = dict[str, list[Entry]]
 """What each row of a listing stands for. A row whose name ends in a slash is a prefix."""
 
 
-def scan(engine: Engine, prefix: str, *, groups: bool) -> Iterator[Entry]:
-    cursor: str | None = ""
-    while cursor is not None:
-        listing = entries.List.of(
-            prefix=prefix, cursor=cursor, limit=MAX_PAGE_LENGTH, groups=groups
-        )
-        found, cursor = engine.run(listing)
-        yield from map(_entry, found)
-
-
 def count(engine: Engine, prefix: str) -> dict[str, int]:
     kinds = {"tensors": False, "groups": True}
-    return {kind: sum(1 for _ in scan(engine, prefix, groups=flag)) for kind, flag in kinds.items()}
+    return {kind: sum(1 for _ in _listed(engine, prefix, groups=it)) for kind, it in kinds.items()}
 
 
 def children(engine: Engine, prefix: str) -> tuple[Rows, list[Entry]]:
-    """The rows one step below `prefix`, and all that they stand for. A group has its members."""
-    groups = list(scan(engine, prefix, groups=True))
-    every = [*groups, *scan(engine, prefix, groups=False)]
-    group_names = {group.name for group in groups}
+    """The rows one step below `prefix`, and all that they stand for."""
+    every = _entries(engine, prefix) or list(_listed(engine, prefix, groups=False))  # in a group
+    group_names = {entry.name for entry in every if entry.kind == "group"}
     rows: Rows = defaultdict(list)
     for entry in every:
         step, slash, _ = entry.name.removeprefix(prefix).partition("/")
@@ -63,17 +53,12 @@ def children(engine: Engine, prefix: str) -> tuple[Rows, list[Entry]]:
 def matches(engine: Engine, search: str, kind: str) -> tuple[Rows, list[Entry]]:
     """The names of one kind, or of any, that contain `search` in any letter case."""
     wanted = search.casefold()
-    groups = [] if kind == "tensor" else list(scan(engine, "", groups=True))
-    found = [group for group in groups if wanted in group.name.casefold()]
-    rows = {group.name: [group] for group in found}
-    by_storage = {group.storage: rows[group.name] for group in found}
-    for entry in scan(engine, "", groups=False):
-        if entry.is_member and entry.storage in by_storage:
-            by_storage[entry.storage].append(entry)
-        if kind in ("", entry.kind) and wanted in entry.name.casefold():
-            rows[entry.name] = [entry]
-            found.append(entry)
-    return rows, found
+    every = _entries(engine, "")
+    groups = [entry for entry in every if entry.kind == "group" and kind != "group"]
+    members = (each for group in groups for each in _listed(engine, f"{group.name}/", groups=False))
+    candidates = (entry for entry in chain(every, members) if kind in ("", entry.kind))
+    found = [entry for entry in candidates if wanted in entry.name.casefold()]
+    return {entry.name: [entry] for entry in found}, found
 
 
 def page(
@@ -102,29 +87,55 @@ def _item(engine: Engine, name: str, below: list[Entry]) -> dict[str, Any]:
 
 
 def _total(found: Sequence[Entry]) -> dict[str, Any]:
-    return {"tensors": sum(entry.kind == "tensor" for entry in found), **_sizes(found)}
+    return {"tensors": sum(entry.tensors for entry in found), **_sizes(found)}
 
 
 def _sizes(found: Iterable[Entry]) -> dict[str, int]:
     """Each storage counts once, however many views, links or members show it."""
-    wholes: dict[int, Entry] = {}
-    parts: dict[tuple[int, int], Entry] = {}
-    for entry in found:
-        if entry.is_member:
-            parts[entry.storage, entry.start] = entry
-        else:
-            wholes[entry.storage] = entry
+    distinct = {(entry.storage, entry.start): entry for entry in found}
     sizes = {"held": 0, "disk": 0, "cluster": 0}
-    for entry in (*wholes.values(), *(p for p in parts.values() if p.storage not in wholes)):
-        sizes[entry.place] += entry.size
+    for (storage, start), entry in distinct.items():
+        if start is None or (storage, None) not in distinct:
+            sizes[entry.place] += entry.size
     return sizes
 
 
-def _entry(handle: Handle) -> Entry:
-    storage, is_member = handle.storage, handle.role == "member"
-    size = storage.capacity if storage.end else 0
-    place: Place = "cluster" if storage.id >= FIRST_BLOB_ID else "disk" if storage.file else "held"
-    if place == "held" and not is_member:
-        size += -size % mmap.PAGESIZE
-    kind = "tensor" if handle.role in ("view", "member") else handle.role
-    return Entry(str(handle.name), kind, is_member, storage.id, storage.start, size, place)
+def _entries(engine: Engine, prefix: str) -> list[Entry]:
+    """This store's names and the cluster's, without the members of groups."""
+    found = []
+    for name, kind, storage, size, members, on_disk in engine.scan(prefix):
+        tensors = 1 if kind == "tensor" else members
+        found.append(Entry(name, kind, tensors, storage, None, size, "disk" if on_disk else "held"))
+    if engine.mounts and reaches_cluster(prefix):
+        found += _of_cluster(engine, max(prefix, CLUSTER_PREFIX, key=len))
+    return found
+
+
+def _of_cluster(engine: Engine, prefix: str) -> Iterator[Entry]:
+    members: Counter[int] = Counter()
+    for tensor in _listed(engine, prefix, groups=False):
+        if tensor.start is None:
+            yield tensor
+        else:
+            members[tensor.storage] += 1
+    for group in _listed(engine, prefix, groups=True):
+        yield group._replace(tensors=members[group.storage])
+
+
+def _listed(engine: Engine, prefix: str, *, groups: bool) -> Iterator[Entry]:
+    """Slower than a scan, but it reaches members and the cluster."""
+    cursor: str | None = ""
+    while cursor is not None:
+        asked = entries.List.of(prefix=prefix, cursor=cursor, limit=MAX_PAGE_LENGTH, groups=groups)
+        found, cursor = engine.run(asked)
+        for handle in found:
+            storage, is_far = handle.storage, handle.storage.id >= FIRST_BLOB_ID
+            yield Entry(
+                str(handle.name),
+                "group" if groups else "tensor",
+                int(not groups),
+                storage.id,
+                storage.start if handle.role == "member" else None,
+                storage.capacity,
+                "cluster" if is_far else "disk" if storage.file else "held",
+            )

@@ -6,20 +6,20 @@ import time
 from starlette.requests import Request
 
 from tensorwell_core.handle import Usage
-from tensorwell_core.store.site import Site
+from tensorwell_core.store.local import LocalStore
 
 _NEGLIGIBLE_SECONDS = 0.005
 _REST_FACTOR = 50
 
 
 class Meter:
-    """Measuring visits every name, and /metrics needs no token.
+    """Measuring visits every temporary, and /metrics needs no token.
 
     So callers share one measurement, and a costly one is kept for fifty times as long as it took.
     """
 
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, store: LocalStore) -> None:
+        self._store = store
         self._latest: asyncio.Future[Usage] | None = None
         self._good_until = 0.0
 
@@ -30,7 +30,7 @@ class Meter:
 
     def _measure(self) -> Usage:
         started = time.thread_time()
-        usage = self._site.usage()
+        usage = self._store.usage()
         if (cost := time.thread_time() - started) > _NEGLIGIBLE_SECONDS:
             self._good_until = time.monotonic() + cost * _REST_FACTOR
         return usage

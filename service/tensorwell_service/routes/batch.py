@@ -10,10 +10,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tensorwell import protocol
-from tensorwell_core import fibers
 from tensorwell_core.backend import Outcome
 from tensorwell_core.errors import InvalidArgument, Timeout, quote
-from tensorwell_core.handle import GroupHandle, Handle
 from tensorwell_core.limits import MAX_BATCH_LISTINGS, MAX_BATCH_OPERATIONS
 from tensorwell_core.operations import OPERATIONS, Operation, entries, groups
 from tensorwell_core.operations.base import Waiting
@@ -26,10 +24,9 @@ from tensorwell_service.context import (
     header,
     idempotency_key,
     on_loop,
-    service_of,
 )
 from tensorwell_service.responses import with_arrays
-from tensorwell_service.routes.leases import LeaseNews, Ticket, apply_news
+from tensorwell_service.routes.leases import LeaseNews, Ticket, lease_of
 from tensorwell_service.routes.paths import StrictRoute, if_version
 from tensorwell_service.uploads import Body
 
@@ -140,12 +137,8 @@ class _Run:
         return self.answer(operation.run_parking(self._engine, attempt))
 
     def attempt(self) -> Outcome:
-        return fibers.off_loop(self._attempt)
-
-    def _attempt(self) -> Outcome:
-        asked, key, steps, service = self._asked, self._key, self._steps, service_of(self._request)
-        if asked.lease:
-            apply_news(service, asked.lease.id, asked.lease)
+        asked, steps = self._asked, self._steps
+        lease = lease_of(self._request, asked.lease.id, asked.lease) if asked.lease else None
 
         def decoded() -> Iterator[Operation[Any]]:
             for position, document in enumerate(asked.operations):
@@ -154,16 +147,7 @@ class _Run:
                     steps.append(bounded(step) if isinstance(step, Waiting) else step)
                 yield steps[position]
 
-        outcome = self._engine.run_batch(decoded(), key)
-        if asked.lease:
-            holds = {
-                f"{key}/{position}": _storage_id(result)
-                for position, result in enumerate(outcome.results)
-                if steps[position].keeps_result and steps[position].target is None
-            }
-            if holds:
-                service.site.leases.update(asked.lease.id, service.settings.lease_seconds, holds)
-        return outcome
+        return self._engine.run_batch(decoded(), self._key, lease)
 
     def answer(self, outcome: Outcome) -> Response:
         pairs = zip(self._steps, outcome.results, strict=False)
@@ -197,7 +181,3 @@ def _read(request: Request, body: Body, json_bytes: int | None) -> Batch:
             )
     body.expect(attached_bytes(asked.operations), "the data that is attached after the JSON")
     return asked
-
-
-def _storage_id(result: Handle | GroupHandle) -> int:
-    return (result.whole if isinstance(result, GroupHandle) else result).storage.id

@@ -78,7 +78,7 @@ async def names(request: Request, query: Annotated[NamesQuery, Query()]) -> Resp
         if cluster.status().connected:
             with suppress(Unavailable, Timeout):
                 return page(engine) | {"shared": listing.count(engine, CLUSTER_PREFIX)}
-        return page(service_of(request).engine)
+        return page(Engine(engine.store, rights=engine.rights))
 
     return JSONResponse(await in_thread(request, with_the_cluster), headers=_NEVER_CACHED)
 

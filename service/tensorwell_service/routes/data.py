@@ -25,7 +25,7 @@ from tensorwell_core.limits import MAX_JSON_ELEMENTS, MiB
 from tensorwell_core.operations import Operation, copies, in_place, queries
 from tensorwell_core.operations.fields import integers
 from tensorwell_core.rules import literals
-from tensorwell_core.store.reading import Snapshot
+from tensorwell_core.store.snapshot import Snapshot
 from tensorwell_core.stream import Chunk, Stream
 from tensorwell_core.wire import Decoder
 from tensorwell_service import schemas

@@ -1,7 +1,6 @@
 """For probes and for Prometheus. They need no token."""
 
 import asyncio
-import sqlite3
 
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
@@ -10,7 +9,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from tensorwell_core.errors import TensorwellError, Unavailable
 from tensorwell_core.handle import Usage
-from tensorwell_core.store.site import Site
+from tensorwell_core.store.local import LocalStore
 from tensorwell_service.context import service_of
 from tensorwell_service.metrics.meter import meter_of
 
@@ -27,15 +26,15 @@ class Health(BaseModel):
 @router.get("/healthz", openapi_extra=_OPEN)
 async def healthz(request: Request) -> Health:
     """The process is serving."""
-    return Health(store=service_of(request).site.id)
+    return Health(store=service_of(request).store.id)
 
 
 @router.get("/readyz", openapi_extra=_OPEN)
 async def readyz(request: Request) -> Health:
     """The store can be read; 503 if not. Neither a full store nor a lost etcd changes that."""
-    site = service_of(request).site
-    await asyncio.to_thread(_check_readable, site)
-    return Health(store=site.id)
+    store = service_of(request).store
+    await asyncio.to_thread(_check_readable, store)
+    return Health(store=store.id)
 
 
 @router.get("/metrics", response_class=PlainTextResponse, openapi_extra=_OPEN)
@@ -44,13 +43,13 @@ async def metrics(request: Request) -> Response:
     return await asyncio.to_thread(_scrape, request, await meter_of(request).usage())
 
 
-def _check_readable(site: Site) -> None:
-    if not site.exists:
+def _check_readable(store: LocalStore) -> None:
+    if not store.exists:
         raise Unavailable("the store's directory was removed or replaced; restart the service")
     try:
-        site.names.next_expiry()
-    except (TensorwellError, sqlite3.Error) as error:
-        raise Unavailable("the store's catalog cannot be read; run `tensorwell check`") from error
+        store.index.next_expiry()
+    except TensorwellError as error:
+        raise Unavailable("the store's index cannot be read; run `tensorwell check`") from error
 
 
 def _scrape(request: Request, usage: Usage) -> Response:

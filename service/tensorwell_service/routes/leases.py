@@ -13,9 +13,10 @@ from starlette.types import Receive, Scope, Send
 from tensorwell_core.errors import Conflict
 from tensorwell_core.limits import MAX_INT64
 from tensorwell_core.names import check_name
+from tensorwell_core.store.leases import Lease
 from tensorwell_service import schemas
 from tensorwell_service.connection import connection_of
-from tensorwell_service.context import Service, engine_of, in_thread, service_of
+from tensorwell_service.context import engine_of, in_thread, service_of
 from tensorwell_service.routes.paths import Name, StrictRoute
 from tensorwell_service.uploads import Body
 
@@ -47,14 +48,16 @@ def _schema() -> dict[str, Any]:
 async def renew_lease(request: Request, lease: LeaseId) -> None:
     """Start or renew a lease, which keeps storages alive for a client that cannot map them."""
     body = Body(request)
-    await body.feed(
-        lambda: apply_news(service_of(request), lease, body.parse(LeaseNews), renew=True)
-    )
+
+    def renew() -> None:
+        engine_of(request).run_batch([], None, lease_of(request, lease, body.parse(LeaseNews)))
+
+    await body.feed(renew)
 
 
 @router.delete("/v1/leases/{lease}", status_code=204)
 async def end_lease(request: Request, lease: LeaseId) -> None:
-    await in_thread(request, service_of(request).site.leases.end, lease)
+    await in_thread(request, engine_of(request).end_lease, lease)
 
 
 @router.post("/v1/claims/{name:name}", response_class=Response)
@@ -66,11 +69,9 @@ async def claim(request: Request, name: Name) -> Response:
     return _Claim(request, check_name(name))
 
 
-def apply_news(service: Service, lease: str, news: LeaseNews, *, renew: bool = False) -> None:
-    if renew or news.hold or news.release:
-        service.site.leases.update(lease, service.settings.lease_seconds, news.hold, news.release)
-    if news.answered:
-        service.site.receipts.discard(news.answered)
+def lease_of(request: Request, lease: str, news: LeaseNews) -> Lease:
+    seconds = service_of(request).settings.lease_seconds
+    return Lease(lease, seconds, news.hold, news.release, news.answered)
 
 
 class _Claim(Response):

@@ -1,5 +1,6 @@
 """The cluster's members, and what they ask of each other. cluster/peers.py does the asking."""
 
+from functools import partial
 from hmac import compare_digest
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,14 +9,15 @@ from pydantic import BaseModel, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
+from tensorwell_core import fibers
 from tensorwell_core.errors import InvalidArgument, NotFound, Unauthorized
 from tensorwell_core.handle import Handle
 from tensorwell_core.rules import indexing
 from tensorwell_service.cluster import PEER_PATH
-from tensorwell_service.cluster.copies import Blob, Verifier
+from tensorwell_service.cluster.blobs import Blob, Verifier
 from tensorwell_service.cluster.keys import Node
 from tensorwell_service.cluster.membership import Silent
-from tensorwell_service.context import engine_of, in_thread, service_of
+from tensorwell_service.context import engine_of, in_thread, service_of, threads_for
 from tensorwell_service.downloads import Download, etag
 from tensorwell_service.routes import data
 from tensorwell_service.routes.paths import StrictRoute
@@ -48,8 +50,9 @@ async def remove_node(
     request: Request, id: Annotated[str, Path(description="The member's id.")]
 ) -> None:
     """Stop counting a silent member that is gone for good; 409 if it is running."""
-    if engine_of(request).read_only:
-        raise Unauthorized("this token is read-only")
+    rights = engine_of(request).rights
+    rights.check_write()
+    rights.check("")  # a token for some names does not govern the cluster
     await in_thread(request, _member(request).remove, id)
 
 
@@ -66,7 +69,8 @@ async def receive(request: Request, blob: int, digest: str | None = None) -> dic
         raise InvalidArgument("a blob needs a Content-Length")
     verifier = Verifier(Blob(blob, body.length, digest))
     contents = verifier.receiving(body.read_into)
-    await body.feed(lambda: member.copies.receive(verifier.blob, contents, "replica"))
+    store = partial(member.receive, verifier.blob, contents, "replica")
+    await body.feed(lambda: fibers.off_loop(store, threads_for(request)))
     return {"digest": verifier.blob.digest}
 
 
@@ -74,7 +78,7 @@ async def receive(request: Request, blob: int, digest: str | None = None) -> dic
 async def send(request: Request, blob: int, start: Count = 0) -> Response:
     member = await _admit(request)
     whole, rest = await _open(request, member, blob), indexing.normalize(slice(start, None))
-    snapshot = member.copies.engine.snapshot(whole, rest)
+    snapshot = member.engine.snapshot(whole, rest)
     headers = {"etag": etag(blob)}
     return Download(request, snapshot.layout.nbytes, snapshot.stream().chunks(), headers, snapshot)
 

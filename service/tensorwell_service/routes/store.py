@@ -7,7 +7,7 @@ from starlette.requests import Request
 from tensorwell_core.errors import Unauthorized
 from tensorwell_core.handle import Usage
 from tensorwell_core.operations import queries
-from tensorwell_core.store import checking
+from tensorwell_core.store import fsck
 from tensorwell_service.context import engine_of, in_thread, run, service_of
 from tensorwell_service.routes.paths import StrictRoute
 
@@ -25,8 +25,8 @@ class StoreInfo(BaseModel):
 async def describe_store(request: Request) -> StoreInfo:
     service = service_of(request)
     return StoreInfo(
-        id=service.site.id,
-        directory=service.site.directory.path,
+        id=service.store.id,
+        directory=service.store.directory.path,
         read_only=engine_of(request).read_only,
         lease_seconds=service.settings.lease_seconds,
     )
@@ -39,9 +39,9 @@ async def usage(request: Request) -> Usage:
 
 
 @router.post("/v1/check")
-async def check(request: Request) -> checking.Report:
+async def check(request: Request) -> fsck.Report:
     """Verify the store, repair its records, and take back memory that has no owner."""
     engine = engine_of(request)
     if engine.read_only:
         raise Unauthorized("this token is read-only, and a check may repair the store")
-    return await in_thread(request, checking.check, engine.site)
+    return await in_thread(request, fsck.check, engine.store)

@@ -1,0 +1,1 @@
+"""How each device makes, grows and gives up a storage's file."""

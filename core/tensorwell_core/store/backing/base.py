@@ -1,0 +1,41 @@
+"""What the allocator, pins and reclaiming ask of a device."""
+
+from io import FileIO
+from typing import Protocol
+
+from tensorwell_core.blueprint import Blueprint
+from tensorwell_core.memory.pin import Pin
+from tensorwell_core.store.index.schema import StorageRecord
+
+
+class Backing(Protocol):
+    inline_bytes: int
+    """Fewer than this are written within the transaction that names them."""
+
+    @property
+    def is_visible(self) -> bool:
+        """Another container or user may lack the device's files, and so cannot judge them."""
+
+    def prepare(self, plan: Blueprint) -> Blueprint:
+        """Add the header that the file needs, if any."""
+
+    def size_for(self, nbytes: int) -> int:
+        """What that many bytes are charged."""
+
+    def path(self, storage: StorageRecord) -> str: ...
+
+    def create(
+        self, storage: StorageRecord, label: str, data: memoryview | None
+    ) -> tuple[FileIO, bool]:
+        """In a transaction: a pinned file, noted in `storage`, and whether it is a recycled one."""
+
+    def reserve(self, pin: Pin, backed: int, size: int) -> int:
+        """Reserve every page from `backed` to `size`, or none. Returns the file's old length."""
+
+    def flush(self, pin: Pin) -> None:
+        """Make the contents as durable as the device can."""
+
+    def may_free(self, storage: StorageRecord, *, sweeping: bool) -> bool: ...
+
+    def free(self, storage: StorageRecord) -> None:
+        """After the commit that dropped it, still with the writers' lock."""

@@ -1,0 +1,46 @@
+"""Who is asking, as the store's parts see it. The engine is the one implementation."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, Self, TypeVar, TypeVarTuple
+
+from tensorwell_core.handle import Handle
+from tensorwell_core.operations import Operation
+from tensorwell_core.operations.context import Context
+from tensorwell_core.store.local import LocalStore
+
+Arguments = TypeVarTuple("Arguments")
+T = TypeVar("T")
+
+
+class Journal(Protocol):
+    """The request that a call is a step of."""
+
+    @property
+    def retry_step(self) -> tuple[str, int] | None: ...
+
+    @property
+    def is_joined(self) -> bool:
+        """Whether the step runs inside a transaction that it shares with others."""
+
+    def record(self, result: Handle | int, *, is_applied: bool) -> None:
+        """In the transaction that makes a change. Only one that `is_applied` gets a receipt."""
+
+
+class Caller(Context, Protocol):
+    store: LocalStore
+    journal: Journal | None
+
+    def run(self, operation: Operation[T]) -> T: ...
+
+    def within(self, journal: Journal) -> Self: ...
+
+    def write(self, change: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        """As one transaction, or as a part of the one that is open."""
+
+    def record(self, result: Handle | int, *, is_applied: bool = True) -> None: ...
+
+    def settle(self, *names: str | None) -> None: ...
+
+    def receipt_elsewhere(self, operation: Operation[Any]) -> Handle | None: ...
+
+    def may_reach(self, storage_id: int, name: str | None = None) -> bool: ...

@@ -1,0 +1,117 @@
+"""The statements that visit the whole index: for recovery, `check` and the disk's handover."""
+
+from collections.abc import Iterator
+
+from tensorwell_core.errors import TensorwellError
+from tensorwell_core.store.header import CHANGED, SLOTS
+from tensorwell_core.store.index.database import DAMAGED, Database
+from tensorwell_core.store.index.schema import StorageRecord, decode_name, decode_storage, encode
+
+_HIGHEST_NUMBER = """
+SELECT ifnull(max(id), 0) FROM (SELECT id FROM storages UNION ALL SELECT change FROM unsettled)
+"""
+_MISCOUNTED = """
+WITH named AS (SELECT storage FROM names UNION ALL SELECT storage FROM history),
+     held AS (SELECT storage FROM holds UNION ALL SELECT storage FROM copies)
+SELECT id, ifnull(n.total, 0), ifnull(h.total, 0) FROM storages
+LEFT JOIN (SELECT storage, count(*) AS total FROM named GROUP BY storage) n ON n.storage = id
+LEFT JOIN (SELECT storage, count(*) AS total FROM held GROUP BY storage) h ON h.storage = id
+WHERE names != ifnull(n.total, 0) OR holds != ifnull(h.total, 0)
+"""
+_GONE = "storage NOT IN (SELECT id FROM storages)"
+
+
+class Audit:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._rows, self._change = database.rows, database.change
+
+    def is_intact(self) -> bool:
+        try:
+            return self._rows("PRAGMA integrity_check(1)") == [("ok",)]
+        except TensorwellError as error:
+            if str(error) == DAMAGED:
+                return False
+            raise
+
+    def storages(self, *, on_disk: bool) -> list[StorageRecord]:
+        rows = self._rows("SELECT facts FROM storages WHERE on_disk = ?", (on_disk,))
+        return [decode_storage(facts) for (facts,) in rows]
+
+    def count_storages(self) -> int:
+        return int(self._rows("SELECT count(*) FROM storages")[0][0])
+
+    def named_storages(self) -> Iterator[tuple[str, str, StorageRecord]]:
+        """Each name, or kept version, with its kind and its storage."""
+        sql = """SELECT name, kind, s.facts FROM storages s JOIN (SELECT name, kind, storage
+                 FROM names UNION SELECT name, 'group', storage FROM history) ON id = storage"""
+        return ((name, kind, decode_storage(facts)) for name, kind, facts in self._rows(sql))
+
+    def is_disk_in_use(self) -> bool:
+        return bool(self._rows("SELECT 1 FROM storages WHERE on_disk AND names + holds"))
+
+    def highest_number(self) -> int:
+        bound = (decode_name(facts).bound for (facts,) in self._rows("SELECT facts FROM names"))
+        storages = (*self.storages(on_disk=False), *self.storages(on_disk=True))
+        written = (storage.written for storage in storages)
+        return int(max(0, self._rows(_HIGHEST_NUMBER)[0][0], *bound, *written))
+
+    # These run in a transaction.
+
+    def recount_totals(self) -> None:
+        header, totals = self._database.header, self._database.header.totals
+        sql = "SELECT on_disk, sum(size) FROM storages GROUP BY on_disk"
+        sizes: dict[int, int] = dict(self._rows(sql))
+        totals.charged, totals.disk = sizes.get(0, 0), sizes.get(1, 0)
+        counts: dict[str, int] = dict(self._rows("SELECT kind, count(*) FROM names GROUP BY kind"))
+        sql = "SELECT s.facts FROM names JOIN storages s ON id = storage WHERE kind = 'group'"
+        members = sum(decode_storage(facts).members or 0 for (facts,) in self._rows(sql))
+        totals.tensors = counts.get("tensor", 0) + members
+        totals.groups, totals.tables = counts.get("group", 0), counts.get("table", 0)
+        header.disk_behind = bool(self._rows("SELECT 1 FROM unsettled LIMIT 1"))
+
+    def recount_references(self) -> int:
+        self._touch_all()
+        miscounted = self._rows(_MISCOUNTED)
+        sql = "UPDATE storages SET names = ?, holds = ? WHERE id = ?"
+        self._database.change_each(sql, ((names, holds, key) for key, names, holds in miscounted))
+        return len(miscounted)
+
+    def drop_stale_holds(self) -> int:
+        sql = f"DELETE FROM holds WHERE {_GONE} OR lease NOT IN (SELECT id FROM leases)"
+        return self._change(sql) + self._change(f"DELETE FROM copies WHERE {_GONE}")
+
+    def drop_names_without_storage(self) -> list[tuple[str, str]]:
+        """No look-up finds such a name, so nobody else could delete it. Gives names and kinds."""
+        self._touch_all()
+        lost = self._rows(f"SELECT name, kind, facts FROM names WHERE {_GONE}")
+        self._change(f"DELETE FROM names WHERE {_GONE}")
+        orphans = f"FROM history WHERE {_GONE} OR name NOT IN (SELECT name FROM names)"
+        older = self._rows(f"SELECT facts {orphans}")
+        self._change(f"DELETE {orphans}")
+        bounds = ((decode_name(row[-1]).bound,) for row in (*lost, *older))
+        self._database.change_each("DELETE FROM attributes WHERE bound = ?", bounds)
+        self._change(f"DELETE FROM members WHERE {_GONE}")
+        return [(name, kind) for name, kind, _ in lost]
+
+    def forget_disk(self) -> None:
+        """Drop the rows, and leave the files alone."""
+        if self._change("DELETE FROM storages WHERE on_disk"):
+            self.drop_names_without_storage()
+            self.drop_stale_holds()
+            self.recount_references()
+        self._change("DELETE FROM unsettled")
+        self.recount_totals()
+
+    def raise_versions(self, version: int) -> None:
+        """Of every mutable storage, for when the slots were lost."""
+        for storage in (*self.storages(on_disk=False), *self.storages(on_disk=True)):
+            if not storage.frozen:
+                storage.written = version
+                row = (encode(storage).decode(), storage.id)
+                self._change("UPDATE storages SET facts = ? WHERE id = ?", row)
+
+    def _touch_all(self) -> None:
+        header = self._database.header
+        for slot in range(SLOTS):
+            header.slots[4 * slot + CHANGED] = header.sequence + 1

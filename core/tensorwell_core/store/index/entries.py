@@ -1,0 +1,286 @@
+"""Names and storages, and the one cache of them. Whatever changes one runs in a transaction."""
+
+import time
+from collections.abc import Iterator
+from functools import cached_property, partial
+
+from msgspec.structs import replace
+
+from tensorwell_core import fibers
+from tensorwell_core.binding import Kind, kind_of_role
+from tensorwell_core.handle import Member
+from tensorwell_core.limits import MAX_GROUP_MEMBERS
+from tensorwell_core.store.header import CHANGED, slot_of
+from tensorwell_core.store.index.database import Database, Row
+from tensorwell_core.store.index.schema import (
+    Entry,
+    NameRecord,
+    StorageRecord,
+    decode_layout,
+    decode_members,
+    decode_name,
+    decode_storage,
+    encode,
+)
+
+_CACHE_BYTES = 16 << 20
+_ENTRY_BYTES = 1024
+_CACHED_MANIFESTS = 256
+# Few enough that this process's other threads hardly wait for the database.
+_ROWS_AT_A_TIME = 1000
+
+_COLUMNS = "SELECT name, kind, s.names, s.facts, n.facts"
+_SELECT = f"{_COLUMNS} FROM names n JOIN storages s ON id = storage "
+_BY_NAME = _SELECT + "WHERE name = ?"
+_SELECT_HISTORY = """
+SELECT name, 'group', s.names, s.facts, h.facts FROM history h JOIN storages s ON id = storage
+WHERE name = ? ORDER BY bound DESC
+"""
+_ALIVE = "(expires = 0 OR expires > ?)"
+
+
+class Manifest:
+    """A group's members, which never change."""
+
+    def __init__(self, members: dict[str, Member]) -> None:
+        self.members = members
+
+    @cached_property
+    def sorted_keys(self) -> list[str]:
+        return sorted(self.members)
+
+
+class Index:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._rows, self._change = database.rows, database.change
+        self._header = database.header
+        self._slots, self._totals = database.header.slots, database.header.totals
+        self._cache: dict[str | int, Entry] = database.remembered
+        self._cached_bytes = 0
+        self._manifests: dict[tuple[int, int | None], Manifest] = {}
+
+    # Look-ups. See Note [Slots].
+
+    def is_current(self, entry: Entry) -> bool:
+        return self._slots[slot_of(entry.storage.id) + CHANGED] <= entry.seen
+
+    def cached(self, key: str | int) -> Entry | None:
+        """By name, or by storage id."""
+        entry = self._cache.get(key)
+        if entry is not None and self._slots[slot_of(entry.storage.id) + CHANGED] <= entry.seen:
+            return entry
+        return None
+
+    def remember(self, entry: Entry) -> None:
+        self._cached_bytes += _ENTRY_BYTES + len(entry.attrs or "")
+        if self._cached_bytes > _CACHE_BYTES:
+            self._cache.clear()
+            self._cached_bytes = 0
+        self._cache[entry.name or entry.storage.id] = entry
+
+    def name(self, name: str) -> Entry | None:
+        """Also one that has expired, but no member of a group."""
+        entry = self.cached(name)
+        if entry is not None:
+            return None if entry.record.role == "member" else entry
+        while True:
+            seen = self._header.sequence
+            rows = self._rows(_BY_NAME, (name,))
+            if not rows:
+                return None
+            if entry := self.entry(rows[0], seen):
+                self.remember(entry)
+                return entry
+
+    def storage(self, storage_id: int) -> Entry | None:
+        if entry := self.cached(storage_id):
+            return entry
+        seen = self._header.sequence
+        for row in self._rows("SELECT names, facts FROM storages WHERE id = ?", (storage_id,)):
+            storage = _storage(*row)
+            self.remember(entry := Entry(seen, storage, decode_layout(storage.layout)))
+        return entry
+
+    def groups_named(self, names: list[str]) -> list[Row]:
+        marks = ", ".join("?" * len(names))
+        return self._rows(f"{_SELECT} WHERE name IN ({marks}) AND kind = 'group'", names)
+
+    def between(
+        self, low: str, high: str, kind: Kind | None = None, *, first: int, expired: bool = False
+    ) -> Iterator[Row]:
+        """Rows that start with a name and its kind, in order. `entry` decodes one."""
+        only = f"AND kind = '{kind}' AND kind != 'tensor'" if kind else ""
+        sql = f"{_SELECT} WHERE name >= ? AND name < ? AND {_ALIVE} {only} ORDER BY name LIMIT ?"
+        length = min(first, _ROWS_AT_A_TIME)
+        while True:
+            rows = self._rows(sql, (low, high, 0 if expired else time.time(), length))
+            yield from rows
+            if len(rows) < length:
+                return
+            low, length = rows[-1][0] + "\1", min(2 * length, _ROWS_AT_A_TIME)
+
+    def entry(self, row: Row, seen: int = -1) -> Entry | None:
+        """None if the name has been replaced since the row was read, and its attributes gone."""
+        record, attrs = decode_name(row[4]), None
+        if record.has_attrs:
+            found = self._rows("SELECT attrs FROM attributes WHERE bound = ?", (record.bound,))
+            if not found:
+                return None
+            attrs = found[0][0]
+        storage = _storage(row[2], row[3])
+        return Entry(seen, storage, decode_layout(record.layout), row[0], record, attrs)
+
+    def storage_of(self, row: Row) -> StorageRecord:
+        return _storage(row[2], row[3])
+
+    def history(self, name: str) -> list[Entry]:
+        """The versions before the present one, newest first."""
+        seen = self._header.sequence
+        entries = (self.entry(row, seen) for row in self._rows(_SELECT_HISTORY, (name,)))
+        return [entry for entry in entries if entry]
+
+    def manifest(self, storage: StorageRecord) -> Manifest | None:
+        """None if the storage is gone."""
+        key = (storage.id, storage.members)  # a draft may gain members when it is published
+        if manifest := self._manifests.get(key):
+            return manifest
+        for (blob,) in self._rows("SELECT manifest FROM members WHERE storage = ?", (storage.id,)):
+            decode = partial(decode_members, blob)
+            is_long = (storage.members or 0) > _ROWS_AT_A_TIME and not self._database.is_busy
+            manifest = Manifest(fibers.off_loop(decode) if is_long else decode())
+            cached = sum(count or 0 for _, count in list(self._manifests))
+            if len(self._manifests) >= _CACHED_MANIFESTS or cached > MAX_GROUP_MEMBERS // 4:
+                self._manifests.clear()
+            self._manifests[key] = manifest
+        return manifest
+
+    def expired(self, length: int) -> list[str]:
+        sql = "SELECT name FROM names WHERE expires > 0 AND expires <= ? LIMIT ?"
+        return [name for (name,) in self._rows(sql, (time.time(), length))]
+
+    def next_expiry(self) -> float | None:
+        [(expires,)] = self._rows("SELECT min(expires) FROM names WHERE expires > 0")
+        return None if expires is None else float(expires)
+
+    def loose(self, length: int, below: int = 1 << 62) -> list[StorageRecord]:
+        """The newest storages that have no name and no hold."""
+        sql = """SELECT 0, facts FROM storages INDEXED BY unnamed
+                 WHERE names = 0 AND holds = 0 AND id < ? ORDER BY id DESC LIMIT ?"""
+        return [_storage(*row) for row in self._rows(sql, (below, length))]
+
+    def unnamed_bytes(self) -> int:
+        sql = "SELECT sum(size) FROM storages INDEXED BY unnamed WHERE names = 0 AND NOT on_disk"
+        return int(self._rows(sql)[0][0] or 0)
+
+    def is_named_between(self, storage_id: int, low: str, high: str) -> bool:
+        sql = "SELECT 1 FROM {} WHERE name >= ? AND name < ? AND storage = ? LIMIT 1"
+        return any(self._rows(sql.format(t), (low, high, storage_id)) for t in ("history", "names"))
+
+    # Changes.
+
+    def add_storage(self, storage: StorageRecord) -> None:
+        self.touch(storage.id)
+        on_disk = 0 if storage.file is None else 1
+        row = (storage.id, storage.names, storage.size, on_disk, encode(storage).decode())
+        self._change("INSERT INTO storages VALUES (?, ?, 0, ?, ?, ?)", row)
+        self._count_bytes(storage, storage.size)
+
+    def update_storage(self, old: StorageRecord, **changes: object) -> StorageRecord:
+        self.touch(old.id)
+        new = replace(old, **changes)
+        facts = encode(new).decode()
+        if new.names == old.names and new.size == old.size:
+            self._change("UPDATE storages SET facts = ? WHERE id = ?", (facts, old.id))
+        else:
+            sql = "UPDATE storages SET names = ?, size = ?, facts = ? WHERE id = ?"
+            self._change(sql, (new.names, new.size, facts, old.id))
+            self._count_bytes(old, new.size - old.size)
+        return new
+
+    def drop_storage(self, storage: StorageRecord) -> bool:
+        """Unless something holds it."""
+        self.touch(storage.id)
+        if not self._change("DELETE FROM storages WHERE id = ? AND holds = 0", (storage.id,)):
+            return False
+        if storage.members is not None:
+            self._change("DELETE FROM members WHERE storage = ?", (storage.id,))
+            self._manifests.pop((storage.id, storage.members), None)
+        self._count_bytes(storage, -storage.size)
+        return True
+
+    def set_members(self, storage_id: int, manifest: bytes) -> None:
+        self._change("INSERT OR REPLACE INTO members VALUES (?, ?)", (storage_id, manifest))
+
+    def add_name(
+        self, name: str, record: NameRecord, storage: StorageRecord, attrs: str | None
+    ) -> None:
+        """The row takes the place of any that `drop_name` has left."""
+        self.touch(storage.id)
+        kind = kind_of_role(record.role)
+        row = (name, storage.id, kind, record.expires or 0, encode(record).decode())
+        self._change("INSERT OR REPLACE INTO names VALUES (?, ?, ?, ?, ?)", row)
+        if attrs is not None:
+            self._change("INSERT INTO attributes VALUES (?, ?)", (record.bound, attrs))
+        self._count_name(record, storage, 1)
+
+    def update_name(self, entry: Entry, record: NameRecord) -> None:
+        self.touch(entry.storage.id)
+        sql = "UPDATE names SET facts = ? WHERE name = ?"
+        self._change(sql, (encode(record).decode(), entry.name))
+
+    def set_attrs(self, entry: Entry, attrs: str | None) -> None:
+        self._drop_attrs(entry)
+        self.update_name(entry, replace(entry.record, has_attrs=attrs is not None))
+        if attrs is not None:
+            self._change("INSERT INTO attributes VALUES (?, ?)", (entry.record.bound, attrs))
+
+    def drop_name(self, entry: Entry, *, leave_row: bool = False) -> None:
+        self.touch(entry.storage.id)
+        if not leave_row:
+            self._change("DELETE FROM names WHERE name = ?", (entry.name,))
+        self._drop_attrs(entry)
+        self._count_name(entry.record, entry.storage, -1)
+
+    def move_to_history(self, entry: Entry) -> None:
+        """Its row is left for the successor to replace."""
+        self.touch(entry.storage.id)
+        row = (entry.name, entry.record.bound, entry.storage.id, encode(entry.record).decode())
+        self._change("INSERT INTO history VALUES (?, ?, ?, ?)", row)
+        self._count_name(entry.record, entry.storage, -1)
+
+    def drop_from_history(self, entry: Entry) -> None:
+        sql = "DELETE FROM history WHERE name = ? AND bound = ?"
+        self._change(sql, (entry.name, entry.record.bound))
+        self._drop_attrs(entry)
+
+    def rename_history(self, old: str, new: str) -> None:
+        self._change("UPDATE history SET name = ? WHERE name = ?", (new, old))
+
+    def touch(self, storage_id: int) -> None:
+        self._slots[slot_of(storage_id) + CHANGED] = self._header.sequence + 1
+
+    def _drop_attrs(self, entry: Entry) -> None:
+        if entry.record.has_attrs:
+            self._change("DELETE FROM attributes WHERE bound = ?", (entry.record.bound,))
+
+    def _count_bytes(self, storage: StorageRecord, nbytes: int) -> None:
+        if storage.file is None:
+            self._totals.charged += nbytes
+        else:
+            self._totals.disk += nbytes
+
+    def _count_name(self, record: NameRecord, storage: StorageRecord, sign: int) -> None:
+        if record.role == "group":
+            self._totals.groups += sign
+            self._totals.tensors += sign * (storage.members or 0)
+        elif record.role == "table":
+            self._totals.tables += sign
+        else:
+            self._totals.tensors += sign
+
+
+def _storage(names: int, facts: str) -> StorageRecord:
+    storage = decode_storage(facts)
+    storage.names = names  # the column is the one that `check` recounts
+    return storage

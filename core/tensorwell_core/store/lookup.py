@@ -1,0 +1,180 @@
+"""What names mean now: one name, a group with its versions, or a range in order."""
+
+import heapq
+import time
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import chain, islice
+
+from tensorwell_core.binding import Kind, expect
+from tensorwell_core.errors import InvalidArgument, NotFound
+from tensorwell_core.handle import GroupHandle, Handle, Listed, Member
+from tensorwell_core.names import CLUSTER_PREFIX, ancestors, beyond
+from tensorwell_core.store.header import Header
+from tensorwell_core.store.index.database import Row
+from tensorwell_core.store.index.entries import Index
+from tensorwell_core.store.index.schema import Entry, NameRecord
+from tensorwell_core.store.pins import Pins
+from tensorwell_core.store.versions import Versions
+
+
+class Lookup:
+    def __init__(self, header: Header, index: Index, pins: Pins, versions: Versions) -> None:
+        self._header = header
+        self._index = index
+        self._pins = pins
+        self._versions = versions
+
+    def entry(self, name: str) -> Entry | None:
+        """Of any kind, a group's member included."""
+        entry = self._index.cached(name) or self._index.name(name) or self._member(name)
+        return None if entry is None or has_expired(entry) else entry
+
+    def find(self, name: str) -> Handle | None:
+        """The handle keeps nothing alive."""
+        while entry := self.entry(name):
+            handle = self._versions.handle(entry)
+            # Or the version may have moved from its slot to the index between the two looks.
+            if self._index.is_current(entry) or self._header.sequence == entry.seen:
+                return handle
+        return None
+
+    def describe(self, name: str, kind: Kind = "tensor") -> Handle:
+        handle = self.find(name)
+        if handle is None:
+            self.check_local(name)
+        return expect(handle, name, kind)
+
+    def get(self, name: str, kind: Kind = "tensor") -> Handle:
+        return self._pinned(name, kind)[1]
+
+    def get_group(self, name: str, version: int | None = None) -> GroupHandle:
+        while True:
+            entry, whole = self._pinned(name, "group")
+            if version is not None and version != whole.version:
+                entry = self._version(name, version)
+                whole = self._versions.handle(entry)
+                whole.storage.keeper = self._pins.pin(entry)
+            if whole.storage.keeper and (group := self.group(entry, whole)):
+                return group
+
+    def group(self, entry: Entry, whole: Handle) -> GroupHandle | None:
+        """None if its storage is gone."""
+        manifest, record = self._index.manifest(entry.storage), entry.record
+        if manifest is None:
+            return None
+        return GroupHandle(whole, manifest.members, record.key, record.by_once, record.keep)
+
+    def versions(self, name: str) -> list[Entry]:
+        """Of a group, newest first."""
+        while True:
+            entry = self.entry(name)
+            if entry is None or entry.record.role != "group":
+                self.describe(name, "group")
+                continue
+            older = self._index.history(name) if entry.record.keep > 1 else []
+            now = self.entry(name)
+            if now and now.record.bound == entry.record.bound:
+                return [entry, *older]
+
+    def page(self, prefix: str, after: str, length: int, kind: Kind) -> list[Handle]:
+        entries = (self._decoded(*found) for found in self._walk(prefix, after, kind, length))
+        return [self._versions.handle(entry) for entry in islice(filter(None, entries), length)]
+
+    def scan(self, prefix: str, after: str) -> Iterator[Listed]:
+        for row in self._index.between(max(prefix, after + "\1"), beyond(prefix), first=1000):
+            storage = self._index.storage_of(row)
+            members, on_disk = storage.members or 0, storage.file is not None
+            yield Listed(row[0], row[1], storage.id, storage.size, members, on_disk)
+
+    def group_above(self, name: str) -> Entry | None:
+        """Also one that has expired."""
+        for row in self._index.groups_named(ancestors(name)) if "/" in name else ():
+            return self._index.name(row[0])
+        return None
+
+    def check_local(self, name: str) -> None:
+        if name.startswith(CLUSTER_PREFIX) and self._header.clustered:
+            raise InvalidArgument(
+                f"on this node, names under {CLUSTER_PREFIX!r} belong to the cluster: reach them "
+                "with connect() to a service that has --etcd, and put groups below that prefix"
+            )
+
+    def _pinned(self, name: str, kind: Kind) -> tuple[Entry, Handle]:
+        while True:
+            entry = self.entry(name)
+            if entry is None:
+                self.describe(name, kind)
+                continue
+            handle = expect(self._versions.handle(entry), name, kind)
+            handle.check_dtype()
+            handle.storage.keeper = pin = self._pins.pin(entry)
+            if pin:
+                return entry, handle
+
+    def _version(self, name: str, version: int) -> Entry:
+        kept = self.versions(name)
+        for entry in kept:
+            if entry.record.bound == version:
+                return entry
+        listed = ", ".join(str(entry.record.bound) for entry in kept[:8])
+        raise NotFound(f"{name!r} does not keep version {version}; its newest are {listed}")
+
+    def _member(self, name: str) -> Entry | None:
+        while (group := self.group_above(name)) and group.record.role == "group":
+            if manifest := self._index.manifest(group.storage):
+                member = manifest.members.get(name[len(str(group.name)) + 1 :])
+                if member is None:
+                    return None
+                self._index.remember(entry := _member_entry(group, name, member))
+                return entry
+        return None
+
+    def _decoded(self, name: str, found: Row | tuple[Entry, Member]) -> Entry | None:
+        if isinstance(found[0], Entry):
+            return _member_entry(found[0], name, found[1])
+        return self._index.entry(found) or self.entry(name)
+
+    def _walk(
+        self, prefix: str, after: str, kind: Kind, first: int
+    ) -> Iterator[tuple[str, Row | tuple[Entry, Member]]]:
+        low, high = max(prefix, after + "\1"), beyond(prefix)
+        if kind != "tensor":
+            yield from ((row[0], row) for row in self._index.between(low, high, kind, first=first))
+            return
+        # The members of "g" come after "g-1" and "g.x", so a group waits for its turn.
+        earlier = [low[:position] for position, character in enumerate(low) if character <= "/"]
+        waiting = sorted(f"{row[0]}/" for row in self._index.groups_named(earlier))
+        for row in chain(self._index.between(low, high, first=first), [(high, None)]):
+            while waiting and waiting[0] < row[0]:
+                yield from self._members(heapq.heappop(waiting), low, high)
+            if row[1] == "group":
+                heapq.heappush(waiting, f"{row[0]}/")
+            elif row[1] == "tensor":
+                yield row[0], row
+
+    def _members(
+        self, folder: str, low: str, high: str
+    ) -> Iterator[tuple[str, tuple[Entry, Member]]]:
+        while True:
+            group = self.entry(folder[:-1])
+            if group is None or group.record.role != "group":
+                return
+            if manifest := self._index.manifest(group.storage):
+                break
+        keys = manifest.sorted_keys
+        for position in range(bisect_left(keys, low, key=folder.__add__), len(keys)):
+            if (name := folder + keys[position]) >= high:
+                return
+            yield name, (group, manifest.members[keys[position]])
+
+
+def has_expired(entry: Entry) -> bool:
+    expires = entry.record.expires
+    return expires is not None and expires <= time.time()
+
+
+def _member_entry(group: Entry, name: str, member: Member) -> Entry:
+    window = (group.storage.start + member.start, member.layout.end)
+    record = NameRecord("", group.record.bound, "member", group.record.expires, window)
+    return Entry(group.seen, group.storage, member.layout, name, record)

@@ -1,0 +1,66 @@
+"""From a handle to its memory: pinning one that came from elsewhere, and arrays with no copy."""
+
+from tensorwell_core import arrays
+from tensorwell_core.dtypes import Array
+from tensorwell_core.errors import InvalidArgument
+from tensorwell_core.handle import Handle
+from tensorwell_core.memory.pin import pin_of
+from tensorwell_core.operations.context import Access
+from tensorwell_core.store import drafts
+from tensorwell_core.store.lifetime import gone
+from tensorwell_core.store.local import LocalStore
+from tensorwell_core.store.snapshot import catch_up_storage
+
+
+def attach(store: LocalStore, claimed: Handle) -> Handle:
+    """Trusts nothing that the handle says of its storage."""
+    entry = store.index.storage(claimed.storage.id)
+    # Whether a sweep would spare it: the answer must not depend on when the last one ran.
+    is_kept = entry and (
+        entry.storage.names
+        or entry.storage.id in store.pins.live
+        or store.holds.is_held(entry.storage.id)
+        or store.pins.is_pinned(entry.storage)
+    )
+    if not (entry and is_kept and (pin := store.pins.pin(entry))):
+        raise gone()
+    handle, window = store.versions.handle(entry), claimed.storage
+    storage = handle.storage
+    storage.keeper = pin
+    if storage.frozen or entry.storage.members is not None:
+        if not storage.start <= window.start <= storage.start + storage.capacity - window.capacity:
+            raise InvalidArgument("the handle reaches outside its group's storage")
+        storage.start, storage.capacity = window.start, window.capacity
+    if claimed.layout.end > storage.capacity:
+        raise InvalidArgument(
+            f"the layout needs {claimed.layout.end} bytes of a storage of {storage.capacity}"
+        )
+    handle.layout, handle.name, handle.bound = claimed.layout, claimed.name, claimed.bound
+    named = store.names.entry(claimed.name) if claimed.name else None
+    if named and (named.record.bound, named.storage.id) == (claimed.bound, storage.id):
+        handle.expires, handle.attrs = named.record.expires, named.attrs
+    else:
+        handle.expires, handle.attrs = claimed.expires, claimed.attrs
+    if handle.spec is not None:
+        handle.role = "table"
+    else:
+        handle.role = "view" if claimed.role == "table" else claimed.role
+    return handle
+
+
+def array(store: LocalStore, handle: Handle, access: Access) -> Array:
+    storage, layout, pin = handle.storage, handle.layout, pin_of(handle)
+    catch_up_storage(store, handle).check_readable()
+    unit = layout.dtype.itemsize
+    skip = min(layout.offset * unit, layout.end)
+    start, length = storage.start + skip, layout.end - skip
+    if access == "read":
+        memory = pin.read_only(start, length, unit)
+    elif access == "copy_on_write":
+        member = handle.name if handle.role in ("member", "group") else None
+        memory = pin.copy_on_write(start, length, member, unit)
+    elif (entry := store.index.storage(storage.id)) and entry.storage.members is not None:
+        memory = drafts.writable(store, handle, start, length)
+    else:
+        memory = pin.writable(start, length, unit)
+    return arrays.view(memory, layout, -skip)

@@ -1,0 +1,211 @@
+"""Binding names to storages, and unbinding them. Whatever changes one runs in a transaction."""
+
+import time
+from collections.abc import Callable, Iterator
+
+from msgspec.structs import replace
+
+from tensorwell_core.binding import (
+    Kind,
+    check_binding,
+    check_version,
+    expect,
+    in_a_group,
+    in_the_way,
+    kind_of_role,
+)
+from tensorwell_core.errors import AlreadyExists, Conflict, NotFound
+from tensorwell_core.handle import Handle
+from tensorwell_core.names import Binding, beyond
+from tensorwell_core.store.budget import Budget
+from tensorwell_core.store.header import Header
+from tensorwell_core.store.index.entries import Index
+from tensorwell_core.store.index.ledgers import Unsettled
+from tensorwell_core.store.index.schema import Entry, NameRecord, StorageRecord, encode_layout
+from tensorwell_core.store.lifetime import PROBES, Lifetime
+from tensorwell_core.store.lookup import Lookup, has_expired
+from tensorwell_core.store.transaction import Writer
+from tensorwell_core.store.versions import Versions
+
+
+class Naming:
+    def __init__(
+        self,
+        header: Header,
+        index: Index,
+        writer: Writer,
+        budget: Budget,
+        lookup: Lookup,
+        versions: Versions,
+        lifetime: Lifetime,
+        unsettled: Unsettled,
+        remind: Callable[[], None],
+    ) -> None:
+        self._header = header
+        self._index = index
+        self._writer = writer
+        self._budget = budget
+        self._lookup = lookup
+        self._versions = versions
+        self._lifetime = lifetime
+        self._unsettled = unsettled
+        self._remind = remind
+
+    def check(self, binding: Binding, kind: Kind) -> tuple[Entry | None, list[Entry]]:
+        """Raise what binding would. Returns the predecessor, and expired names in the way."""
+        name = binding.name
+        self._lookup.check_local(f"{name}/" if kind == "group" else name)
+        old, expired = self._index.name(name), []
+        if old is None:
+            if "/" in name and (group := self._lookup.group_above(name)):
+                if not has_expired(group):
+                    raise in_a_group(name)
+                expired.append(group)
+        elif has_expired(old):
+            expired.append(old)
+            old = None
+        is_plain = binding.replace and binding.if_version is None
+        if not (is_plain and (old is None or kind_of_role(old.record.role) == kind)):
+            check_binding(binding, kind, self._versions.handle(old) if old else None)
+        if kind == "group" and old is None:
+            for entry in self._under(f"{name}/"):
+                if not has_expired(entry):
+                    raise in_the_way(entry.name, name)
+                expired.append(entry)
+        return old, expired
+
+    def bind(
+        self,
+        binding: Binding,
+        handle: Handle,
+        storage: StorageRecord,
+        key: str | None = None,
+        by_once: bool = False,
+    ) -> None:
+        """Give `handle` the name. Its storage's count of names includes this one already."""
+        name, attrs = binding.name, binding.attrs
+        old, expired = self.check(binding, kind_of_role(handle.role))
+        if attrs:
+            self._budget.admit(0, len(attrs))
+        for entry in expired:
+            self._unbind(entry)
+        keep = binding.keep or (old.record.keep if old else 1)
+        if old:
+            self._succeed(old, keep)
+        handle.name, handle.bound, handle.attrs = name, self._header.next_number(), attrs
+        if binding.ttl is not None:
+            handle.expires = time.time() + binding.ttl
+            self._remind()
+        window = (handle.storage.start, handle.storage.capacity) if storage.frozen else None
+        record = NameRecord(
+            encode_layout(handle.layout),
+            handle.bound,
+            handle.role,
+            handle.expires,
+            window,
+            attrs is not None,
+            key,
+            by_once,
+            keep,
+        )
+        self._index.add_name(name, record, storage, attrs)
+        self._unsettle(name, storage)
+        if storage.names == 1:  # or else dropping the predecessor may have changed the count
+            entry = Entry(self._header.sequence + 1, storage, handle.layout, name, record, attrs)
+            self._writer.on_commit.append((self._index.remember, entry))
+
+    def delete(self, name: str, kind: Kind, if_version: int | None) -> Handle:
+        """Tensors and tables go by the same call."""
+        entry = self._existing(name, kind)
+        handle = self._versions.handle(entry)
+        if not (kind == "tensor" and handle.role == "table"):
+            expect(handle, name, kind)
+        check_version(name, handle.version, if_version)
+        self._unbind(entry)
+        return handle
+
+    def delete_prefix(self, prefix: str) -> int:
+        group = self._lookup.group_above(prefix)
+        if group and not has_expired(group):
+            raise in_a_group(prefix)
+        entries = list(self._under(prefix))
+        for entry in entries:
+            self._unbind(entry)
+        return sum(not has_expired(entry) for entry in entries)
+
+    def rename(self, name: str, new_name: str) -> Handle:
+        entry = self._existing(name)
+        if entry.record.role == "member":
+            raise in_a_group(name)
+        if self._lookup.entry(new_name):
+            raise AlreadyExists(f"the name {new_name!r} is taken")
+        self._budget.admit(0)
+        self._index.drop_name(entry)
+        for expired in self.check(Binding(new_name), kind_of_role(entry.record.role))[1]:
+            self._unbind(expired)
+        record = replace(entry.record, bound=self._header.next_number())
+        self._index.add_name(new_name, record, entry.storage, entry.attrs)
+        self._index.rename_history(name, new_name)
+        for moved in (entry, *self._index.history(new_name)):
+            self._unsettle(name, moved.storage)
+            self._unsettle(new_name, moved.storage)
+        return self._versions.handle(replace(entry, name=new_name, record=record))
+
+    def set_attrs(self, name: str, attrs: str | None) -> Handle:
+        entry = self._existing(name)
+        if entry.record.role in ("group", "member"):
+            raise Conflict(f"the attributes of a group never change: put {name!r} anew")
+        self._budget.admit(0, len(attrs or ""))
+        self._index.set_attrs(entry, attrs)
+        storage = self._index.update_storage(entry.storage, written=self._header.next_number())
+        self._unsettle(name, storage)
+        return self._versions.handle(replace(entry, storage=storage, attrs=attrs))
+
+    def expire(self) -> bool:
+        """Unbind some of the names whose time is up. Says whether there may be more."""
+        due = self._index.expired(PROBES)
+        for name in due:
+            if entry := self._index.name(name):
+                self._unbind(entry)
+        return len(due) == PROBES
+
+    def _existing(self, name: str, kind: str = "tensor, group or table") -> Entry:
+        entry = self._lookup.entry(name)
+        if entry is None:
+            self._lookup.check_local(name)
+            raise NotFound(f"no {kind} is named {name!r}")
+        return entry
+
+    def _under(self, prefix: str) -> Iterator[Entry]:
+        rows = self._index.between(prefix, beyond(prefix), first=16, expired=True)
+        return filter(None, map(self._index.entry, rows))
+
+    def _succeed(self, old: Entry, keep: int) -> None:
+        """The old version joins the history, or goes, and so do those that fall out of it."""
+        if old.record.keep > 1:
+            self._trim_history(str(old.name), max(keep - 2, 0))
+        if keep > 1:
+            self._index.move_to_history(old)
+        else:
+            self._lifetime.drop_name(old)
+            self._index.drop_name(old, leave_row=True)
+        self._unsettle(old.name, old.storage)
+
+    def _unbind(self, entry: Entry) -> None:
+        if entry.record.role == "member":
+            raise in_a_group(entry.name)
+        if entry.record.keep > 1:
+            self._trim_history(str(entry.name), 0)
+        self._lifetime.drop_name(entry)
+        self._index.drop_name(entry)
+        self._unsettle(entry.name, entry.storage)
+
+    def _trim_history(self, name: str, length: int) -> None:
+        for entry in self._index.history(name)[length:]:
+            self._lifetime.drop_name(entry)
+            self._index.drop_from_history(entry)
+            self._unsettle(name, entry.storage)
+
+    def _unsettle(self, name: str | None, storage: StorageRecord) -> None:
+        if storage.file is not None:
+            self._unsettled.add(str(name), storage.id)
