@@ -92,7 +92,7 @@ class ServiceMount(ClusterMount):
         return found
 
     def put(self, engine: Caller, source: Source, binding: Binding) -> Handle:
-        named = _options(binding) | {"name": binding.name}
+        named: dict[str, Any] = _options(binding) | {"name": binding.name}
         if binding.replace or not isinstance(source, Handle):
             put = copies.Put(data=source, if_version=binding.if_version, **named)
             return self._mapped(engine, self._service.run(put))

@@ -14,7 +14,7 @@ from tensorwell_core.errors import TensorwellError, Unavailable
 from tensorwell_core.handle import Handle
 from tensorwell_core.memory import pages
 from tensorwell_core.store.engine import Engine
-from tensorwell_core.store.index.ledgers import CopyRole
+from tensorwell_core.store.leases import CopyRole
 from tensorwell_core.store.local import LocalStore
 from tensorwell_service.cluster import keys, membership
 from tensorwell_service.cluster.blobs import Blob, Corrupt, Verifier
