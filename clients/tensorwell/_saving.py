@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from tensorwell._one_version import reading_named
 from tensorwell_core.formats.contents import Contents
 from tensorwell_core.formats.paths import check_path
 from tensorwell_core.formats.progress import with_progress
@@ -34,5 +35,5 @@ def contents_of(store: "Store", name: str) -> Iterator[Contents]:
     if found is not None and found.role == "group":
         yield Contents(*group_contents(backend, backend.run(groups.GetGroup(prefix=name))))
     else:
-        with backend.reading(name) as stream:
+        with reading_named(backend, found or backend.run(entries.Get(name=name))) as (_, stream):
             yield Contents(stream)

@@ -25,6 +25,8 @@ class Stream:
     """Streams that come from one socket must be read in this order."""
     read_into: Callable[[memoryview], None] | None = None
     """Instead of `chunks()`, where the bytes can go to their place without a copy: all of them."""
+    blocks_a_writer: Callable[[], bool] | None = None
+    """Where that can be known: whether somebody waits to change what is being read."""
 
     def pour(self, memory: Array) -> None:
         """Fill exactly `layout.nbytes` contiguous bytes."""

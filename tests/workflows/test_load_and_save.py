@@ -3,7 +3,10 @@ import os
 import pickle
 import pty
 import sys
+import threading
+import time
 from contextlib import suppress
+from types import SimpleNamespace
 from unittest import mock
 
 import ml_dtypes
@@ -14,6 +17,7 @@ from safetensors.numpy import load_file, save_file
 import tensorwell as tw
 from harness import MiB, eventually
 from tensorwell_core.dtypes import BUILT_IN
+from tensorwell_core.formats import saving
 from workflows.peers import status
 
 BASE = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
@@ -185,6 +189,31 @@ def test_a_saved_file_is_one_version_also_after_a_kill(store, peer, tmp_path):
         assert np.ptp(np.load(file)) == 0
     saver.kill()
     assert (np.load(file).shape, np.ptp(np.load(file))) == ((MiB,), 0)
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_writers_do_not_wait_for_a_slow_disk(store, tmp_path, monkeypatch, has_room):
+    x, seen = store.zeros(24 * MiB, dtype="uint8", name="x"), []
+    writer = threading.Thread(target=x.fill_, args=(1,))
+    write = saving._write
+
+    def slowly(chunks):
+        for number, chunk in enumerate(chunks):
+            if number == 1:
+                writer.start()
+                time.sleep(0.3)
+            if number == 2:
+                writer.join(30 if has_room else 0.1)
+                seen.append(writer.is_alive())
+            yield chunk
+
+    monkeypatch.setattr(saving, "_write", lambda path, data, mode: write(path, slowly(data), mode))
+    if not has_room:
+        no_room = SimpleNamespace(memory_room=lambda: SimpleNamespace(free=0))
+        monkeypatch.setattr("tensorwell._one_version.host", no_room)
+    store.save("x", tmp_path / "x.npy")
+    writer.join()
+    assert (seen, np.load(tmp_path / "x.npy").any()) == ([not has_room], False)
 
 
 def private_growth(store, folder):

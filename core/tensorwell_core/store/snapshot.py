@@ -78,7 +78,7 @@ class Snapshot:
         return in_memory and self._gather is None and self.array.flags.c_contiguous
 
     def stream(self) -> Stream:
-        return Stream(self.layout, self._chunks)
+        return Stream(self.layout, self._chunks, blocks_a_writer=self.blocks_a_writer)
 
     def copy_to(self, out: Array) -> Array:
         if self._gather is None:
