@@ -24,7 +24,7 @@ from tensorwell._group import Group, GroupMapping
 from tensorwell._metadata import TensorInfo
 from tensorwell._operands import Reference
 from tensorwell._records import Records
-from tensorwell._store import Store, connect, wait_arguments
+from tensorwell._store import Store, connect
 from tensorwell._store_methods import StoreMethods
 from tensorwell._tensor import Tensor
 from tensorwell._tensor_methods import TensorMethods
@@ -53,8 +53,6 @@ async def _call(
         slow: list[object] = []
         args, kwargs = _blocking(args, slow), _blocking(kwargs, slow)
         method = _slow(method) if slow else method
-    if owner._session.backend.maps_memory:
-        method = _slow(method)
     result = await fibers.call(partial(method, owner, *args, **kwargs))
     twin = _TWINS.get(type(result))
     return twin(result) if twin else result
@@ -232,6 +230,7 @@ class AsyncStore(StoreMethods[Later[AsyncTensor]]):
     list_groups = _awaited(_slow(Store.list_groups))
     usage = _awaited(Store.usage)
     put_group = _awaited(Store.put_group)
+    wait = _awaited(Store.wait)
     get_group = _awaited(Store.get_group)
     delete_group = _awaited(Store.delete_group)
     put_state = _awaited(_slow(Store.put_state))
@@ -247,13 +246,6 @@ class AsyncStore(StoreMethods[Later[AsyncTensor]]):
 
         group = await self.get_group(name)
         return await fibers.call(partial(_slow(_state.from_group), group.blocking, group))
-
-    async def wait(
-        self, name_or_prefix: str, newer_than: int | None = 0, timeout: float | None = None
-    ) -> int:
-        return await self.blocking._backend.wait_async(
-            *wait_arguments(name_or_prefix, newer_than, timeout)
-        )
 
     async def once(
         self,

@@ -25,6 +25,8 @@ class Address:
     timeout: float = 120.0
     ca: str | None = None
     token: str | None = field(default=None, repr=False, compare=False)
+    prefix: str = ""
+    """Of the names that the token reaches."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle may end up anywhere, so it has no token."""
@@ -86,9 +88,11 @@ class Session(NamedTuple):
             timeout,
             remote.ca,
             remote.token,
+            hello.get("prefix", ""),
         )
         session = Session(remote, address)
-        if shared_memory is not False:
+        # Only the service holds a token to its prefix, so such a client maps nothing unasked.
+        if shared_memory or (shared_memory is None and not address.prefix):
             try:
                 session = Session._map(address, hello["directory"])
             except (TensorwellError, OSError) as error:
@@ -139,7 +143,10 @@ class Session(NamedTuple):
         from tensorwell_core.store.engine import Engine
 
         engine = Engine.open(
-            found[0], deterministic=address.deterministic, read_only=address.read_only
+            found[0],
+            deterministic=address.deterministic,
+            read_only=address.read_only,
+            prefix=address.prefix,
         )
         if address.url and not engine.store.disk.is_reachable:
             engine.close()

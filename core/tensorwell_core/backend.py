@@ -1,6 +1,6 @@
 """What a store needs from whatever carries out its operations: the engine, or a service."""
 
-from collections.abc import Awaitable, Iterable
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -59,9 +59,6 @@ class Backend(Protocol):
         """The elements without a copy, or else a snapshot of them."""
 
     def wait(self, name: str, newer_than: int, timeout: float | None) -> int: ...
-
-    def wait_async(self, name: str, newer_than: int, timeout: float | None) -> Awaitable[int]:
-        """`wait`, holding no thread."""
 
     def claim(self, name: str) -> AbstractContextManager[bool]:
         """Try to be the only one with this claim. It also ends if the process does."""

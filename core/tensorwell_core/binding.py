@@ -5,9 +5,13 @@ from typing import Literal
 
 from tensorwell_core.errors import AlreadyExists, Conflict, NotFound
 from tensorwell_core.handle import Handle, Role
+from tensorwell_core.limits import MAX_INT64
 from tensorwell_core.names import Binding
 
 Kind = Literal["tensor", "group", "table"]
+
+ANY_VERSION = MAX_INT64
+"""As an expected version, which no name ever has: the name must exist."""
 
 
 def kind_of_role(role: Role) -> Kind:
@@ -41,7 +45,10 @@ def check_binding(binding: Binding, kind: Kind, old: Handle | None) -> None:
 
 
 def check_version(name: str | None, version: int, expected: int | None) -> None:
-    if expected not in (None, version):
+    if expected == ANY_VERSION:
+        if not version:
+            raise Conflict(f"{name!r} does not exist, but was expected to")
+    elif expected not in (None, version):
         now = f"has version {version}" if version else "does not exist"
         raise Conflict(f"{name!r} {now}, but version {expected} was expected")
 

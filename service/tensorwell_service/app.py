@@ -23,6 +23,7 @@ from tensorwell_service.routes import (
     state,
     store,
     tensors,
+    tokens,
     zarr,
 )
 from tensorwell_service.settings import Settings
@@ -41,6 +42,7 @@ _ROUTERS = (
     state,
     store,
     leases,
+    tokens,
     nodes,
     operations,
     dashboard,

@@ -1,4 +1,4 @@
-"""Who may ask what. It is decided before routing, so no route can forget it."""
+"""Who is asking. It is decided before routing, and the engine holds each call to those rights."""
 
 from collections.abc import Mapping
 from hmac import compare_digest
@@ -9,6 +9,7 @@ from starlette.types import Scope
 
 from tensorwell import protocol
 from tensorwell_core.errors import Unauthorized
+from tensorwell_core.rights import ALL, Rights
 from tensorwell_service import dashboard, problems
 from tensorwell_service.cluster import PEER_PATH
 from tensorwell_service.settings import Settings
@@ -17,6 +18,8 @@ from tensorwell_service.settings import Settings
 OPEN_PATHS = frozenset(("/healthz", "/readyz", "/metrics", "/openapi.json", *dashboard.FILES))
 
 Headers = Mapping[bytes, bytes]
+
+_READER = Rights(read_only=True)
 
 
 class Guard:
@@ -28,10 +31,11 @@ class Guard:
     def refusal(self, scope: Scope, headers: Headers) -> Response | None:
         """The answer to a request that may not go on. One that may gets its rights noted."""
         path = scope["path"]
-        if path.startswith(PEER_PATH):  # nodes have their own token
+        if path.startswith(PEER_PATH):  # nodes have their own token, which those routes check
+            scope["state"]["rights"] = _READER
             return None
         if not self._needs_token:
-            scope["state"]["read_only"] = False
+            scope["state"]["rights"] = ALL
             return _refusal_of_other_sites(scope, headers)
         if path in OPEN_PATHS:
             return None
@@ -43,10 +47,15 @@ class Guard:
                 "a token is needed: send 'Authorization: Bearer TOKEN', which `tensorwell token` "
                 "prints on the service's host",
             )
-        may_write = compare_digest(token, self._token)
-        if not (may_write or compare_digest(token, self._read_token)):
-            return _refuse(401, "the token is wrong")
-        scope["state"]["read_only"] = not may_write
+        state = scope["state"]
+        if compare_digest(token, self._token):
+            state["rights"] = ALL
+        elif compare_digest(token, self._read_token):
+            state["rights"] = _READER
+        elif grant := state["service"].tokens.find(token):
+            state["rights"], state["token"] = grant.rights, token
+        else:
+            return _refuse(401, "the token is wrong, has expired or was revoked")
         return None
 
 

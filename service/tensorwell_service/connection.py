@@ -19,9 +19,8 @@ import asyncio
 import math
 import socket
 from collections import deque
-from collections.abc import Awaitable
 from contextlib import suppress
-from typing import Any, TypeVar, cast
+from typing import cast
 
 from starlette.types import ASGIApp, Scope
 
@@ -30,8 +29,6 @@ from tensorwell_core.limits import KiB
 from tensorwell_service.exchange import Exchange
 from tensorwell_service.intake import Intake
 from tensorwell_service.parsing import RequestParser, refusal_of
-
-T = TypeVar("T")
 
 _KEEP_ALIVE_SECONDS = 75.0
 # Most clients read no answer until they have sent everything, or their write fails.
@@ -97,17 +94,6 @@ class Connection(asyncio.Protocol):
             self.serving.keep_alive = False
         self._end()
         self._wake()
-
-    async def while_open(self, waiting: Awaitable[T]) -> T:
-        task: asyncio.Future[Any] = asyncio.ensure_future(waiting)
-        try:
-            await asyncio.wait([task, self.ending], return_when=asyncio.FIRST_COMPLETED)
-            if task.done():
-                result: T = task.result()
-                return result
-            raise Draining
-        finally:
-            task.cancel()
 
     # Requests, one after another.
 

@@ -3,21 +3,23 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from starlette.requests import Request
+from starlette.types import Scope
 
 from tensorwell import protocol
 from tensorwell_core import fibers
-from tensorwell_core.errors import InvalidArgument
+from tensorwell_core.errors import InvalidArgument, Unauthorized
 from tensorwell_core.operations import Operation
 from tensorwell_core.operations.base import Waiting
-from tensorwell_core.rights import Rights
+from tensorwell_core.rights import ALL, Rights
 from tensorwell_core.store.engine import Engine
 from tensorwell_service.cluster import PEER_PATH
 from tensorwell_service.connection import Connection, Draining, connection_of
 from tensorwell_service.settings import Settings
+from tensorwell_service.tokens import Tokens
 
 if TYPE_CHECKING:
     from tensorwell_service.cluster.member import Member
@@ -39,6 +41,8 @@ class Service:
         self.settings = settings
         self.engine = Engine.open(settings.dir, deterministic=settings.deterministic)
         self.store = self.engine.store
+        self.tokens = Tokens(self.store)
+        self.engine_for = lru_cache(maxsize=256)(self._new_engine)
         self.connections: set[Connection] = set()
         self.cluster: Member | None = None
         if settings.etcd:
@@ -47,15 +51,19 @@ class Service:
         # Or two nodes whose threads all wait for each other could not answer each other.
         self.peer_calls = ThreadPoolExecutor(_THREADS, "tensorwell-peer")
 
-    def engine_for(self, *, read_only: bool, deterministic: bool | None = None) -> Engine:
-        deterministic = self.engine.is_deterministic(deterministic)
-        rights, mounts = Rights(read_only), self.engine.mounts
-        return Engine(self.store, deterministic=deterministic, rights=rights, mounts=mounts)
+    def has_ended(self, scope: Scope) -> bool:
+        """Whether a request's token was revoked, or has expired, since the request began."""
+        token = scope["state"].get("token")
+        return token is not None and self.tokens.find(token) is None
 
     def close(self) -> None:
         for threads in (self.calls, self.peer_calls):
             threads.shutdown(wait=False, cancel_futures=True)
         self.engine.close()
+
+    def _new_engine(self, rights: Rights, deterministic: bool | None) -> Engine:
+        deterministic, mounts = self.engine.is_deterministic(deterministic), self.engine.mounts
+        return Engine(self.store, deterministic=deterministic, rights=rights, mounts=mounts)
 
     def _join_cluster(self) -> None:
         """A service on its own starts sooner without these imports."""
@@ -71,8 +79,26 @@ def service_of(request: Request) -> Service:
 
 
 def engine_of(request: Request, deterministic: bool | None = None) -> Engine:
-    read_only = request.scope["state"]["read_only"]
-    return service_of(request).engine_for(read_only=read_only, deterministic=deterministic)
+    """The only way from a route to the store's names and data, since it knows the caller."""
+    state = request.scope["state"]
+    engine: Engine = state["service"].engine_for(state["rights"], deterministic)
+    return engine
+
+
+def check_owner(request: Request, action: str) -> None:
+    """For what concerns the whole store."""
+    rights = request.scope["state"]["rights"]
+    if rights != ALL:
+        limit = "is read-only" if rights.read_only else f"reaches only {rights.prefix!r}"
+        raise Unauthorized(f"this token {limit}; only the service's own may {action}")
+
+
+def check_token_again(request: Request) -> None:
+    """After a request has waited for its sender, or for others."""
+    state = request.scope["state"]
+    if "token" in state and state["service"].has_ended(request.scope):
+        state["rights"] = None
+        raise Unauthorized("the token has expired or was revoked")
 
 
 def threads_for(request: Request) -> ThreadPoolExecutor:
@@ -96,30 +122,30 @@ async def on_loop(request: Request, call: Callable[[], T]) -> T:
 
 def apply_once(request: Request, operation: Operation[T]) -> T:
     """Run an operation, unless an earlier request with this Idempotency-Key did. It blocks."""
-    engine, key, scope = engine_of(request), idempotency_key(request), request.scope
-    scoped = key and f"{key} {scope['method']} {scope['path']}?{scope['query_string'].decode()}"
-
-    def attempt() -> T:
-        result: T = engine.run_batch([operation], scoped).only()
-        return result
-
+    key, scope = idempotency_key(request), request.scope
+    engine = engine_of(request)
     if isinstance(operation, Waiting):
-        waited: T = bounded(operation).run_parking(engine, attempt)
-        return waited
-    return attempt()
+        bound_wait(operation)
+    if key is None:
+        result: T = engine.run(operation)
+    else:
+        target = f"{scope['method']} {scope['path']}?{scope['query_string'].decode()}"
+        result = engine.run_batch([operation], f"{key} {target}").only()
+    if isinstance(operation, Waiting):
+        check_token_again(request)
+    return result
 
 
 async def run(request: Request, operation: type[Operation[T]], /, **arguments: Any) -> T:
     return await on_loop(request, partial(apply_once, request, operation.of(**arguments)))
 
 
-def bounded(operation: Waiting[T]) -> Waiting[T]:
+def bound_wait(operation: Waiting[Any]) -> None:
     """Nothing waits for ever in the service, whose client may have gone unnoticed."""
     if operation.timeout is None:
         operation.timeout = DEFAULT_WAIT_SECONDS
     elif operation.timeout > MAX_WAIT_SECONDS:
         raise InvalidArgument(f"one request waits for at most {MAX_WAIT_SECONDS:g} s")
-    return operation
 
 
 def header(request: Request, name: bytes) -> str | None:

@@ -23,6 +23,7 @@ async def keep_house(service: Service) -> None:
         last_round = now
         reap = now - serving_since > lease_seconds
         try:
+            _end_revoked(service)
             await asyncio.to_thread(_tidy, service.store, reap=reap)
             is_failing = False
         except Exception:
@@ -30,6 +31,12 @@ async def keep_house(service: Service) -> None:
                 log.warning("housekeeping failed, and will keep trying", exc_info=True)
             is_failing = True
         await asyncio.sleep(_PERIOD_SECONDS)
+
+
+def _end_revoked(service: Service) -> None:
+    for connection in list(service.connections):
+        if connection.serving and service.has_ended(connection.serving.scope):
+            connection.transport.abort()
 
 
 def _tidy(store: LocalStore, *, reap: bool) -> None:

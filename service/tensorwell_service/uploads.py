@@ -15,7 +15,7 @@ from tensorwell_core.formats.reading import read_exactly
 from tensorwell_core.layout import Layout
 from tensorwell_core.limits import MAX_JSON_BYTES, KiB
 from tensorwell_core.stream import Chunk, Stream
-from tensorwell_service.context import on_loop
+from tensorwell_service.context import check_token_again, on_loop
 from tensorwell_service.exchange import exchange_of
 from tensorwell_service.intake import cut_off
 from tensorwell_service.pump import Pump, receive_piece
@@ -68,6 +68,7 @@ class Body:
         exchange, pieces = exchange_of(self._request.scope), []
         while not exchange.is_received:
             pieces.append((await receive_piece(self._request))[0])
+            check_token_again(self._request)
         self._rest = memoryview(b"".join([*pieces, exchange.take()]))
         if (self.length if json_bytes is None else json_bytes) > _SHORT_JSON_BYTES:
             consume = partial(fibers.off_loop, consume)
@@ -181,6 +182,8 @@ class Body:
             self._refuse_length("more")
         if self._ended and expected is not _ANY_LENGTH and self.position < expected.stop:
             self._refuse_length(self.position - expected.start)
+        if self._pump:
+            check_token_again(self._request)
 
     def _refuse_length(self, found: int | str) -> None:
         expected, what = self._expected

@@ -77,13 +77,19 @@ class HttpBackend:
         if not isinstance(operation, Waiting):
             result = self._send([operation]).only()
             return result
-        for left in _polls(operation.timeout):
+        deadline = time.monotonic() + (math.inf if operation.timeout is None else operation.timeout)
+        left = math.inf if operation.timeout is None else operation.timeout
+        while True:
             poll = copy.copy(operation)
-            poll.timeout = left()
-            with suppress(Timeout):
+            poll.timeout = min(left, _POLL_SECONDS)
+            try:
                 result = self._send([poll], self._silence_in_a_poll(poll.timeout)).only()
+            except Timeout:  # the last one says why the wait was in vain
+                if left <= _POLL_SECONDS and time.monotonic() >= deadline:
+                    raise
+                left = max(deadline - time.monotonic(), 0)
+            else:
                 return result
-        raise operation.timed_out()
 
     def run_batch(self, operations: Iterable[Operation[Any]]) -> Outcome:
         return self._send(list(operations))
@@ -148,9 +154,6 @@ class HttpBackend:
                 retries = connection.retries(outages=math.inf)
                 return int(connection.exchange(partial(poll, left), read_json, retries)["version"])
         raise waited_in_vain(name, newer_than, timeout)
-
-    async def wait_async(self, name: str, newer_than: int, timeout: float | None) -> int:
-        return await fibers.call(partial(self.wait, name, newer_than, timeout))
 
     @contextmanager
     def claim(self, name: str) -> Iterator[bool]:

@@ -1,10 +1,12 @@
 """Sending and receiving: all that differs between a blocking call and an awaited one."""
 
+import errno
 import os
 import socket
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -60,6 +62,12 @@ class Line:
     def receive_into(self, memory: memoryview) -> int:
         return self._when_ready(self.socket.recv_into, memory, False)
 
+    def start_tls(self, context: ssl.SSLContext, host: str) -> None:
+        self.socket = secure = context.wrap_socket(
+            self.socket, server_hostname=host, do_handshake_on_connect=False
+        )
+        self._when_ready(secure.do_handshake, False, False)
+
     def is_quiet(self) -> bool:
         """An idle connection that has anything to read was closed, or is out of step."""
         try:
@@ -107,7 +115,11 @@ class Line:
 def dial(address: Address, seconds: float) -> socket.socket:
     if address.socket_path:
         return _connect(socket.AF_UNIX, address.socket_path, seconds)
-    *others, last = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    resolve = partial(socket.getaddrinfo, address.host, address.port, type=socket.SOCK_STREAM)
+    try:
+        *others, last = resolve(flags=socket.AI_NUMERICHOST)
+    except socket.gaierror:  # a name, which may take long
+        *others, last = fibers.off_loop(resolve)
     for family, *_, endpoint in others:
         with suppress(OSError):
             return _connect(family, endpoint, seconds)
@@ -120,12 +132,24 @@ def _connect(family: int, endpoint: Any, seconds: float) -> socket.socket:
         if not isinstance(endpoint, str):
             opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             skip_pacing_on_loopback(opened, endpoint[0])
-        opened.settimeout(seconds)
-        opened.connect(endpoint)
+        opened.settimeout(0.0 if fibers.is_awaited() else seconds)
+        try:
+            opened.connect(endpoint)
+        except BlockingIOError as pending:
+            if pending.errno != errno.EINPROGRESS:
+                raise
+            _await_connection(opened, seconds)
     except BaseException:
         opened.close()
         raise
     return opened
+
+
+def _await_connection(opened: socket.socket, seconds: float) -> None:
+    if not fibers.wait_for_socket(opened.fileno(), seconds, writing=True, interruptible=False):
+        raise TimeoutError("timed out")
+    if code := opened.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+        raise OSError(code, os.strerror(code))
 
 
 _lines: WeakSet[Line] = WeakSet()

@@ -53,7 +53,7 @@ class Transport:
 
     def send(self, request: Request) -> Response:
         head = _head(self._as_forwarded(request) if self._proxy and not self._tls else request)
-        line = self._reuse() or fibers.off_loop(lambda: self._connect(request.timeout))
+        line = self._reuse() or self._connect(request.timeout)
         try:
             line.patience, line.is_waiting, body = request.timeout, request.waits, request.body
             if request.waits:
@@ -109,18 +109,22 @@ class Transport:
         proxy, seconds = self._proxy, min(timeout, _CONNECT_SECONDS)
         try:
             line = Line(dial(proxy.address if proxy else self._address, seconds))
-            if not self._tls:
-                return line
-            with line.socket:  # wrapping it takes its descriptor over
-                if proxy:
-                    self._open_tunnel(line, proxy, seconds)
-                return Line(self._tls.wrap_socket(line.socket, server_hostname=self._address.host))
+            try:
+                line.patience = seconds
+                if self._tls:
+                    if proxy:
+                        self._open_tunnel(line, proxy)
+                    line.start_tls(self._tls, self._address.host)
+            except BaseException:
+                line.close()
+                raise
+            return line
         except OSError as error:
             way = f" (through the proxy at {proxy.address.authority})" if proxy else ""
             raise UnreachableError(f"{error}{way}") from error
 
-    def _open_tunnel(self, line: Line, proxy: Proxy, seconds: float) -> None:
-        endpoint, line.patience = self._address.endpoint, seconds
+    def _open_tunnel(self, line: Line, proxy: Proxy) -> None:
+        endpoint = self._address.endpoint
         line.send(_head(Request("CONNECT", endpoint, {"host": endpoint} | proxy.headers, b"", 0)))
         if (status := Response(line, Line.close).status_code) >= 300:
             raise TransportError(f"status {status}")

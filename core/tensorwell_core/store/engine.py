@@ -27,6 +27,7 @@ from tensorwell_core.errors import (
     InvalidArgument,
     NotFound,
     TensorwellError,
+    Unauthorized,
     Unavailable,
     WouldBlock,
 )
@@ -35,8 +36,9 @@ from tensorwell_core.layout import contiguous
 from tensorwell_core.limits import MAX_INT64, KiB
 from tensorwell_core.memory.pin import Pin, pin_of
 from tensorwell_core.memory.region import HUGE_PAGE
-from tensorwell_core.names import Binding, beyond
+from tensorwell_core.names import Binding, ancestors, beyond
 from tensorwell_core.operations import Operation, in_place
+from tensorwell_core.operations.base import Waiting
 from tensorwell_core.operations.context import Access, Context
 from tensorwell_core.operations.fields import Earlier, Ref
 from tensorwell_core.rights import ALL, Rights
@@ -91,9 +93,10 @@ class Engine(Context):
         group: str | int | None = None,
         deterministic: bool = True,
         read_only: bool = False,
+        prefix: str = "",
     ) -> "Engine":
         store = LocalStore.open(path, capacity, disk_dir, group)
-        return Engine(store, deterministic=deterministic, rights=Rights(read_only))
+        return Engine(store, deterministic=deterministic, rights=Rights(read_only, prefix))
 
     @property
     def read_only(self) -> bool:
@@ -114,6 +117,9 @@ class Engine(Context):
     # The backend's interface. In a fiber it parks where it would wait: Note [Fibers].
 
     def run(self, operation: Operation[T]) -> T:
+        if isinstance(operation, Waiting) and fibers.is_awaited():
+            parked: T = operation.run_parking(self, partial(self._call, operation.run, self))
+            return parked
         return self._call(operation.run, self)
 
     def run_batch(
@@ -134,6 +140,7 @@ class Engine(Context):
             yield snapshot.stream()
 
     def array(self, handle: Handle, access: Access) -> Array:
+        self.check_open()
         if access == "write":
             self.rights.check_write()
             handle.check_mutable()
@@ -147,9 +154,6 @@ class Engine(Context):
     def wait(self, name: str, newer_than: int, timeout: float | None) -> int:
         self.check_open()
         return self._namespace(name, parks=True).wait(self, name, newer_than, timeout)
-
-    async def wait_async(self, name: str, newer_than: int, timeout: float | None) -> int:
-        return await fibers.call(partial(self.wait, name, newer_than, timeout))
 
     def claim(self, name: str) -> AbstractContextManager[bool]:
         return self._namespace(name, write=True, parks=True).claim(name)
@@ -188,7 +192,10 @@ class Engine(Context):
         return expect(namespace.find(self, name), name, "tensor")
 
     def get(self, name: str, kind: Kind = "tensor") -> Handle:
-        return self._namespace(name).get(self, name, kind)
+        handle = self._namespace(name).get(self, name, kind)
+        if self.rights.prefix and handle.role == "member":
+            self._check_groups_above()
+        return handle
 
     def get_group(self, name: str, version: int | None = None) -> GroupHandle:
         group = self._namespace(name).get_group(self, name, version)
@@ -265,8 +272,9 @@ class Engine(Context):
         handle.check_dtype()
         if handle.name is not None:
             self.rights.check(handle.name)
-        if self.mounts and (mount := next((m for m in self.mounts if m.owns(handle)), None)):
-            self.rights.narrowed(mount.prefix)
+        if self.mounts and any(mount.owns(handle) for mount in self.mounts):
+            if self.rights.prefix and not fibers.off_loop(partial(self._is_named_far, handle)):
+                raise gone()
             handle.storage.frozen = True
             return handle
         if not self.may_reach(handle.storage.id, handle.name):
@@ -274,14 +282,16 @@ class Engine(Context):
         return mapping.attach(self.store, handle)
 
     def may_reach(self, storage_id: int, name: str | None = None) -> bool:
+        """Whether a storage has a name under the caller's prefix, or was made or is held there."""
         prefix, store = self.rights.prefix, self.store
         if not prefix:
             return True
         entry, named = store.index.storage(storage_id), name and store.names.entry(name)
         return entry is not None and bool(
-            (named and named.storage.id == storage_id)
+            (named and named.storage.id == storage_id and named.record.role != "member")
             or (entry.storage.scope.startswith(prefix) and not entry.storage.names)
             or store.holds.is_held_between(storage_id, f"{prefix}\t", f"{prefix}\n")
+            or store.holds.is_held_between(storage_id, f"{LOAN}{prefix}\t", f"{LOAN}{prefix}\n")
             or store.index.is_named_between(storage_id, prefix, beyond(prefix))
         )
 
@@ -311,11 +321,13 @@ class Engine(Context):
             self.store.backings[handle.storage.device.name].flush(pin_of(handle))
 
     def lend(self, handle: Handle, ticket: str, seconds: float) -> None:
-        self.store.leases.update(LOAN + ticket, seconds, {"": handle.storage.id})
+        self.store.leases.update(
+            LOAN + self.rights.scoped(ticket), seconds, {"": handle.storage.id}
+        )
         self.store.janitor.remind()
 
     def end_loan(self, ticket: str) -> None:
-        self.store.leases.end(LOAN + ticket)
+        self.store.leases.end(LOAN + self.rights.scoped(ticket))
 
     # Data.
 
@@ -401,7 +413,8 @@ class Engine(Context):
         contents = source if isinstance(source, Stream) else blueprint.copy_of(layout, source)
 
         def copy() -> Array:
-            if layout.nbytes < LARGE_BYTES:
+            # A slow sender could otherwise keep memory that the capacity does not count.
+            if layout.nbytes < (_BRIEF_BYTES if isinstance(source, Stream) else LARGE_BYTES):
                 return arrays.view(np.array(blueprint.painted(contents, layout.nbytes)), layout)
             staged = self.store.allocator.create(
                 Blueprint(layout), contents, lambda *_: None, named=False, scope=self.rights.prefix
@@ -465,6 +478,24 @@ class Engine(Context):
                 self.expect_work()
                 return mount
         return None
+
+    def _check_groups_above(self) -> None:
+        """A handle of a member opens its group's whole storage, so all of that must be in reach."""
+        owner = Engine(self.store, mounts=self.mounts)
+        for name in ancestors(self.rights.prefix.removesuffix("/")):
+            if (found := owner.find(name)) and found.role == "group":
+                raise Unauthorized(
+                    "that is a member of a group whose name lies outside this token's prefix: it "
+                    "can be read by its name, but gives no handle"
+                )
+
+    def _is_named_far(self, handle: Handle) -> bool:
+        """Nothing holds a far handle, so only its name can show that it is within reach."""
+        found, ours = handle.name and self.find(handle.name), handle.storage
+        if not found or found.storage.id != ours.id:
+            return False
+        end = found.storage.start + found.storage.capacity
+        return found.storage.start <= ours.start <= end - max(ours.capacity, handle.layout.end)
 
     def _check_own(self, name: str, feature: str) -> None:
         if self._namespace(name, write=True, parks=True) is not self._own:

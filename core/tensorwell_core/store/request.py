@@ -181,7 +181,7 @@ class Request:
             # A retry may fail over its source before it gets to see that it has run already.
             if not (receipt := self._digest and engine.receipt_elsewhere(operation)):
                 raise
-            return operation.replay(engine, receipt)
+            return fibers.off_loop(lambda: operation.replay(engine, receipt))
 
     def _earlier_result(self, operand: Any) -> Any:
         if not isinstance(operand, Earlier):

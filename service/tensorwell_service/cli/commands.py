@@ -21,7 +21,7 @@ COMMANDS = {
     "load": ("writing", "Store a checkpoint or another file."),
     "save": ("reading", "Write a tensor or a group to a file."),
     "usage": ("browsing", "Show how much memory the store uses."),
-    "token": ("operating", "Print the service's token."),
+    "token": ("tokens", "Print the service's token, or manage the tokens of prefixes."),
     "check": ("operating", "Verify the store, and reclaim what has no owner."),
     "doctor": ("doctor", "Examine this host's memory and access to the store."),
     "nodes": ("operating", "List the members of a cluster, or remove one."),

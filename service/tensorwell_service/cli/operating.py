@@ -1,6 +1,5 @@
-"""`token`, `check`, `nodes` and `leave`."""
+"""`check`, `nodes` and `leave`."""
 
-from contextlib import closing
 from dataclasses import asdict
 from typing import Annotated
 from urllib.parse import quote
@@ -9,34 +8,12 @@ import typer
 
 import tensorwell as tw
 from tensorwell_core.sizes import format_size
-from tensorwell_core.store.directory import read_note
 from tensorwell_service.cli import output
 from tensorwell_service.cli.commands import Misuse, refuse_blanks
 from tensorwell_service.cli.output import AsJson, counted
 from tensorwell_service.cli.target import Target, on_target
 
-_PROBE_SECONDS = 10.0
 _CHECK_SECONDS = 3600.0
-
-
-@on_target
-def token(target: Target, as_json: AsJson = False) -> None:
-    """It is kept in the store's directory, so this works only where that can be read."""
-    path = target.path
-    if not target.has_store:
-        raise tw.NotFound(f"there is no store in {path}; on the service's host, name it with --dir")
-    if target.url and _served_store(target.url, target.ca) != read_note(path, "id"):
-        raise tw.NotFound(
-            f"{target.url} does not serve the store in {path}; on the service's host, name its "
-            "directory with --dir"
-        )
-    found = read_note(path, "token")
-    if not found:
-        raise tw.NotFound(f"{path} has no token that this user can read; serve makes one")
-    if as_json:
-        output.print_json({"token": found})
-    else:
-        print(found)
 
 
 @on_target
@@ -115,10 +92,3 @@ def leave(target: Target, as_json: AsJson = False) -> None:
         output.print_json({"dropped": dropped})
     else:
         print(f"left the cluster, and dropped {counted(dropped, 'version')}")
-
-
-def _served_store(url: str, ca: str | None) -> object:
-    from tensorwell._http.connection import Connection
-
-    with closing(Connection(url, _PROBE_SECONDS, ca)) as connection:
-        return connection.json("GET", "/healthz", seconds=0).get("store")

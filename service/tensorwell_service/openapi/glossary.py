@@ -11,6 +11,7 @@ SECTIONS = {
     "copies": "Allocate a tensor with the values of another.",
     "data": "Download and upload elements.",
     "groups": "Many tensors under one name, replaced together.",
+    "tokens": "Tokens that reach only the names under a prefix.",
 }
 
 _NAMES = {

@@ -11,7 +11,7 @@ _BYTES = {"type": "integer", "minimum": 0}
 _JSON_LENGTH = "The body is this many bytes of JSON, and then the arrays that it describes."
 
 _OF_REQUESTS: dict[str, tuple[str, Schema]] = {
-    "If-Match": ("Act only at this version; otherwise the answer is 412.", _TAG),
+    "If-Match": ("Act only at this version, or with `*` if the name exists; otherwise 412.", _TEXT),
     "If-None-Match": (
         "A write with `*` acts only if the name is free. A download of this version gets 304.",
         _TEXT,
@@ -28,7 +28,7 @@ _OF_REQUESTS: dict[str, tuple[str, Schema]] = {
 }
 _OF_ANSWERS: dict[str, tuple[str, Schema]] = {
     "ETag": ("The version, in quotes.", _TEXT),
-    "Location": ("Where the new tensor's metadata are.", _TEXT),
+    "Location": ("Where the new tensor's metadata are, relative to this request's URL.", _TEXT),
     "Content-Range": ("Which bytes these are, and how many there are in all.", _TEXT),
     "Tensorwell-Shape": ("The sizes of the result, with commas between.", _TEXT),
     "Tensorwell-Dtype": ("The type of the result's elements.", ref("DType")),
@@ -48,7 +48,7 @@ COMPONENTS = {
     },
 }
 
-_WITHOUT_RECEIPTS = ("/v1/leases/", "/v1/claims/", "/v1/check")
+_WITHOUT_RECEIPTS = ("/v1/leases/", "/v1/claims/", "/v1/check", "/v1/tokens")
 _OF_ONE_NAME = ("/v1/data/{name}", "/v1/groups/{name}", "/v1/tensors/{name}")
 _VERSIONED = (ref("Metadata"), ref("Group"))
 

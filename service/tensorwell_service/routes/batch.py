@@ -1,6 +1,6 @@
 """Many operations in one request. The Python client sends all of its operations this way."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Annotated, Any
 
@@ -10,16 +10,19 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tensorwell import protocol
+from tensorwell_core import fibers
 from tensorwell_core.backend import Outcome
-from tensorwell_core.errors import InvalidArgument, Timeout, quote
+from tensorwell_core.errors import InvalidArgument, quote
 from tensorwell_core.limits import MAX_BATCH_LISTINGS, MAX_BATCH_OPERATIONS
 from tensorwell_core.operations import OPERATIONS, Operation, entries, groups
 from tensorwell_core.operations.base import Waiting
+from tensorwell_core.store.request import Request as Steps
 from tensorwell_core.stream import Stream
 from tensorwell_core.wire import Decoder, Encoder, attached_bytes
 from tensorwell_service import problems, schemas
 from tensorwell_service.context import (
-    bounded,
+    bound_wait,
+    check_token_again,
     engine_of,
     header,
     idempotency_key,
@@ -83,80 +86,58 @@ async def batch(request: Request) -> Response:
     batch ends.
     """
     body, json_bytes = Body(request), _json_length(request)
-    answer = await body.feed(lambda: _begin(request, body, json_bytes), json_bytes)
+    answer = await body.feed(partial(_begin, request, body, json_bytes), json_bytes)
     return answer if isinstance(answer, Response) else await on_loop(request, answer)
 
 
 def _begin(
     request: Request, body: Body, json_bytes: int | None
 ) -> Response | Callable[[], Response]:
-    """The answer, or for a step that waits, what is left to do once its data has arrived."""
-    run = _Run(request, body, _read(request, body, json_bytes))
-    if not run.waits:
-        return run.answer(run.attempt())
-    operation = bounded(run.decode_alone())
-    return partial(run.wait, operation)
+    """The answer, or what is left to do on the event loop: a step that waits takes no thread."""
+    asked, key = _read(request, body, json_bytes), idempotency_key(request)
+    if asked.lease and key is None:
+        raise InvalidArgument("a batch with a lease needs an Idempotency-Key, to name its holds")
+    engine, first = engine_of(request, asked.deterministic), body.position
+    decoder = Decoder(engine.attach, lambda layout, start: body.data(layout, first + start))
+    waiting: list[Operation[Any]] = []
+
+    def decode(document: object) -> Operation[Any]:
+        step = decoder.step(document)
+        if isinstance(step, Waiting):
+            bound_wait(step)
+            waiting.append(step)
+        return step
+
+    def answer(steps: Iterable[Operation[Any]]) -> Response:
+        lease = lease_of(request, asked.lease.id, asked.lease) if asked.lease else None
+        run = Steps(engine, steps, key, lease)
+        outcome = run.run()
+        if waiting:
+            check_token_again(request)
+        return _answer(request, run.operations, outcome)
+
+    if fibers.is_awaited() or not _is_one_that_waits(asked):
+        return answer(map(decode, asked.operations))
+    step = decode(asked.operations[0])
+    step.replace_operands(lambda data: engine.stage(data) if isinstance(data, Stream) else data)
+    return partial(answer, [step])
 
 
-class _Run:
-    def __init__(self, request: Request, body: Body, asked: Batch) -> None:
-        self._request, self._asked, first = request, asked, body.position
-        self._key = idempotency_key(request)
-        self._engine = engine_of(request, asked.deterministic)
-        self._decoder = Decoder(
-            self._engine.attach, lambda layout, start: body.data(layout, first + start)
-        )
-        self._steps: list[Operation[Any]] = []
-        if asked.lease and self._key is None:
-            raise InvalidArgument(
-                "a batch with a lease needs an Idempotency-Key, to name its holds"
-            )
+def _is_one_that_waits(asked: Batch) -> bool:
+    match asked.operations:
+        case [{"op": str(name)}]:
+            return issubclass(OPERATIONS.get(name, Operation), Waiting)
+    return False
 
-    @property
-    def waits(self) -> bool:
-        match self._asked.operations:
-            case [{"op": str(name)}]:
-                return issubclass(OPERATIONS.get(name, Operation), Waiting)
-        return False
 
-    def decode_alone(self) -> Any:
-        operation = self._decoder.step(self._asked.operations[0])
-        operation.replace_operands(
-            lambda data: self._engine.stage(data) if isinstance(data, Stream) else data
-        )
-        self._steps.append(operation)
-        return operation
-
-    def wait(self, operation: Waiting[Any]) -> Response:
-        def attempt() -> Outcome:
-            outcome = self.attempt()
-            if isinstance(outcome.error, Timeout):
-                outcome.raise_error()
-            return outcome
-
-        return self.answer(operation.run_parking(self._engine, attempt))
-
-    def attempt(self) -> Outcome:
-        asked, steps = self._asked, self._steps
-        lease = lease_of(self._request, asked.lease.id, asked.lease) if asked.lease else None
-
-        def decoded() -> Iterator[Operation[Any]]:
-            for position, document in enumerate(asked.operations):
-                if position == len(steps):
-                    step = self._decoder.step(document)
-                    steps.append(bounded(step) if isinstance(step, Waiting) else step)
-                yield steps[position]
-
-        return self._engine.run_batch(decoded(), self._key, lease)
-
-    def answer(self, outcome: Outcome) -> Response:
-        pairs = zip(self._steps, outcome.results, strict=False)
-        answer = {"results": [Encoder.result(step.encode(result)) for step, result in pairs]}
-        if not outcome.error:
-            return with_arrays(answer)
-        problem = problems.document(self._request, outcome.error)
-        outcome.error.__traceback__ = None  # its frames hold tensors, and a cycle would keep them
-        return with_arrays(answer | problem, problem["status"], _PROBLEM)
+def _answer(request: Request, steps: list[Operation[Any]], outcome: Outcome) -> Response:
+    pairs = zip(steps, outcome.results, strict=False)
+    answer = {"results": [Encoder.result(step.encode(result)) for step, result in pairs]}
+    if not outcome.error:
+        return with_arrays(answer)
+    problem = problems.document(request, outcome.error)
+    outcome.error.__traceback__ = None  # its frames hold tensors, and a cycle would keep them
+    return with_arrays(answer | problem, problem["status"], _PROBLEM)
 
 
 def _json_length(request: Request) -> int | None:

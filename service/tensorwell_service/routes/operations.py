@@ -30,7 +30,7 @@ _INTO_OUT: dict[int | str, dict[str, Any]] = {
 
 
 async def _serve(request: Request, operation: type[Operation[Any]], tensor: str | None) -> Response:
-    body = Body(request)
+    body, engine = Body(request), engine_of(request)
 
     def apply() -> Response:
         arguments = body.json()
@@ -43,8 +43,9 @@ async def _serve(request: Request, operation: type[Operation[Any]], tensor: str 
             issubclass(operation, Nameable)
             and arguments.get("name") is arguments.get("out") is None
         ):
-            arguments["name"] = f"tensor-{os.urandom(8).hex()}"  # REST has no handles to keep it
-        built = Decoder(engine_of(request).attach).operation(operation, arguments)
+            # REST has no handles to keep it.
+            arguments["name"] = f"{engine.rights.prefix}tensor-{os.urandom(8).hex()}"
+        built = Decoder(engine.attach).operation(operation, arguments)
         result = apply_once(request, built)
         if not isinstance(result, Handle):
             return with_arrays(Encoder.result(built.encode(result)))

@@ -17,6 +17,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tensorwell import protocol
+from tensorwell_core.binding import ANY_VERSION
 from tensorwell_core.errors import InvalidArgument, Unavailable, quote
 from tensorwell_service.context import header, service_of
 
@@ -105,13 +106,15 @@ def location(request: Request, path: str) -> tuple[bytes, bytes]:
 
 
 def if_version(request: Request) -> int | None:
-    """`If-Match: "7"` asks for that version, and `If-None-Match: *` for none at all."""
+    """`If-Match: "7"` asks for that version, `*` for any, and `If-None-Match: *` for none."""
     if (unless := header(request, b"if-none-match")) is not None:
         if unless != "*" or header(request, b"if-match") is not None:
             raise InvalidArgument("a write takes If-None-Match only as *, and without If-Match")
         return 0
     if (tag := header(request, b"if-match")) is None:
         return None
+    if tag == "*":
+        return ANY_VERSION
     if not re.fullmatch(r'"?\d{1,18}"?', tag, re.ASCII):
-        raise InvalidArgument(f'If-Match takes one version, such as "7", not {quote(tag)}')
+        raise InvalidArgument(f'If-Match takes one version, such as "7", or *, not {quote(tag)}')
     return int(tag.strip('"'))

@@ -4,11 +4,10 @@ from fastapi import APIRouter
 from pydantic import BaseModel, Field
 from starlette.requests import Request
 
-from tensorwell_core.errors import Unauthorized
 from tensorwell_core.handle import Usage
 from tensorwell_core.operations import queries
 from tensorwell_core.store import fsck
-from tensorwell_service.context import engine_of, in_thread, run, service_of
+from tensorwell_service.context import check_owner, engine_of, in_thread, run, service_of
 from tensorwell_service.routes.paths import StrictRoute
 
 router = APIRouter(tags=["store"], route_class=StrictRoute)
@@ -18,6 +17,7 @@ class StoreInfo(BaseModel):
     id: str = Field(description="Also in the directory's `id` file: who sees both can map it.")
     directory: str
     read_only: bool = Field(description="Whether the caller's token is.")
+    prefix: str = Field(description="What the names that the caller's token reaches start with.")
     lease_seconds: float
 
 
@@ -28,6 +28,7 @@ async def describe_store(request: Request) -> StoreInfo:
         id=service.store.id,
         directory=service.store.directory.path,
         read_only=engine_of(request).read_only,
+        prefix=engine_of(request).rights.prefix,
         lease_seconds=service.settings.lease_seconds,
     )
 
@@ -41,7 +42,5 @@ async def usage(request: Request) -> Usage:
 @router.post("/v1/check")
 async def check(request: Request) -> fsck.Report:
     """Verify the store, repair its records, and take back memory that has no owner."""
-    engine = engine_of(request)
-    if engine.read_only:
-        raise Unauthorized("this token is read-only, and a check may repair the store")
-    return await in_thread(request, fsck.check, engine.store)
+    check_owner(request, "check the store")
+    return await in_thread(request, fsck.check, service_of(request).store)

@@ -1,5 +1,6 @@
 """Metadata, listing, deleting and waiting."""
 
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Query
@@ -13,8 +14,7 @@ from tensorwell_core.names import check_name
 from tensorwell_core.operations import entries
 from tensorwell_core.wire import Encoder
 from tensorwell_service import schemas
-from tensorwell_service.connection import connection_of
-from tensorwell_service.context import engine_of, in_thread, run
+from tensorwell_service.context import check_token_again, engine_of, in_thread, on_loop, run
 from tensorwell_service.responses import etag_header, json_reply
 from tensorwell_service.routes.paths import Name, StrictRoute, if_version
 
@@ -61,8 +61,10 @@ async def delete_tensor(request: Request, name: Name) -> Response:
 @router.get("/v1/wait/{name:name}")
 async def wait(request: Request, name: Name, query: Annotated[WaitQuery, Query()]) -> Version:
     """A long poll until the tensor or group exists with a newer version."""
-    waiting = engine_of(request).wait_async(check_name(name), query.newer_than, query.timeout)
-    return Version(version=await connection_of(request.scope).while_open(waiting))
+    waiting = partial(engine_of(request).wait, check_name(name), query.newer_than, query.timeout)
+    version = await on_loop(request, waiting)
+    check_token_again(request)
+    return Version(version=version)
 
 
 async def page(request: Request, query: PageQuery, *, groups: bool) -> Response:

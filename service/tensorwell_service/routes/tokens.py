@@ -1,0 +1,90 @@
+"""Making, listing and revoking the tokens of prefixes. Only the service's own token may."""
+
+from typing import Annotated
+
+import msgspec
+from fastapi import APIRouter, Path
+from pydantic import BaseModel, ConfigDict, Field
+from starlette.requests import Request
+
+from tensorwell_core import fibers
+from tensorwell_core.errors import InvalidArgument
+from tensorwell_service import schemas
+from tensorwell_service.context import check_owner, in_thread, service_of
+from tensorwell_service.routes.paths import StrictRoute
+from tensorwell_service.tokens import Tokens
+from tensorwell_service.uploads import Body
+
+router = APIRouter(tags=["tokens"], route_class=StrictRoute)
+
+_PREFIX = Field(description="It reaches the names that start with this.", examples=["team/"])
+_READ_ONLY = "Whether it may only read."
+
+
+class TokenRequest(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", strict=True, json_schema_extra={"examples": [{"prefix": "team/"}]}
+    )
+
+    prefix: str = _PREFIX
+    read_only: bool = Field(False, description=_READ_ONLY)
+    ttl: float | None = Field(None, description="Seconds until it expires.")
+
+
+class TokenInfo(BaseModel):
+    """A token of a prefix, without the token itself."""
+
+    id: str = Field(description="Names it in a listing, and to revoke it.")
+    prefix: str = _PREFIX
+    read_only: bool = Field(description=_READ_ONLY)
+    created: float = Field(description="In seconds since the epoch.")
+    expires: float | None = Field(description="In seconds since the epoch, or null for never.")
+
+
+class NewToken(TokenInfo):
+    """A token that was just made."""
+
+    token: str = Field(description="It is shown only now: the store keeps just its hash.")
+
+
+class TokenListing(BaseModel):
+    """The tokens in force."""
+
+    items: list[TokenInfo] = Field(description="In the order of their prefixes.")
+
+
+@router.post(
+    "/v1/tokens", status_code=201, openapi_extra=schemas.json_body(TokenRequest.model_json_schema())
+)
+async def create_token(request: Request) -> NewToken:
+    """Make a token that reaches only the names under a prefix."""
+    tokens, body = _tokens(request), Body(request)
+    if not service_of(request).settings.auth:
+        raise InvalidArgument("with --no-auth anyone reaches all names, whatever token they have")
+
+    def create() -> NewToken:
+        asked = TokenRequest.model_validate(body.json())
+        grant, token = tokens.create(asked.prefix, asked.read_only, asked.ttl)
+        return NewToken(token=token, **msgspec.structs.asdict(grant))
+
+    return await body.feed(lambda: fibers.off_loop(create))
+
+
+@router.get("/v1/tokens")
+async def list_tokens(request: Request) -> TokenListing:
+    """The tokens of prefixes that are in force."""
+    grants = await in_thread(request, _tokens(request).in_force)
+    return TokenListing(items=[TokenInfo(**msgspec.structs.asdict(grant)) for grant in grants])
+
+
+@router.delete("/v1/tokens/{name}", status_code=204)
+async def revoke_token(
+    request: Request, name: Annotated[str, Path(description="The token's id.")]
+) -> None:
+    """End a token at once, in every worker."""
+    await in_thread(request, _tokens(request).revoke, name)
+
+
+def _tokens(request: Request) -> Tokens:
+    check_owner(request, "manage tokens")
+    return service_of(request).tokens

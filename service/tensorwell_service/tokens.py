@@ -1,0 +1,93 @@
+"""Tokens that reach only the names under a prefix. The store keeps their hashes."""
+
+import hashlib
+import secrets
+import time
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from tensorwell_core.errors import InvalidArgument, NotFound
+from tensorwell_core.names import check_prefix
+from tensorwell_core.operations import fields
+from tensorwell_core.rights import Rights
+
+if TYPE_CHECKING:
+    from tensorwell_core.store.local import LocalStore
+
+_MARK = "tw_"
+_ID_LENGTH = 12
+_MAX_TTL_SECONDS = 100 * 365 * 86_400
+
+
+class Grant(msgspec.Struct, frozen=True):
+    """What a token may do."""
+
+    id: str
+    """The start of the token's hash, which names it and gives nothing away."""
+    prefix: str
+    read_only: bool
+    created: float
+    expires: float | None
+
+    @property
+    def rights(self) -> Rights:
+        return Rights(self.read_only, self.prefix)
+
+    @property
+    def has_expired(self) -> bool:
+        return self.expires is not None and self.expires <= time.time()
+
+
+class Tokens:
+    """Nothing is cached, so that every worker sees a revocation at once."""
+
+    def __init__(self, store: "LocalStore") -> None:
+        self._records = store.tokens
+
+    def create(self, prefix: str, read_only: bool, ttl: float | None) -> tuple[Grant, str]:
+        if not check_prefix(prefix):
+            raise InvalidArgument("a token's prefix must not be empty, or it would reach all names")
+        if not {"", ".", ".."}.isdisjoint(prefix.split("/")[:-1]):
+            raise InvalidArgument(f"no name starts with {prefix!r}; a prefix looks like 'team/'")
+        if ttl is not None and not 0 < fields.seconds(ttl) <= _MAX_TTL_SECONDS:
+            raise InvalidArgument("a token's ttl is more than 0 seconds, and at most 100 years")
+        for digest, grant in self._all().items():
+            if grant.has_expired:
+                self._records.remove(digest)
+        token, now = _MARK + secrets.token_hex(24), time.time()
+        digest = _digest(token.encode())
+        grant = Grant(digest[:_ID_LENGTH], prefix, read_only, now, ttl and now + ttl)
+        self._records.add(digest, msgspec.json.encode(grant).decode())
+        return grant, token
+
+    def find(self, token: bytes) -> Grant | None:
+        """Unless it has expired."""
+        record = self._records.find(_digest(token))
+        return None if record is None or (grant := _decode(record)).has_expired else grant
+
+    def in_force(self) -> list[Grant]:
+        grants = [grant for grant in self._all().values() if not grant.has_expired]
+        return sorted(grants, key=lambda grant: (grant.prefix, grant.created))
+
+    def revoke(self, token_id: str) -> None:
+        for digest, grant in self._all().items():
+            if grant.id == token_id and self._records.remove(digest):
+                return
+        raise NotFound("there is no such token; `tensorwell token list` shows their ids")
+
+    def _all(self) -> dict[str, Grant]:
+        return {digest: _decode(record) for digest, record in self._records.all().items()}
+
+
+def id_of(id_or_token: str) -> str:
+    text = id_or_token.strip()
+    return _digest(text.encode())[:_ID_LENGTH] if text.startswith(_MARK) else text
+
+
+def _digest(token: bytes) -> str:
+    """A token is 192 random bits, so it needs neither salt nor a slow hash."""
+    return hashlib.sha256(token).hexdigest()
+
+
+_decode = msgspec.json.Decoder(Grant).decode
