@@ -12,6 +12,7 @@ from tensorwell._async import (
     aconnect,
 )
 from tensorwell._batch import Batch, Pending
+from tensorwell._draft import Draft
 from tensorwell._group import Group
 from tensorwell._live_module import LiveModule
 from tensorwell._metadata import TensorInfo
@@ -43,6 +44,7 @@ __all__ = [
     "Batch",
     "Conflict",
     "DType",
+    "Draft",
     "Group",
     "InvalidArgument",
     "LiveModule",

@@ -5,12 +5,13 @@ from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 from tensorwell import _operands
+from tensorwell._metadata import TensorInfo
 from tensorwell._operands import Reference
 from tensorwell._session import Session
 from tensorwell._store_methods import StoreMethods
 from tensorwell._tensor import Tensor
 from tensorwell._tensor_methods import TensorMethods, as_index
-from tensorwell._types import DataLike, Number
+from tensorwell._types import Attrs, DataLike, Number
 from tensorwell_core.backend import Backend
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument
@@ -38,6 +39,13 @@ class Step(Generic[T]):
             )
         result: T = self._batch.results[self._position]
         return result
+
+
+class _Describing(Step[TensorInfo]):
+    """Its result keeps nothing alive, and may be a table's."""
+
+    def result(self) -> TensorInfo:
+        return TensorInfo(super().result()._handle)
 
 
 class Pending(Step[T], Reference, TensorMethods["Pending[T]", "Pending[T]"]):
@@ -82,6 +90,9 @@ class Steps(StoreMethods[Pending[T]]):
 
     def delete(self, name: str) -> Step[None]:
         return Step(self, self._add(entries.Delete, {"name": name}))
+
+    def set_attrs(self, name: str, attrs: Attrs) -> Step[TensorInfo]:
+        return _Describing(self, self._add(entries.SetAttrs, {"tensor": name, "attrs": attrs}))
 
     def __setitem__(self, name: str, data: DataLike) -> None:
         self.put(name, data)

@@ -10,7 +10,7 @@ from tensorwell._records import Records, with_records_packed
 from tensorwell._session import Session
 from tensorwell._tensor import Tensor
 from tensorwell._transit import Parcel
-from tensorwell_core import documents
+from tensorwell_core import attributes, documents
 from tensorwell_core.documents import Document
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import NotFound, quote
@@ -41,6 +41,10 @@ class GroupMapping(Mapping[str, T]):
     def key(self) -> str | None:
         """What `once` made it under."""
         return self._handle.key
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return attributes.from_text(self._handle.whole.attrs)
 
     @property
     def nbytes(self) -> int:

@@ -5,6 +5,7 @@ from typing import Any, overload
 import numpy as np
 
 from tensorwell._types import FormatLike
+from tensorwell_core import attributes
 from tensorwell_core.errors import InvalidIndex
 from tensorwell_core.handle import Handle, State
 from tensorwell_core.operations.fields import integer
@@ -24,6 +25,11 @@ class TensorInfo:
     def name(self) -> str | None:
         """None for a temporary or a view."""
         return self._handle.name
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """A copy of its name's attributes. `Store.set_attrs` changes them."""
+        return attributes.from_text(self._handle.attrs)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from tensorwell import _interop, _once, _transit
 from tensorwell._batch import Batch
+from tensorwell._draft import Draft
 from tensorwell._group import Group, putting
 from tensorwell._live_module import LiveModule
 from tensorwell._metadata import TensorInfo
 from tensorwell._session import Session
 from tensorwell._store_methods import StoreMethods
 from tensorwell._tensor import Tensor, apply
-from tensorwell._types import DataLike, DeviceLike, GroupOptions
+from tensorwell._types import Attrs, DataLike, DeviceLike, GroupOptions, Spec
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.handle import Usage
@@ -54,6 +55,10 @@ class Store(StoreMethods[Tensor]):
         """Remove the name. Handles and arrays that exist stay valid."""
         self._backend.run(entries.Delete.of(name=name, if_version=if_version))
 
+    def set_attrs(self, name: str, attrs: Attrs) -> TensorInfo:
+        """Replace the attributes of a tensor or a table, which gets a new version."""
+        return TensorInfo(self._backend.run(entries.SetAttrs.of(tensor=name, attrs=attrs)))
+
     def exists(self, name: str) -> bool:
         """Whether anything has the name: a tensor, a group or one of its members."""
         return self._backend.run(entries.Find.of(name=name)) is not None
@@ -70,23 +75,30 @@ class Store(StoreMethods[Tensor]):
         return self._backend.run(queries.Measure())
 
     def put_group(
-        self,
-        prefix: str,
-        mapping: Mapping[str, DataLike],
-        *,
-        ttl: float | None = None,
-        if_version: int | None = None,
-        key: str | None = None,
-        device: DeviceLike = None,
+        self, prefix: str, mapping: Mapping[str, DataLike], **options: Unpack[GroupOptions]
     ) -> Group:
         """Publish tensors as `prefix/key`, replacing the group atomically. Ties stay tied."""
-        arguments = {"ttl": ttl, "if_version": if_version, "key": key, "device": device}
-        arguments |= {"prefix": prefix, "members": mapping}
-        operation = putting(self._session, arguments)
+        operation = putting(self._session, {"prefix": prefix, "members": mapping, **options})
         return Group(self._session, self._backend.run(operation))
 
-    def get_group(self, prefix: str) -> Group:
-        return Group(self._session, self._backend.run(groups.GetGroup.of(prefix=prefix)))
+    def draft(
+        self,
+        name: str,
+        specs: Mapping[str, Spec],
+        *,
+        device: DeviceLike = None,
+        deterministic: bool | None = None,
+    ) -> Draft:
+        """A group to fill in place, which nobody sees until it is published. It starts `empty`."""
+        operation = groups.Draft.of(
+            prefix=name, specs=specs, device=device, deterministic=deterministic
+        )
+        return Draft(self._session, name, self._backend.run(operation))
+
+    def get_group(self, prefix: str, version: int | None = None) -> Group:
+        """The current version, or one that the name keeps."""
+        operation = groups.GetGroup.of(prefix=prefix, version=version)
+        return Group(self._session, self._backend.run(operation))
 
     def delete_group(self, prefix: str, *, if_version: int | None = None) -> None:
         self._backend.run(groups.DeleteGroup.of(prefix=prefix, if_version=if_version))
@@ -97,11 +109,11 @@ class Store(StoreMethods[Tensor]):
 
         return self.put_group(name, _state.to_members(name, value), **options)
 
-    def get_state(self, name: str) -> Any:
+    def get_state(self, name: str, version: int | None = None) -> Any:
         """What `put_state` stored, with its types. Arrays are as `numpy` and `torch` give them."""
         from tensorwell import _state
 
-        return _state.from_group(self.get_group(name))
+        return _state.from_group(self.get_group(name, version))
 
     def once(
         self,

@@ -3,6 +3,7 @@
 from typing import Any, Generic, TypeVar, Unpack
 
 from tensorwell._types import (
+    Attrs,
     DataLike,
     DeviceLike,
     DTypeLike,
@@ -37,15 +38,24 @@ class StoreMethods(Generic[R]):
         ttl: float | None = None,
         if_version: int | None = None,
         device: DeviceLike = None,
+        attrs: Attrs | None = None,
     ) -> R:
         """Store a row-major copy, replacing atomically. `if_version=0` means "must not exist"."""
         return self._apply(
-            copies.Put, name=name, data=data, ttl=ttl, if_version=if_version, device=device
+            copies.Put,
+            name=name,
+            data=data,
+            ttl=ttl,
+            if_version=if_version,
+            device=device,
+            attrs=attrs,
         )
 
-    def link(self, name: str, tensor: Any, *, ttl: float | None = None) -> R:
+    def link(
+        self, name: str, tensor: Any, *, ttl: float | None = None, attrs: Attrs | None = None
+    ) -> R:
         """Give one of this store's tensors a name, without a copy."""
-        return self._apply(entries.Link, name=name, tensor=tensor, ttl=ttl)
+        return self._apply(entries.Link, name=name, tensor=tensor, ttl=ttl, attrs=attrs)
 
     def get(self, name: str) -> R:
         return self._apply(entries.Get, name=name)

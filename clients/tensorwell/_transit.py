@@ -71,8 +71,9 @@ def _receive(address: Address, document: Document, ticket: str) -> Parcel:
 def _unpack(address: Address, document: Document, ticket: str | None = None) -> Parcel:
     register()
     session = Session.shared(address)
-    attach = queries.Attach.of(tensor=documents.to_handle(document), ticket=ticket)
-    handle = session.backend.run(attach)
+    sent = documents.to_handle(document)
+    handle = session.backend.run(queries.Attach.of(tensor=sent, ticket=ticket))
+    handle.attrs = handle.attrs or sent.attrs  # the service forgets those of a former name
     handle.check_dtype()
     return Parcel(session, handle)
 

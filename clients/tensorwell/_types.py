@@ -1,6 +1,6 @@
 """The types of what callers pass."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, SupportsIndex, TypeAlias, TypedDict
 
 import numpy as np
@@ -18,6 +18,11 @@ FormatLike: TypeAlias = Any
 DataLike: TypeAlias = Any
 """One of our tensors, nested lists, or anything with `__array__` or `__dlpack__`."""
 
+Attrs: TypeAlias = Mapping[str, Any]
+"""A JSON object."""
+Spec: TypeAlias = Any
+"""A dtype, for one value, or `(dtype, shape)`."""
+
 Number: TypeAlias = complex | np.generic
 Sizes: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
@@ -25,6 +30,7 @@ Sizes: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 class Placement(TypedDict, total=False):
     name: str | None
     ttl: float | None
+    attrs: Attrs | None
     device: DeviceLike
     dynamism: Dynamism | None
     deterministic: bool | None
@@ -55,6 +61,8 @@ class GroupOptions(TypedDict, total=False):
     ttl: float | None
     if_version: int | None
     key: str | None
+    attrs: Attrs | None
+    keep: int | None
     device: DeviceLike
 
 

@@ -88,7 +88,8 @@ class Handle:
         if with_layout and written >= self.laid_out:
             self.layout, self.laid_out = answer.layout, written
         if written >= self.storage.written:
-            self.attrs = answer.attrs
+            if answer.attrs and answer.bound == self.bound:  # none come once the name has moved on
+                self.attrs = answer.attrs
             self.storage.catch_up(answer.storage)
 
     def check_dtype(self) -> None:

@@ -155,12 +155,15 @@ class Nameable(TensorOperation):
 
     name: f.Name | None = None
     ttl: f.Ttl | None = None
+    attrs: f.Attrs | None = None
 
     def binding(self) -> Binding | None:
         if self.name is not None:
-            return Binding(self.name, self.ttl)
+            return Binding(self.name, self.ttl, attrs=self.attrs)
         if self.ttl is not None:
             raise InvalidArgument("ttl needs a name: a temporary lives as long as its handle")
+        if self.attrs is not None:
+            raise InvalidArgument("attrs belong to a name, and a temporary has none")
         return None
 
 

@@ -73,7 +73,7 @@ class Put(FromData, op="put"):
     def binding(self) -> Binding:
         if self.name is None:
             raise InvalidArgument("put needs a name")
-        return Binding(self.name, self.ttl, True, self.if_version)
+        return Binding(self.name, self.ttl, True, self.if_version, self.attrs)
 
 
 class _Derived(_Copying):

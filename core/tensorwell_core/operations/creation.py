@@ -87,9 +87,9 @@ class Factory(Creation):
 
     def _run_into(self, engine: Context, out: Handle) -> Handle:
         plan = self.plan(engine, self.dtype or out.layout.dtype)
-        if self.name or self.ttl or self.dynamism or plan.deferred:
+        if self.name or self.ttl or self.attrs or self.dynamism or plan.deferred:
             raise InvalidArgument(
-                "out= exists already, so it takes no name, ttl, dynamism or deferred"
+                "out= exists already, so it takes no name, ttl, attrs, dynamism or deferred"
             )
         if self.device not in (None, out.storage.device):
             raise InvalidArgument(

@@ -49,9 +49,27 @@ class Link(TensorOperation, op="link"):
     tensor: f.Ref
     name: f.Name
     ttl: f.Ttl | None = None
+    attrs: f.Attrs | None = None
 
     def run(self, engine: Context) -> Handle:
-        return engine.alias(engine.resolve(self.tensor), Binding(self.name, self.ttl))
+        binding = Binding(self.name, self.ttl, attrs=self.attrs)
+        return engine.alias(engine.resolve(self.tensor), binding)
+
+
+class SetAttrs(TensorOperation, op="set_attrs"):
+    """Replace the attributes of a tensor's or a table's name, which gets a new version."""
+
+    keeps_result: ClassVar[bool] = False
+
+    tensor: f.Name
+    attrs: f.Attrs
+
+    @property
+    def target(self) -> str:
+        return self.tensor
+
+    def run(self, engine: Context) -> Handle:
+        return engine.set_attrs(self.tensor, self.attrs)
 
 
 class Delete(Operation[None], op="delete"):

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
-from tensorwell_core import devices, dtypes, names
+from tensorwell_core import attributes, devices, dtypes, names
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument, quote
 from tensorwell_core.handle import Handle
@@ -225,6 +225,7 @@ _REF = {
     "examples": ["x"],
 }
 _DATA = {"description": "Nested lists of numbers, or a tensor's name.", "examples": [[[1, 2, 3]]]}
+_ATTRS = {"type": "object", "examples": [{"units": "m"}]}
 _BYTES = {"type": ["integer", "string"], "examples": ["64 KiB"]}
 _MEMBERS = {"type": "object", "additionalProperties": _DATA, "examples": [{"bias": [0.5]}]}
 _SPECS = {
@@ -244,6 +245,7 @@ Scalar: TypeAlias = Annotated[scalars.Scalar, Kind(scalars.parse, _SCALAR, scala
 Flag: TypeAlias = Annotated[bool, Kind(flag, {"type": "boolean", "examples": [True]})]
 Seed: TypeAlias = Annotated[int, Kind(lambda value: integer(value) % 2**64, _number(7))]
 Version: TypeAlias = Annotated[int, Kind(version, _number(0, minimum=0))]
+Attrs: TypeAlias = Annotated[str, Kind(attributes.to_text, _ATTRS, attributes.from_text)]
 Keep: TypeAlias = Annotated[int, Kind(_keep, _number(3, minimum=1, maximum=MAX_KEPT_VERSIONS))]
 Specs: TypeAlias = Annotated[dict[str, Layout], Kind(_specs, _SPECS, _specs_to_json)]
 ByteCount: TypeAlias = Annotated[int, Kind(_byte_count, _BYTES)]

@@ -63,13 +63,14 @@ class _Publishing(_GroupOperation):
     ttl: f.Ttl | None = None
     if_version: f.Version | None = None
     key: f.Key | None = None
+    attrs: f.Attrs | None = None
     keep: f.Keep | None = None
     """How many versions the name keeps from now on, this one included."""
     by_once: f.Flag = False
     """Whether `once` and `share_module` may replace it."""
 
     def binding(self) -> Binding:
-        return Binding(self.prefix, self.ttl, True, self.if_version, keep=self.keep)
+        return Binding(self.prefix, self.ttl, True, self.if_version, self.attrs, self.keep)
 
     def replay(self, engine: Context, receipt: Handle) -> GroupHandle:
         """The version that the first attempt made, whatever has become of the name."""
