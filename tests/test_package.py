@@ -7,7 +7,8 @@ from harness import run_python
 
 
 def test_every_public_name_is_listed():
-    assert sorted(tw.__all__) == [name for name in dir(tw) if name[0] != "_" and name != "protocol"]
+    public = {name for name in dir(tw) if name[0] != "_"}
+    assert sorted(tw.__all__) == sorted(public - {"dcp", "protocol"})
 
 
 def test_importing_loads_neither_the_service_nor_torch_nor_the_linux_engine():

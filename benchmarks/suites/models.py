@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from benchmarks.cases import Case, Pace, System, bounded, no_server, race
 from benchmarks.systems.ours import SHARED_MEMORY
-from benchmarks.workloads import following
+from benchmarks.workloads import following, resharding
 from tensorwell_core.limits import MiB
 
 _OURS = replace(SHARED_MEMORY, modules=("torch",), spin_seconds=0.02)
 _SAFETENSORS = System("safetensors", no_server, ("torch", "safetensors"), spin_seconds=0.02)
+_FILES = System("torch's files", no_server, ("torch",))
 _FEW = Pace(rounds=7)
 
 
@@ -24,3 +25,10 @@ def cases(quick: bool) -> Iterator[Case]:
     ours = _OURS.doing(following.memory_of_a_swap, nbytes)
     name = f"private memory from a swap, {megabytes} MB"
     yield bounded(name, ours, MiB, worst=True, pace=Pace(3), unit="bytes", memory=5 * nbytes)
+
+    targets: dict[resharding.Verb, float] = {"save": 5, "load": 2}
+    for verb, speedup in targets.items():
+        ours = _OURS.doing(resharding.in_a_store, verb, nbytes)
+        theirs = _FILES.doing(resharding.in_files, verb, nbytes)
+        name = f"dcp.{verb} on two ranks, {megabytes} MB"
+        yield race(name, ours, [theirs], speedup, pace=_FEW, memory=10 * nbytes)

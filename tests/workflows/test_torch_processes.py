@@ -44,7 +44,9 @@ def test_a_copy_of_a_writable_tensor_is_an_ordinary_one(store):
 
 
 FORK_AFTERWARDS = """
-    import os, signal, torch, warnings
+    import os, signal, types, torch, warnings
+    from torch.distributed import checkpoint
+    from tensorwell import dcp
     warnings.simplefilter("ignore")
     torch.set_num_threads(2)
     store = tw.open(sys.argv[1])
@@ -59,6 +61,23 @@ FORK_AFTERWARDS = """
 
     for key in (None, None, "v1", "v1"):
         model = store.share_module("m", build, key)
+
+    def build_in_halves():
+        halved = torch.nn.Linear(1024, 1024, dtype=torch.bfloat16)
+        halved.helper = types.SimpleNamespace(table=large("float32"))
+        return halved
+
+    live = store.follow_module("live", build_in_halves)
+    store.publish_module("live", torch.nn.Linear(1024, 1024))
+    with live.current():
+        assert live.error is None
+    state = {"weight": large("float32").t(), "step": 1}
+    store.put_state("state", state)
+    store.get_state("state")
+    torch.save(state, sys.argv[2])
+    store.load(sys.argv[2], "loaded")
+    checkpoint.save(state, storage_writer=dcp.Writer(store, "run"))
+    checkpoint.load(state, storage_reader=dcp.Reader(store, "run"))
     waves = large("complex64").conj()
     halves = large("int16").view(torch.bfloat16)
     small_waves = large("int32").view(torch.complex32).conj()
@@ -75,5 +94,5 @@ FORK_AFTERWARDS = """
 """
 
 
-def test_no_call_starts_the_threads_that_hang_a_forked_child(directory):
-    assert run_python(FORK_AFTERWARDS, directory) == "0"
+def test_no_call_starts_the_threads_that_hang_a_forked_child(directory, tmp_path):
+    assert run_python(FORK_AFTERWARDS, directory, tmp_path / "state.pt") == "0"

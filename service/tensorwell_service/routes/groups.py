@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from tensorwell_core import documents
+from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.formats import safetensors
 from tensorwell_core.handle import GroupHandle
 from tensorwell_core.members import group_contents
@@ -24,12 +25,24 @@ router = APIRouter(tags=["groups"], route_class=StrictRoute)
 
 class GetQuery(schemas.Parameters):
     format: Literal["safetensors", "json"] = Field("safetensors", description="json has no data.")
+    version: int | None = Field(None, description="One that its history lists.")
 
 
 class PutQuery(schemas.Parameters):
     ttl: float | None = Field(None, description="Seconds until the group expires.")
     key: str | None = Field(None, description="What `once` compares.")
+    keep: int | None = Field(None, description="How many versions the name keeps from now on.")
     device: str | None = Field(None, examples=["shm"])
+
+
+class LinkBody(schemas.Parameters):
+    name: str = Field(description="The name to give it. Its own name makes this a rollback.")
+    version: int | None = Field(None, description="One that the group's history lists.")
+    keep: int | None = Field(None, description="How many versions `name` keeps from now on.")
+    ttl: float | None = Field(None, description="Seconds until `name` expires.")
+
+
+_LINK = schemas.json_body(LinkBody.model_json_schema())
 
 
 @router.get("/v1/groups", response_model=schemas.Listing)
@@ -45,7 +58,7 @@ async def list_groups(request: Request, query: Annotated[tensors.PageQuery, Quer
 )
 async def get_group(request: Request, name: Name, query: Annotated[GetQuery, Query()]) -> Response:
     """One version, as `save` writes it. What safetensors lacks is in its `__metadata__`."""
-    group = await run(request, groups.GetGroup, prefix=name)
+    group = await run(request, groups.GetGroup, prefix=name, version=query.version)
     if query.format == "json":
         return await in_thread(request, _metadata, group)
 
@@ -72,6 +85,30 @@ async def put_group(request: Request, name: Name, query: Annotated[PutQuery, Que
         return _metadata(apply_once(request, operation))
 
     return await body.feed(apply)
+
+
+@router.post("/v1/groups/{name:name}:link", response_model=schemas.Group, openapi_extra=_LINK)
+async def link_group(request: Request, name: Name) -> Response:
+    """Give a group another name, with no copy. `If-Match` is about the name that is replaced."""
+    body = Body(request)
+
+    def apply() -> Response:
+        arguments = body.json()
+        if "name" not in arguments or arguments.keys() - LinkBody.model_fields.keys():
+            raise InvalidArgument("link takes a name, and may take a version, keep and ttl")
+        arguments |= {"prefix": arguments.pop("name"), "group": name}
+        operation = groups.LinkGroup.of(if_version=if_version(request), **arguments)
+        return _metadata(apply_once(request, operation))
+
+    return await body.feed(apply)
+
+
+@router.get("/v1/history/{name:name}", response_model=list[schemas.Metadata])
+async def history(request: Request, name: Name) -> Response:
+    """The versions that a group keeps, newest first."""
+    return JSONResponse(
+        [*map(documents.of_handle, await run(request, groups.History, prefix=name))]
+    )
 
 
 @router.delete("/v1/groups/{name:name}", status_code=204)
