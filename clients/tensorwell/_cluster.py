@@ -26,6 +26,7 @@ from tensorwell_core.operations import copies, entries, groups
 from tensorwell_core.operations.context import Access
 from tensorwell_core.rules.indexing import Index
 from tensorwell_core.store.caller import Caller
+from tensorwell_core.store.engine import Engine
 from tensorwell_core.store.snapshot import Snapshot
 from tensorwell_core.stream import Stream
 
@@ -47,9 +48,10 @@ class ClusterMount(ABC):
         if plan.deferred:
             raise InvalidArgument("a cluster's tensor never changes, so it cannot be deferred")
         # Only a put replaces. It streams where it can, and so passes through a full node.
-        source = _as_it_is(plan, contents) if binding.replace else None
-        made = engine.create(plan, contents, None) if source is None else source
-        return self.put(engine, made, binding)
+        source: Source | None = _as_it_is(plan, contents) if binding.replace else None
+        if source is None:  # made outside the request, which would hold it as its result
+            source = Engine(engine.store, rights=engine.rights).create(plan, contents, None)
+        return self.put(engine, source, binding)
 
     def link(self, engine: Caller, handle: Handle, binding: Binding) -> Handle:
         return self.put(engine, handle, binding)

@@ -1,21 +1,20 @@
 """One worker's part in a cluster: the pieces, wired together, and the threads that run them."""
 
 import logging
-import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
 from tensorwell_core.blueprint import Blueprint, Contents
-from tensorwell_core.errors import TensorwellError, Unavailable
+from tensorwell_core.errors import Unavailable
 from tensorwell_core.handle import Handle
 from tensorwell_core.memory import pages
 from tensorwell_core.store.engine import Engine
 from tensorwell_core.store.leases import CopyRole
 from tensorwell_core.store.local import LocalStore
+from tensorwell_service.chores import chore
 from tensorwell_service.cluster import keys, membership
 from tensorwell_service.cluster.blobs import Blob, Corrupt, Verifier
 from tensorwell_service.cluster.etcd import MAX_CLAUSES, Etcd
@@ -56,10 +55,17 @@ class Member:
         self.registry = Registry(self.etcd, self.session, self.mirror)
         self.peers = Peers(self.session, timeout=max(settings.node_seconds / 2, 2))
         self._repairer = Repairer(self)
-        self._stopping = threading.Event()
-        self._start("lease", self.session.maintain, self.session.wake)
-        self._start("watch", self.mirror.follow, None)
-        self._start("repair", self._repairer.work, self.mirror.changed, duty=0.2)
+        self._chores = [
+            chore("cluster lease", self.session.maintain, _PERIOD_SECONDS, self.session.wake),
+            chore("cluster watch", self.mirror.follow, _PERIOD_SECONDS, self.mirror.wake),
+            chore(
+                "cluster repair",
+                self._repairer.work,
+                _PERIOD_SECONDS,
+                self.mirror.changed,
+                rest_per_work=4,
+            ),
+        ]
         # A node that answers should count as a member, but local names must not wait for etcd.
         deadline = time.monotonic() + _START_SECONDS
         while self.id not in self.mirror.state.nodes and time.monotonic() < deadline:
@@ -125,35 +131,11 @@ class Member:
             self.copies.drop(blob for blob, known in zip(some, found, strict=True) if not known)
 
     def close(self) -> None:
-        self._stopping.set()
+        for janitor in self._chores:
+            janitor.stop()
         if current := self.session.current:
             with suppress(Unavailable):  # then the lease runs out by itself
                 self.etcd.revoke(current.lease)
                 membership.say_goodbye(self.etcd, self.itself, self.settings.replicas)
         self._repairer.resign()
         self.peers.close()
-
-    def _start(
-        self, name: str, task: Callable[[], None], wake: threading.Event | None, duty: float = 1
-    ) -> None:
-        """Repeat a task: when woken, or else after a while, and for at most `duty` of the time."""
-
-        def repeat() -> None:
-            problem = None
-            while not self._stopping.is_set():
-                started = time.thread_time()
-                try:
-                    task()
-                    problem = None
-                except Exception as error:  # this thread must outlive every outage
-                    if problem != (problem := str(error)) and not self._stopping.is_set():
-                        is_bug = not isinstance(error, TensorwellError)
-                        _log.warning("cluster %s: %s", name, error, exc_info=is_bug)
-                    self._stopping.wait(_PERIOD_SECONDS)
-                    continue
-                self._stopping.wait((time.thread_time() - started) * (1 / duty - 1))
-                if wake:
-                    wake.wait(_PERIOD_SECONDS)
-                    wake.clear()
-
-        threading.Thread(target=repeat, name=f"tensorwell-{name}", daemon=True).start()

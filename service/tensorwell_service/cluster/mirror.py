@@ -38,6 +38,9 @@ class Mirror:
         self.connected = False
         self.changed = threading.Event()
         self.changes = 0
+        self.wake = threading.Event()
+        """Set when a new watch should begin at once."""
+        self.wake.set()
         self.highest_version = 0
         """Of all that it has seen, even if etcd has been restored since."""
         self.shrank_at = time.monotonic()
@@ -71,13 +74,14 @@ class Mirror:
                 self._load()
             for events in self._etcd.watch(self._revision):
                 self._apply(self.state, events)
-                self._wake({event.key.partition("/")[2] for event in events})
+                self._notify({event.key.partition("/")[2] for event in events})
         except Compacted:
             self._load()
         except Unavailable:
             self.connected = False
-            self._wake(None)
+            self._notify(None)
             raise
+        self.wake.set()
 
     def _can_resume(self) -> bool:
         """An etcd that has been away may have been restored, and then counts its revisions anew."""
@@ -91,7 +95,7 @@ class Mirror:
         state.goodbyes.clear()
         self.state, self._revision, self.connected = state, revision, True
         self.shrank_at = time.monotonic()
-        self._wake(None)
+        self._notify(None)
 
     def _apply(self, state: State, entries: Iterable[Entry]) -> None:
         with self._mutex:
@@ -128,7 +132,7 @@ class Mirror:
                         if record.expires:
                             state.expiring[entry.key] = record
 
-    def _wake(self, names: set[str] | None) -> None:
+    def _notify(self, names: set[str] | None) -> None:
         self.changes += 1
         self.changed.set()
         for future, watched in self._waiting.copy().items():

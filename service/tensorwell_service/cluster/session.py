@@ -28,6 +28,7 @@ class Membership(NamedTuple):
 class Session:
     def __init__(self, etcd: Etcd, store: LocalStore, settings: Settings) -> None:
         self.wake = threading.Event()
+        self.wake.set()
         self.current: Membership | None = None
         self._etcd = etcd
         self._store = store
