@@ -1,6 +1,8 @@
 """Uploads and downloads that are cut off, stall, or are not wanted."""
 
 import json
+import os
+import select
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -197,3 +199,30 @@ def test_the_rest_of_a_refused_body_is_never_taken_for_a_request(server, local):
         assert answer(line)[0] == 400
         line.sendall(head(server, "GET /v1/tensors/x"))
         assert answer(line)[1]["name"] == "x"
+
+
+def test_writes_that_wait_for_a_download_take_no_thread_and_delay_no_other(serve):
+    server = serve("--stall-seconds", 600)
+    threads = f"/proc/{server.process.pid}/task"
+    with ExitStack() as stack, server.connect(shared_memory=False) as remote:
+        remote.ones(SIZE, dtype="uint8", name="x")
+        start_download(download := stack.enter_context(dial(server)), server)
+        before, lines = len(os.listdir(threads)), []
+        for _ in range(70):
+            lines.append(stack.enter_context(dial(server)))
+            lines[-1].sendall(head(server, "POST /v1/tensors/x:zero", "Content-Length: 0"))
+        remote.put("small", np.ones(2))
+        remote.put("large", np.ones(MiB))
+        assert len(os.listdir(threads)) < before + 5
+        assert select.select(lines, [], [], 0)[0] == []  # they still wait
+        download.close()
+        assert [answer(line)[0] for line in lines] == [200] * 70
+
+
+@pytest.mark.parametrize("method", ["PUT", "PATCH", "POST"])
+def test_an_upload_of_a_mebibyte_counts_while_it_arrives(server, local, method):
+    local.ones(MiB, dtype="uint8", name="x")
+    with dial(server) as line:
+        request = f"{method} /v1/data/x?shape={MiB}&dtype=uint8"
+        line.sendall(head(server, request, f"Content-Length: {MiB}") + bytes(9))
+        eventually(lambda: local.usage().used == 2 * MiB)

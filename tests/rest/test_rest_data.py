@@ -227,3 +227,15 @@ def test_head_passes_over_a_range(http):
     response = ok(http.head("/v1/data/x", headers={"range": "bytes=0-3"}))
     assert response.headers["content-length"] == str(GRID.nbytes)
     assert "content-range" not in response.headers
+
+
+def test_if_match_with_a_star_asks_that_the_name_exists(http):
+    def write(name):
+        return http.put(f"/v1/data/{name}?shape=1&dtype=int8", content=b"\1", headers=star)
+
+    star = {"if-match": "*"}
+    put(http, "x", GRID)
+    assert (write("x").status_code, write("absent").status_code) == (200, 412)
+    ok(http.post("/v1/tensors/x:zero", headers=star))
+    ok(http.delete("/v1/tensors/x", headers=star), 204)
+    assert http.get("/v1/tensors").json()["items"] == []

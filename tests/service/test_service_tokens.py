@@ -13,7 +13,7 @@ from harness import empty_out
 from tensorwell_service.auth import OPEN_PATHS
 
 READER = {"authorization": f"Bearer {READ_TOKEN}"}
-CLAIM, NODES = "/v1/claims/{name}", "/v1/nodes"
+CLAIM, NODES, TOKENS = "/v1/claims/{name}", "/v1/nodes", "/v1/tokens"
 OUTSIDE_THE_DOCUMENT = [
     ("head", "/v1/data/x"),
     ("get", "/v1/dashboard/overview"),
@@ -111,7 +111,7 @@ def test_peers_reach_their_own_check(guarded):
 def test_the_read_only_token_is_refused_on_exactly_the_routes_that_write(guarded, owner):
     with guarded.http() as http:
         for method, path, route in routes(http):
-            if path == CLAIM or path.startswith(NODES):
+            if path == CLAIM or path.startswith((NODES, TOKENS)):
                 continue
             fill(owner)
             request, before = valid_request(method, path, route), contents(owner)
@@ -122,6 +122,7 @@ def test_the_read_only_token_is_refused_on_exactly_the_routes_that_write(guarded
             writes = contents(owner) != before or path.endswith((":reserve", "/check"))
             assert as_reader.status_code == (403 if writes else as_writer.status_code), path
         assert http.post("/v1/claims/x", headers=READER).status_code == 403
+        assert http.get(TOKENS, headers=READER).status_code == 403
         for method, path in OUTSIDE_THE_DOCUMENT:
             assert http.request(method, path, headers=READER).is_success
 
