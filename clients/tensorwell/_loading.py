@@ -9,7 +9,6 @@ import numpy as np
 from tensorwell import _interop, _torch_files
 from tensorwell._group import Group
 from tensorwell._tensor import Tensor
-from tensorwell._types import DeviceLike
 from tensorwell_core.formats import checkpoints
 from tensorwell_core.formats.contents import NO_NOTES, Contents, Notes, with_valid_keys
 from tensorwell_core.formats.loading import open_file
@@ -29,11 +28,9 @@ class Value(NamedTuple):
     notes: Notes = NO_NOTES
 
 
-def load(
-    store: "Store", path: StrPath, name: str, ttl: float | None, device: DeviceLike
-) -> Tensor | Group:
+def load(store: "Store", path: StrPath, name: str, **options: Any) -> Tensor | Group:
     with opened(path) as contents:
-        return put(store, name, contents, check_path(path).name, ttl=ttl, device=device)
+        return put(store, name, contents, check_path(path).name, **options)
 
 
 @contextmanager
@@ -54,6 +51,8 @@ def put(
     store: "Store", name: str, contents: Contents | Value, label: str, **options: Any
 ) -> Tensor | Group:
     data, notes = contents
+    if options.get("attrs") is None:
+        options["attrs"] = notes.attrs or None
     if isinstance(contents, Contents):
         with with_progress(data, label) as streams:
             if isinstance(streams, Stream):

@@ -27,7 +27,7 @@ def reading_named(backend: Backend, handle: Handle) -> Iterator[tuple[Handle, St
     name = str(handle.name)
     by_name = handle.storage.keeper is None
     while True:
-        with reading(backend, name if by_name else handle) as stream:
+        with reading(backend, handle, by_name=by_name) as stream:
             now = backend.run(entries.Find(name=name))
             if now is None or now.bound != handle.bound:
                 if not by_name:
@@ -44,11 +44,10 @@ def reading_named(backend: Backend, handle: Handle) -> Iterator[tuple[Handle, St
 
 
 @contextmanager
-def reading(backend: Backend, source: Handle | str) -> Iterator[Stream]:
+def reading(backend: Backend, handle: Handle, *, by_name: bool = False) -> Iterator[Stream]:
     """Writers go on after the last chunk, or once the rest has been copied to private memory."""
     with ExitStack() as opened:
-        stream = opened.enter_context(backend.reading(source))
-        is_frozen = isinstance(source, Handle) and source.storage.frozen
+        stream = opened.enter_context(backend.reading(str(handle.name) if by_name else handle))
         deadline = time.monotonic() + _PATIENCE_SECONDS
         blocks_a_writer = stream.blocks_a_writer or (lambda: time.monotonic() > deadline)
 
@@ -63,4 +62,4 @@ def reading(backend: Backend, source: Handle | str) -> Iterator[Stream]:
                     yield from copying.chunks(rest)
             opened.close()
 
-        yield stream if is_frozen else Stream(stream.layout, chunks)
+        yield stream if handle.storage.frozen else Stream(stream.layout, chunks)

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from tensorwell._one_version import reading_named
-from tensorwell_core.formats.contents import Contents
+from tensorwell_core import attributes
+from tensorwell_core.formats.contents import Contents, Notes
 from tensorwell_core.formats.paths import check_path
 from tensorwell_core.formats.progress import with_progress
 from tensorwell_core.formats.saving import save_file
@@ -35,5 +36,6 @@ def contents_of(store: "Store", name: str) -> Iterator[Contents]:
     if found is not None and found.role == "group":
         yield Contents(*group_contents(backend, backend.run(groups.GetGroup(prefix=name))))
     else:
-        with reading_named(backend, found or backend.run(entries.Get(name=name))) as (_, stream):
-            yield Contents(stream)
+        handle = found or backend.run(entries.Get(name=name))
+        with reading_named(backend, handle) as (current, stream):
+            yield Contents(stream, Notes(attributes.from_text(current.attrs)))

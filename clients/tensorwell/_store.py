@@ -165,11 +165,15 @@ class Store(StoreMethods[Tensor]):
         *,
         ttl: float | None = None,
         device: DeviceLike = None,
+        attrs: Attrs | None = None,
     ) -> Tensor | Group:
-        """Stream an `.npy` into a tensor, or an `.npz`, a checkpoint or its folder into a group."""
+        """Stream an `.npy` into a tensor, or an `.npz`, a checkpoint or its folder into a group.
+
+        It gets the file's attributes or metadata, unless `attrs` is given.
+        """
         from tensorwell import _loading  # the formats are slow to import
 
-        return _loading.load(self, path, name_or_prefix, ttl, device)
+        return _loading.load(self, path, name_or_prefix, ttl=ttl, device=device, attrs=attrs)
 
     def save(self, name_or_prefix: str, path: StrPath, *, shard_size: int | str = "5GB") -> None:
         """Write one version of a tensor or group, atomically, in the format of the suffix.

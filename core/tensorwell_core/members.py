@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from tensorwell_core import arrays
+from tensorwell_core import arrays, attributes
 from tensorwell_core.backend import Backend
 from tensorwell_core.formats.contents import Notes
 from tensorwell_core.handle import GroupHandle
@@ -26,4 +26,5 @@ def group_contents(backend: Backend, group: GroupHandle) -> tuple[dict[str, Stre
     streams = {
         member: Stream(member.layout, partial(chunks, key)) for key, member in group.members.items()
     }
-    return {key: streams[member] for key, member in group.members.items()}, Notes(key=group.key)
+    notes = Notes(attributes.from_text(group.whole.attrs), group.key)
+    return {key: streams[member] for key, member in group.members.items()}, notes

@@ -1,8 +1,10 @@
 """Tokens that reach only the names under a prefix. The store keeps their hashes."""
 
 import hashlib
+import re
 import secrets
 import time
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 _MARK = "tw_"
 _ID_LENGTH = 12
 _MAX_TTL_SECONDS = 100 * 365 * 86_400
+_LAST_MOMENT = 1e11  # within the years that a date can have
 
 
 class Grant(msgspec.Struct, frozen=True):
@@ -46,10 +49,7 @@ class Tokens:
         self._records = store.tokens
 
     def create(self, prefix: str, read_only: bool, ttl: float | None) -> tuple[Grant, str]:
-        if not check_prefix(prefix):
-            raise InvalidArgument("a token's prefix must not be empty, or it would reach all names")
-        if not {"", ".", ".."}.isdisjoint(prefix.split("/")[:-1]):
-            raise InvalidArgument(f"no name starts with {prefix!r}; a prefix looks like 'team/'")
+        _check_reach(prefix)
         if ttl is not None and not 0 < fields.seconds(ttl) <= _MAX_TTL_SECONDS:
             raise InvalidArgument("a token's ttl is more than 0 seconds, and at most 100 years")
         for digest, grant in self._all().items():
@@ -67,14 +67,29 @@ class Tokens:
         return None if record is None or (grant := _decode(record)).has_expired else grant
 
     def in_force(self) -> list[Grant]:
-        grants = [grant for grant in self._all().values() if not grant.has_expired]
-        return sorted(grants, key=lambda grant: (grant.prefix, grant.created))
+        return sorted(self.hashes().values(), key=lambda grant: (grant.prefix, grant.created))
 
     def revoke(self, token_id: str) -> None:
         for digest, grant in self._all().items():
             if grant.id == token_id and self._records.remove(digest):
                 return
         raise NotFound("there is no such token; `tensorwell token list` shows their ids")
+
+    def hashes(self) -> dict[str, Grant]:
+        """Those in force, by their hashes, as a backup keeps them."""
+        return {digest: grant for digest, grant in self._all().items() if not grant.has_expired}
+
+    def add_hashes(self, grants: Mapping[str, Grant]) -> None:
+        for digest, grant in grants.items():
+            _check_reach(grant.prefix)
+            if not (re.fullmatch("[0-9a-f]{64}", digest) and grant.id == digest[:_ID_LENGTH]):
+                raise InvalidArgument("a token's hash is a SHA-256 in hex, and starts with its id")
+            if not all(
+                0 <= (moment or 0) < _LAST_MOMENT for moment in (grant.created, grant.expires)
+            ):
+                raise InvalidArgument("a token's times are in seconds since the epoch")
+        for digest, grant in grants.items():
+            self._records.add(digest, msgspec.json.encode(grant).decode())
 
     def _all(self) -> dict[str, Grant]:
         return {digest: _decode(record) for digest, record in self._records.all().items()}
@@ -83,6 +98,13 @@ class Tokens:
 def id_of(id_or_token: str) -> str:
     text = id_or_token.strip()
     return _digest(text.encode())[:_ID_LENGTH] if text.startswith(_MARK) else text
+
+
+def _check_reach(prefix: str) -> None:
+    if not check_prefix(prefix):
+        raise InvalidArgument("a token's prefix must not be empty, or it would reach all names")
+    if not {"", ".", ".."}.isdisjoint(prefix.split("/")[:-1]):
+        raise InvalidArgument(f"no name starts with {prefix!r}; a prefix looks like 'team/'")
 
 
 def _digest(token: bytes) -> str:

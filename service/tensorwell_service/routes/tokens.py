@@ -12,7 +12,7 @@ from tensorwell_core.errors import InvalidArgument
 from tensorwell_service import schemas
 from tensorwell_service.context import check_owner, in_thread, service_of
 from tensorwell_service.routes.paths import StrictRoute
-from tensorwell_service.tokens import Tokens
+from tensorwell_service.tokens import Grant, Tokens
 from tensorwell_service.uploads import Body
 
 router = APIRouter(tags=["tokens"], route_class=StrictRoute)
@@ -53,6 +53,18 @@ class TokenListing(BaseModel):
     items: list[TokenInfo] = Field(description="In the order of their prefixes.")
 
 
+class TokenHashes(BaseModel):
+    """Tokens as a backup keeps them."""
+
+    model_config = ConfigDict(extra="forbid", json_schema_extra={"examples": [{"hashes": {}}]})
+
+    hashes: dict[str, TokenInfo] = Field(description="By each token's SHA-256, in hex.")
+
+
+_HASHES = TokenHashes.model_json_schema(ref_template="#/components/schemas/{model}")
+del _HASHES["$defs"]
+
+
 @router.post(
     "/v1/tokens", status_code=201, openapi_extra=schemas.json_body(TokenRequest.model_json_schema())
 )
@@ -83,6 +95,25 @@ async def revoke_token(
 ) -> None:
     """End a token at once, in every worker."""
     await in_thread(request, _tokens(request).revoke, name)
+
+
+@router.get("/v1/token-hashes")
+async def get_token_hashes(request: Request) -> TokenHashes:
+    """The tokens in force with their hashes, for a backup."""
+    grants = await in_thread(request, _tokens(request).hashes)
+    return TokenHashes(hashes=msgspec.to_builtins(grants))
+
+
+@router.post("/v1/token-hashes", status_code=204, openapi_extra=schemas.json_body(_HASHES))
+async def add_token_hashes(request: Request) -> None:
+    """Put the tokens of a backup in force, beside those that are."""
+    tokens, body = _tokens(request), Body(request)
+
+    def add() -> None:
+        given = TokenHashes.model_validate(body.json()).hashes
+        tokens.add_hashes({digest: Grant(**dict(info)) for digest, info in given.items()})
+
+    await body.feed(lambda: fibers.off_loop(add))
 
 
 def _tokens(request: Request) -> Tokens:
