@@ -97,14 +97,14 @@ async def revoke_token(
     await in_thread(request, _tokens(request).revoke, name)
 
 
-@router.get("/v1/token-hashes")
+@router.get("/v1/tokens:hashes")
 async def get_token_hashes(request: Request) -> TokenHashes:
     """The tokens in force with their hashes, for a backup."""
     grants = await in_thread(request, _tokens(request).hashes)
     return TokenHashes(hashes=msgspec.to_builtins(grants))
 
 
-@router.post("/v1/token-hashes", status_code=204, openapi_extra=schemas.json_body(_HASHES))
+@router.post("/v1/tokens:hashes", status_code=204, openapi_extra=schemas.json_body(_HASHES))
 async def add_token_hashes(request: Request) -> None:
     """Put the tokens of a backup in force, beside those that are."""
     tokens, body = _tokens(request), Body(request)
