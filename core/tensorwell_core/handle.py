@@ -179,3 +179,41 @@ class Usage:
     groups: int
     disk: int
     """On the disk device, which the capacity does not limit."""
+
+
+@dataclass(frozen=True, slots=True)
+class Limit:
+    """How much memory the names that start with a prefix may take."""
+
+    prefix: str
+    size: int
+    """In bytes."""
+    evict: bool
+    """Whether the least recently used of them make room for others."""
+    used: int
+    """Their bytes, and those of the temporaries of the prefix's tokens."""
+    evictions: int
+    """How many names it has evicted."""
+
+
+@dataclass(frozen=True, slots=True)
+class Holder:
+    """Something other than a name that keeps storages alive."""
+
+    kind: Literal["process", "lease", "transit", "cluster", "unseen"]
+    """A process on the store's host, a client over HTTP, a pickled handle on its way, this node's
+    copies of the cluster's names, or all those whom the caller cannot see."""
+    pid: int | None = None
+    """Of a process."""
+    command: str | None = None
+    """Of a process."""
+    lease: str | None = None
+    """A lease's id. The Python client's begins with its host and its process id."""
+    prefix: str = ""
+    """That of a lease's token."""
+    storages: int = 0
+    """How many it keeps."""
+    nbytes: int = 0
+    """Their bytes."""
+    unnamed: int = 0
+    """The bytes of those that have no name, and so come back once their holders let go."""

@@ -2,13 +2,15 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 # proc_pid_fdinfo(5). A shared flock is a pin, which makes nobody wait.
 _BLOCKING_LOCK = re.compile(r"^lock:.*(OFDLCK|FLOCK +ADVISORY +WRITE)", re.MULTILINE)
+# proc_pid_maps(5). No field before the path has a slash.
+_MAPPED_FILE = re.compile(r"/.*")
 
 
 class Process(NamedTuple):
@@ -37,9 +39,27 @@ def of_path(path: str, wanted: Callable[[str, str], bool] = lambda *_: True) -> 
         with suppress(OSError):  # it has ended, or is another user's
             opened = (fd for fd in os.listdir(f"/proc/{pid}/fd") if _leads_to(pid, fd, path))
             if any(wanted(pid, fd) for fd in opened):
-                command, _, rest = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")
-                found.append(Process(int(pid), command.partition("(")[2], rest[0] in "Tt"))
+                found.append(_process(pid))
     return sorted(found, key=lambda process: not process.is_stopped)
+
+
+def files_in_use() -> Iterator[tuple[Process, set[str]]]:
+    """Each process with the files that it has open or mapped, by their paths as it sees them."""
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        with suppress(OSError):  # it has ended, or is another user's
+            paths = set()
+            # Descriptors come first, since a pin moves from one to a mapping and never back.
+            for descriptor in os.listdir(f"/proc/{pid}/fd"):
+                with suppress(OSError):
+                    paths.add(os.readlink(f"/proc/{pid}/fd/{descriptor}"))
+            mappings = os.fsdecode(Path(f"/proc/{pid}/maps").read_bytes())
+            yield _process(pid), paths.union(_MAPPED_FILE.findall(mappings))
+
+
+def _process(pid: str) -> Process:
+    status = Path(f"/proc/{pid}/stat").read_text(errors="replace")
+    command, _, rest = status.rpartition(") ")
+    return Process(int(pid), command.partition("(")[2], rest[0] in "Tt")
 
 
 def _leads_to(pid: str, descriptor: str, path: str) -> bool:
