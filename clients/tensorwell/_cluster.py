@@ -121,6 +121,9 @@ class ServiceMount(ClusterMount):
         else:
             self._service.run(entries.Delete(name=name, if_version=if_version))
 
+    def delete_prefix(self, prefix: str) -> int:
+        return self._service.run(entries.DeletePrefix(prefix=max(prefix, self.prefix, key=len)))
+
     def claim(self, name: str) -> AbstractContextManager[bool]:
         return self._service.claim(name)
 

@@ -133,7 +133,7 @@ class LinkGroup(_Publishing, op="link_group"):
         if isinstance(self.group, str):
             group = engine.get_group(self.group, self.version)
         elif not (found := engine.group_of(engine.resolve(self.group))):
-            raise InvalidArgument("link_group takes a group of this store's own")
+            raise InvalidArgument("link takes a group of this store, or a cluster's current one")
         else:
             group = found
         check_member_names(self.prefix, group.members)
@@ -207,6 +207,17 @@ class DeleteGroup(Operation[None], op="delete_group"):
 
     def replay(self, engine: Context, receipt: Handle) -> None:
         return None
+
+
+def plan_copy(engine: Context, group: GroupHandle, prefix: str) -> GroupPlan:
+    """For a name that cannot share the group's storage."""
+    tied: dict[Member, Handle] = {}
+    members: dict[str, Any] = {
+        key: tied.setdefault(member, group.member(key)) for key, member in group.members.items()
+    }
+    return PutGroup(prefix=prefix, members=members, key=group.key, by_once=group.by_once).plan(
+        engine
+    )
 
 
 def _arrange(

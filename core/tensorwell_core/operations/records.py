@@ -6,13 +6,16 @@ Note [Records]
     starts and where the last ends. Likewise a state is its arrays and the member `~state`.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
 from tensorwell_core import dtypes
 from tensorwell_core.dtypes import Array
-from tensorwell_core.errors import InvalidArgument
+from tensorwell_core.errors import InvalidArgument, OutOfMemory
+from tensorwell_core.handle import Handle
 from tensorwell_core.layout import Layout, strided
 from tensorwell_core.limits import MAX_BATCH_READ_BYTES, MAX_INDEX_ELEMENTS
 from tensorwell_core.operations import fields as f
@@ -41,14 +44,23 @@ class ReadRecords(queries.Read, op="read_records"):
             raise InvalidArgument("records are members of a group")
         picked = positions(self.index, count_records(data.layout, offsets.layout))
         engine.expect_work(len(picked) * data.layout.nbytes // offsets.layout.numel)
-        bounds, memory = engine.array(offsets, "read"), engine.array(data, "read").data
-        starts, ends = bounds[picked], bounds[picked + 1]
-        if np.any((starts < 0) | (starts >= ends) | (ends > len(memory))):
+        read: Callable[[slice], memoryview]
+        try:
+            bounds, memory = engine.array(offsets, "read"), engine.array(data, "read").data
+            starts, ends, read = bounds[picked], bounds[picked + 1], memory.__getitem__
+        except OutOfMemory:  # a cluster's node with no room for the group asks one that has it
+            starts, ends = engine.read(offsets, (np.stack([picked, picked + 1]),), None)
+            read = partial(_read_span, engine, data)
+        if np.any((starts < 0) | (starts >= ends) | (ends > data.layout.numel)):
             raise InvalidArgument("a record cannot be decoded: its offsets are wrong")
         count = int(np.cumsum(ends - starts).searchsorted(MAX_BATCH_READ_BYTES - 5, "right"))
         spans = map(slice, starts[:count].tolist(), ends[:count].tolist())
         head = _ARRAY_32 + count.to_bytes(4, "big")
-        return np.frombuffer(b"".join([head, *map(memory.__getitem__, spans)]), np.uint8)
+        return np.frombuffer(b"".join([head, *map(read, spans)]), np.uint8)
+
+
+def _read_span(engine: Context, data: Handle, span: slice) -> memoryview:
+    return engine.read(data, (span,), None).data
 
 
 def count_records(data: Layout, offsets: Layout) -> int:

@@ -37,7 +37,7 @@ from tensorwell_core.limits import MAX_INT64, KiB
 from tensorwell_core.memory.pin import Pin, pin_of
 from tensorwell_core.memory.region import HUGE_PAGE
 from tensorwell_core.names import Binding, ancestors, beyond
-from tensorwell_core.operations import Operation, in_place
+from tensorwell_core.operations import Operation, groups, in_place
 from tensorwell_core.operations.base import Waiting
 from tensorwell_core.operations.context import Access, Context
 from tensorwell_core.operations.fields import Earlier, Ref
@@ -209,7 +209,7 @@ class Engine(Context):
 
     def page(self, prefix: str, after: str, length: int, kind: Kind) -> list[Handle]:
         prefix = self.rights.narrowed(prefix)
-        mounts = [m for m in self.mounts if m.prefix.startswith(prefix[: len(m.prefix)])]
+        mounts = self._mounts_under(prefix)
         self.expect_work(MAX_INT64 if mounts else length * _ENTRY_BYTES)
         pages = [space.page(prefix, after, length, kind) for space in (self._own, *mounts)]
         return list(islice(heapq.merge(*(sorted(p, key=_name) for p in pages), key=_name), length))
@@ -228,10 +228,11 @@ class Engine(Context):
         return namespace.link(self, handle, binding)
 
     def link_group(self, group: GroupHandle, binding: Binding) -> GroupHandle:
-        self._check_own(binding.name, "a link to a group")
         whole = group.whole
+        if not (self.is_local(binding.name) and self.is_local(str(whole.name))):
+            return self.create_group(groups.plan_copy(self, group, binding.name), binding)
+        self._namespace(binding.name, write=True)
         self.expect_work(0, whole.storage.device)
-        whole = mount.near(whole) if (mount := self._mount_of(whole)) else whole
         linked = self._own.link(self, whole, binding, group)
         return replace(group, whole=linked, keep=self._own.keep_of(linked))
 
@@ -248,9 +249,10 @@ class Engine(Context):
         self._namespace(name, write=True).delete(self, name, kind, if_version)
 
     def delete_prefix(self, prefix: str) -> int:
-        self._check_own(prefix, "delete_prefix")
+        self._namespace(prefix, write=True)
         self.expect_work()
-        count = self._change(partial(self.store.naming.delete_prefix, prefix), None)
+        shared = sum(mount.delete_prefix(prefix) for mount in self._mounts_under(prefix))
+        count = self._change(lambda: shared + self.store.naming.delete_prefix(prefix), None)
         with suppress(TensorwellError):  # the janitor will get to it
             self.store.tidy()
         return count
@@ -296,6 +298,10 @@ class Engine(Context):
         )
 
     def group_of(self, whole: Handle) -> GroupHandle | None:
+        if whole.name and not self.is_local(whole.name):
+            with suppress(NotFound):
+                return self.get_group(whole.name, whole.version)
+            return None
         if self._mount_of(whole) or not (entry := self.store.index.storage(whole.storage.id)):
             return None
         with suppress(NotFound):  # its key and attributes belong to the name
@@ -496,6 +502,10 @@ class Engine(Context):
             return False
         end = found.storage.start + found.storage.capacity
         return found.storage.start <= ours.start <= end - max(ours.capacity, handle.layout.end)
+
+    def _mounts_under(self, prefix: str) -> list[Mount]:
+        """Those with names that may start with it."""
+        return [m for m in self.mounts if m.prefix.startswith(prefix[: len(m.prefix)])]
 
     def _check_own(self, name: str, feature: str) -> None:
         if self._namespace(name, write=True, parks=True) is not self._own:

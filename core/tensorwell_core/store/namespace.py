@@ -66,6 +66,8 @@ class Mount(Namespace, Protocol):
     def array(self, engine: Caller, handle: Handle, access: Access) -> Array:
         """Of a far handle."""
 
+    def delete_prefix(self, prefix: str) -> int: ...
+
     def receipt(self, engine: Caller) -> Handle | None:
         """What an earlier attempt at the caller's step made."""
 

@@ -110,6 +110,9 @@ class ClusterNamespace(ClusterMount):
     def delete(self, engine: Caller, name: str, kind: Kind, if_version: int | None) -> None:
         self._registry.unbind(name, kind, if_version, receipt_key(engine.retry_step))
 
+    def delete_prefix(self, prefix: str) -> int:
+        return self._registry.unbind_all(max(prefix, self.prefix, key=len))
+
     @contextmanager
     def claim(self, name: str) -> Iterator[bool]:
         with self._member.session.holding(f"claims/{name}") as marker:

@@ -164,6 +164,14 @@ class Registry:
                 if self._remove(old, self._note(receipt_key, old)):
                     return
 
+    def unbind_all(self, prefix: str) -> int:
+        """One at a time. A name that is put again meanwhile stays."""
+        if any(self.groups(ancestors(prefix))):
+            raise rules.in_a_group(prefix)
+        kinds: tuple[Kind, ...] = ("tensor", "group")
+        found = (record for kind in kinds for record in self.scan(prefix, "", kind, MAX_CLAUSES))
+        return sum(map(self._remove, found))
+
     def has_expired(self, record: Record) -> bool:
         return record.expires is not None and record.expires <= self._etcd.now()
 
