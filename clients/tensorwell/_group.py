@@ -13,9 +13,9 @@ from tensorwell._transit import Parcel
 from tensorwell_core import attributes, documents
 from tensorwell_core.documents import Document
 from tensorwell_core.dtypes import Array
-from tensorwell_core.errors import NotFound, quote
+from tensorwell_core.errors import InvalidArgument, NotFound, quote
 from tensorwell_core.handle import GroupHandle, Member
-from tensorwell_core.operations.groups import PutGroup
+from tensorwell_core.operations.groups import LinkGroup, PutGroup
 from tensorwell_core.operations.records import OFFSETS, RECORDS, STATE
 
 if TYPE_CHECKING:
@@ -137,6 +137,13 @@ def putting(session: Session, arguments: dict[str, Any]) -> PutGroup:
         members = members._members()
     arguments = arguments | {"members": with_records_packed(session, members)}
     return _operands.build(session.backend, PutGroup, arguments)
+
+
+def linking(session: Session, name: str, group: Group, options: dict[str, Any]) -> LinkGroup:
+    """The operation that gives a group another name."""
+    if group._session.backend.store_id != session.backend.store_id:
+        raise InvalidArgument("this group belongs to another store; put it here first")
+    return LinkGroup.of(prefix=name, group=group._handle.whole, **options)
 
 
 def _has_records(members: dict[str, Member], key: str) -> bool:

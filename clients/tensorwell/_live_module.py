@@ -4,14 +4,15 @@ import gc
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from tensorwell import _once
 from tensorwell._group import Group
 from tensorwell_core.errors import Conflict, InvalidArgument, NotFound, TensorwellError
-from tensorwell_core.names import reaches_cluster
-from tensorwell_core.operations import entries
+from tensorwell_core.names import CLUSTER_PREFIX
+from tensorwell_core.operations import entries, groups
 
 if TYPE_CHECKING:
     import torch
@@ -43,7 +44,7 @@ class LiveModule(Generic[Module]):
         self.name = name
         self._store = store
         self._find = entries.Find.of(name=name)
-        self._is_near = store.shared_memory and not reaches_cluster(name)
+        self._is_near = store.shared_memory and not name.startswith(CLUSTER_PREFIX)
         self._swapping = threading.Lock()
         self._misfit: TensorwellError | None = None
         self._outage: TensorwellError | None = None
@@ -55,8 +56,14 @@ class LiveModule(Generic[Module]):
         group = _once.current(store, name)
         group = _publish_first(store, name, module) if group is None else group
         del module
-        self._loaded = self._load(group)
         self._seen = group.version
+        try:
+            self._loaded = self._load(group)
+        except Conflict as error:
+            if (loaded := self._last_that_fits()) is None:
+                raise
+            self._loaded = loaded
+            self._keep_last_good(error)
         _modules.return_freed_memory(store)
 
     def current(self) -> "Use[Module]":
@@ -129,12 +136,25 @@ class LiveModule(Generic[Module]):
             try:
                 self._loaded, self._misfit = self._load(group), None
             except (Conflict, InvalidArgument) as error:
-                self._misfit = type(error)(*error.args)  # its traceback would keep the group
-                self._report(error)
+                self._keep_last_good(error)
         self._seen = version
 
     def _load(self, group: Group) -> _Loaded:
-        return _Loaded(self._template.module_of(group), group.version, getattr(group, "attrs", {}))
+        return _Loaded(self._template.module_of(group), group.version, group.attrs)
+
+    def _last_that_fits(self) -> _Loaded | None:
+        """So that a worker that restarts serves what the others do."""
+        if self.name.startswith(CLUSTER_PREFIX):  # it has no history
+            return None
+        for entry in self._store._backend.run(groups.History(prefix=self.name)):
+            if entry.version < self._seen:
+                with suppress(Conflict, NotFound):
+                    return self._load(self._store.get_group(self.name, entry.version))
+        return None
+
+    def _keep_last_good(self, misfit: TensorwellError) -> None:
+        self._misfit = type(misfit)(*misfit.args)  # its traceback would keep the group
+        self._report(misfit)
 
     def _report(self, error: Exception) -> None:
         import logging

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from tensorwell._group import Group, putting
-from tensorwell._types import DataLike
+from tensorwell._types import Attrs, DataLike
 from tensorwell_core.errors import Conflict, InvalidArgument, NotFound, Timeout, quote
 from tensorwell_core.operations import fields
 
@@ -27,6 +27,7 @@ def once(
     loader: Callable[[], Mapping[str, DataLike]],
     key: str | None,
     timeout: float | None,
+    attrs: Attrs | None = None,
 ) -> Group:
     if not callable(loader):
         raise InvalidArgument("loader must be a function that gives the mapping, such as a lambda")
@@ -39,7 +40,7 @@ def once(
         with turn(store, prefix) as ours:
             if ours:
                 group = _usable(store, prefix, key)
-                return _load(store, prefix, loader(), key) if group is None else group
+                return _load(store, prefix, loader(), key, attrs) if group is None else group
         left = deadline - time.monotonic()
         if left <= 0:
             raise Timeout(f"another process was still loading {prefix!r} after {seconds:g} s")
@@ -68,7 +69,7 @@ def current(store: "Store", prefix: str) -> Group | None:
 
 
 def check_replaceable(group: Group, why: str) -> None:
-    if group.key is None:
+    if not group._handle.by_once:
         raise Conflict(
             f"{group.prefix!r} {why}, and neither once nor share_module made it, so it is not "
             "replaced. Use another name, or take that group as it is, with get_group or "
@@ -77,11 +78,16 @@ def check_replaceable(group: Group, why: str) -> None:
 
 
 def replace(
-    store: "Store", prefix: str, members: Mapping[str, DataLike], key: str | None, version: int
+    store: "Store",
+    prefix: str,
+    members: Mapping[str, DataLike],
+    key: str | None,
+    version: int,
+    attrs: Attrs | None = None,
 ) -> Group | None:
     """Publish in place of that version, or of none. None if someone else has published since."""
     arguments = {"prefix": prefix, "members": members, "key": key, "if_version": version}
-    operation = putting(store._session, arguments | {"key": key or ""})
+    operation = putting(store._session, arguments | {"attrs": attrs, "by_once": True})
     try:
         return Group(store._session, store._backend.run(operation))
     except Conflict:
@@ -109,11 +115,17 @@ def _suits(group: Group | None, key: str | None) -> bool:
     return False
 
 
-def _load(store: "Store", prefix: str, members: Mapping[str, DataLike], key: str | None) -> Group:
+def _load(
+    store: "Store",
+    prefix: str,
+    members: Mapping[str, DataLike],
+    key: str | None,
+    attrs: Attrs | None,
+) -> Group:
     """Look again, since anyone may have put a group there while the loader ran."""
     while True:
         group = current(store, prefix)
         if not _suits(group, key):
-            group = replace(store, prefix, members, key, version_of(group))
+            group = replace(store, prefix, members, key, version_of(group), attrs)
         if group is not None:
             return group

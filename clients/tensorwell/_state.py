@@ -68,7 +68,7 @@ class _StateEncoder(Encoder):
         return super().other(value, path)
 
     def _member(self, tag: Tag, value: Any, path: Path) -> Ext:
-        key = "/".join(map(_part, keys_of(path)[1])) or _LONE_VALUE
+        key = "/".join(map(part_of_name, keys_of(path)[1])) or _LONE_VALUE
         text = key.encode()
         if key in self.members or len(text) > self._key_bytes:  # as for the keys 0 and "0"
             number = f"~n{len(self.members)}"
@@ -78,7 +78,7 @@ class _StateEncoder(Encoder):
 
 
 @lru_cache(maxsize=4096)
-def _part(key: str | int) -> str:
+def part_of_name(key: str | int) -> str:
     """A key as one part of a name. `~`, `/` and what is not printable become `~` and hex."""
     if isinstance(key, int):
         return str(key) if key.bit_length() <= 64 else hex(key)[:MAX_NAME_BYTES]

@@ -57,12 +57,15 @@ class RandomOptions(ShapedOptions, total=False):
     seed: int | None
 
 
-class GroupOptions(TypedDict, total=False):
+class LinkOptions(TypedDict, total=False):
     ttl: float | None
     if_version: int | None
     key: str | None
     attrs: Attrs | None
     keep: int | None
+
+
+class GroupOptions(LinkOptions, total=False):
     device: DeviceLike
 
 

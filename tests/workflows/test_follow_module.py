@@ -51,13 +51,13 @@ def values_in(model):
 
 
 def test_each_block_has_the_version_that_was_newest_when_it_began(store):
-    first = store.publish_module("m", filled(1))
+    first = store.publish_module("m", filled(1), attrs={"step": 1})
     live = store.follow_module("m", Tied)
     with live.current() as outer:
-        second = store.publish_module("m", filled(2))
+        second = store.publish_module("m", filled(2), attrs={"step": 2})
         with live.current() as inner:
-            assert (values_in(inner), live.version) == ({2}, second.version)
-        assert (values_in(outer), live.version) == ({1}, first.version)
+            assert (values_in(inner), live.version, live.attrs["step"]) == ({2}, second.version, 2)
+        assert (values_in(outer), live.version, live.attrs["step"]) == ({1}, first.version, 1)
     with live.current() as again:
         assert again is inner
         assert all(is_in_a_store(each) == store.shared_memory for each in again.parameters())
@@ -142,6 +142,18 @@ def test_a_misfit_is_reported_once_and_the_last_good_version_serves(store, caplo
     store.publish_module("m", filled(3))
     with live.current() as model:
         assert (values_in(model), live.error) == ({3}, None)
+
+
+def test_a_worker_that_starts_on_a_misfit_takes_the_last_kept_version_that_fits(store):
+    good = store.publish_module("m", filled(1), keep=3).version
+    store.publish_module("m", Tied(width=4))
+    store.put_group("m", {"other": 1})
+    live = store.follow_module("m", Tied)
+    with live.current() as model:
+        assert (live.version, values_in(model), type(live.error)) == (good, {1}, tw.Conflict)
+    back = store.put_group("m", store.get_group("m", version=good))
+    with live.current() as model:
+        assert (live.version, values_in(model), live.error) == (back.version, {1}, None)
 
 
 def test_the_last_version_serves_while_the_name_is_gone(store):

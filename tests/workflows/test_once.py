@@ -77,12 +77,13 @@ def test_another_key_reloads(store):
     new = store.once("data", lambda: {"a": 2}, key="v2")
     assert (old["a"].item(), new["a"].item(), store.get_group("data").key) == (1, 2, "v2")
     assert store.once("data", never).version == new.version
-    store.once("plain", lambda: {"a": 1})
+    assert store.once("plain", lambda: {"a": 1}).key is None
     assert store.once("plain", lambda: {"a": 2}, key="v1")["a"].item() == 2
 
 
-def test_a_group_that_was_put_is_taken_but_never_replaced(store):
-    version = store.put_group("data", {"a": 1}).version
+@pytest.mark.parametrize("key", [None, "v0"])
+def test_a_group_that_was_put_is_taken_but_never_replaced(store, key):
+    version = store.put_group("data", {"a": 1}, key=key).version
     with pytest.raises(tw.Conflict, match="does not have the key 'v1'.* not replaced"):
         store.once("data", never, key="v1")
     assert store.once("data", never).version == version

@@ -57,7 +57,6 @@ def test_what_is_never_received_is_freed_and_then_raises_when_used(store, monkey
     sent = ForkingPickler.dumps([store.ones(2), store.put_group("g", {"a": 1})])
     store.delete_group("g")
     time.sleep(0.05)
-    store._backend.store.leases.reap()
     eventually(lambda: not store.usage().used)
     tensor, group = pickle.loads(sent)
     assert (tensor.shape, list(group)) == ((2,), ["a"])

@@ -39,7 +39,7 @@ def member_key(key: str) -> str:
     if "~" not in key:
         with suppress(InvalidArgument):
             return check_name(key)
-    return _state._part(key)
+    return _state.part_of_name(key)
 
 
 def to_members(index: Index) -> dict[str, Array]:

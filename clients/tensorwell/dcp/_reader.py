@@ -21,7 +21,7 @@ from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import Conflict
 from tensorwell_core.kernels import copying
 from tensorwell_core.layout import Layout
-from tensorwell_core.operations import groups, queries
+from tensorwell_core.operations import queries
 
 
 class Reader(NamedStorage, checkpoint.StorageReader):  # type: ignore[misc]
@@ -32,8 +32,7 @@ class Reader(NamedStorage, checkpoint.StorageReader):  # type: ignore[misc]
         self._version = version
 
     def read_metadata(self) -> checkpoint.Metadata:
-        get = groups.GetGroup.of(prefix=self._name, version=self._version)
-        group = Group(self._store._session, self._store._backend.run(get))
+        group = self._store.get_group(self._name, self._version)
         index = _index.of_group(group)
         described = {key: _described(group, entry) for key, entry in index.entries.items()}
         self._found = group, index
