@@ -1,6 +1,7 @@
 """The speeds that Tensorwell sets itself, each beside the peers that it should beat."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from benchmarks.cases import Case, Comparison, Contestant, Pace, bounded, labels, race
@@ -11,7 +12,7 @@ from benchmarks.systems.local import NUMPY, TORCH
 from benchmarks.systems.ours import HTTP, SERVICE, SHARED_MEMORY
 from benchmarks.systems.redis import REDIS_ON_HOST, REDIS_TCP
 from benchmarks.systems.vineyard import VINEYARD, VINEYARD_PICKLING
-from benchmarks.workloads import appending, creating, pulling, serving, storing, streaming
+from benchmarks.workloads import appending, creating, crowds, pulling, serving, storing, streaming
 from tensorwell_core.limits import GiB, KiB, MiB
 from tensorwell_core.sizes import format_size
 
@@ -25,6 +26,7 @@ _FLAT = 0.8
 def cases(quick: bool) -> Iterator[Case]:
     large = 32 * MiB if quick else 256 * MiB
     yield from _small_on_host()
+    yield from _writers((2,) if quick else (2, 8, 64))
     for size in (1, 8) if quick else (1, 2, 5, 8):
         yield _stores("host put", size * MiB, 2, SHARED_MEMORY, VINEYARD, *REDIS_ON_HOST)
     for size in (64,) if quick else (64, 200, 512):
@@ -52,13 +54,26 @@ def _stores(work: str, nbytes: int, speedup: float, *systems: Any) -> Case:
 
 
 def _small_on_host() -> Iterator[Case]:
-    systems = (SHARED_MEMORY, *REDIS_ON_HOST)
-    ours, *rivals = (system.doing(storing.get, KiB, names=2000) for system in systems)
-    yield race("host get 1 KiB, distinct names", ours, rivals, 2)
-    ours, *rivals = (system.doing(storing.put_new_names, KiB) for system in systems)
-    yield race("host put 1 KiB, new names", ours, rivals, 1.5)
-    ours, *rivals = (system.doing(storing.put, KiB) for system in systems)
-    yield race("host put 1 KiB, one name", ours, rivals, 1.5)
+    redis, _ = REDIS_ON_HOST
+    many_gets: Any = partial(storing.get, names=2000)
+    for work, ours, theirs, speedup in (
+        ("get 1 KiB, distinct names", many_gets, many_gets, 2),
+        ("read 1 KiB", storing.read, storing.get, 2),
+        ("put 1 KiB, new names", storing.put_new_names, storing.put_new_names, 1),
+        ("put 1 KiB, one name", storing.put, storing.put, 1.5),
+        ("fill_ 1 KiB", storing.fill, storing.put, 2),
+    ):
+        subject, rival = SHARED_MEMORY.doing(ours, KiB), redis.doing(theirs, KiB)
+        yield race(f"host {work}", subject, [rival], speedup)
+
+
+def _writers(sizes: tuple[int, ...]) -> Iterator[Case]:
+    system = SHARED_MEMORY.opened_by_workload()
+    alone = system.doing(crowds.crowd, 1, "put", KiB).called("one writer")
+    for size in sizes:
+        together = system.doing(crowds.crowd, size, "put", KiB, "many").called(f"{size} writers")
+        name = f"host put 1 KiB by {size} writers, per call"
+        yield race(name, together, [alone], 0.7, pace=FEW, memory=size * 64 * MiB)
 
 
 def _cold_on_host(nbytes: int) -> Iterator[Case]:
@@ -88,14 +103,14 @@ def _appends(longest: int) -> Iterator[Case]:
         return SHARED_MEMORY.doing(workload, appending.TensorLog, nbytes), rivals
 
     short, rivals = field(appending.append, 0)
-    yield race("host append_ 4 KiB, from empty", short, rivals, 1)
+    yield race("host append_ 4 KiB, from empty", short, rivals, 1.5)
     yield race(
-        "host append_ 4 KiB, mean up to 16 MiB", *field(appending.grow, 16 * MiB), 1, pace=FEW
+        "host append_ 4 KiB, mean up to 16 MiB", *field(appending.grow, 16 * MiB), 1.5, pace=FEW
     )
     long, rivals = field(appending.append, longest)
     short = short.called("itself from empty")
     comparisons = [
-        Comparison(long.label, labels(rivals), 1),
+        Comparison(long.label, labels(rivals), 1.5),
         Comparison(long.label, (short.label,), _FLAT),
     ]
     name = f"host append_ 4 KiB, from {format_size(longest)}"

@@ -19,12 +19,15 @@ _LABEL = "member"
 _WINDOW_SECONDS = 0.2
 
 
-def crowd(opener: Opener[Client], size: int, verb: Verb, nbytes: int) -> Iterator[Trial]:
+def crowd(
+    opener: Opener[Client], size: int, verb: Verb, nbytes: int, prefix: str = ""
+) -> Iterator[Trial]:
     """A sample is a window of time, divided by all the calls that were made in it."""
     with ExitStack() as stack:
         members = [stack.enter_context(workers.worker()) for _ in range(size)]
         for number, member in enumerate(members):
-            member.call(workers.enter, _LABEL, opener, _workload(verb, nbytes, f"{number}/"))
+            workload = _workload(verb, nbytes, f"{prefix}{number}/")
+            member.call(workers.enter, _LABEL, opener, workload)
             member.call(workers.warm_up, _LABEL, _WINDOW_SECONDS, 10)
 
         def take() -> float:

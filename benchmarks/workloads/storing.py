@@ -12,6 +12,7 @@ from benchmarks.cases import Opener, System
 from benchmarks.payloads import expect_same, model, payload, stamp
 from benchmarks.processes import Place, scratch
 from benchmarks.systems.client import Client, GroupClient
+from benchmarks.systems.ours import Tensorwell
 from benchmarks.trials import Probed, Timed, Trial
 from tensorwell_core.dtypes import Array
 
@@ -58,6 +59,26 @@ def get(client: Client, nbytes: int, names: int = 1, prefix: str = "x") -> Itera
     yield Timed(
         lambda: client.get(name),
         lambda array: expect_same(array, payload(nbytes, seeds[name])),
+        prepare,
+    )
+
+
+def read(client: Tensorwell, nbytes: int) -> Iterator[Trial]:
+    array = payload(nbytes)
+    client.put("x", array)
+    yield Timed(lambda: client.store.read("x"), lambda got: expect_same(got, array))
+
+
+def fill(client: Tensorwell, nbytes: int) -> Iterator[Trial]:
+    tensor, values, value = client.store.put("x", payload(nbytes)), itertools.count(), 0.0
+
+    def prepare() -> None:
+        nonlocal value
+        value = float(next(values))
+
+    yield Timed(
+        lambda: tensor.fill_(value),
+        lambda _: expect_same(client.get("x"), np.full(tensor.shape, value, np.float32)),
         prepare,
     )
 
