@@ -208,10 +208,10 @@ class TensorMethods(Generic[V, R]):
 
     def fill_(self, value: Number | DataLike) -> R:
         value = _elements(self, value)
-        if not _is_number(value) and shape_of(value) != ():
-            raise InvalidArgument("fill_ takes a number, or a tensor with no dimensions")
         if _is_number(value):
             return self._apply(in_place.Fill, value=value)
+        if shape_of(value) != ():
+            raise InvalidArgument("fill_ takes a number, or a tensor with no dimensions")
         return self._apply(in_place.Copy, source=value)
 
     def zero_(self) -> R:
@@ -287,9 +287,9 @@ def _elements(tensor: object, value: Any) -> Any:
 
 
 def _is_number(value: object) -> bool:
-    if isinstance(value, np.void | np.datetime64 | np.timedelta64):
+    if isinstance(value, (np.void, np.datetime64, np.timedelta64)):
         return False
-    return value is None or isinstance(value, int | float | complex | np.generic | str)
+    return value is None or isinstance(value, (int, float, complex, np.generic, str))
 
 
 def _is_dtype(value: object) -> bool:

@@ -76,5 +76,6 @@ def futex_wait(address: int, expected: int, seconds: float) -> None:
     _libc.syscall(_SYS_FUTEX, address, _FUTEX_WAIT, expected, timespec)
 
 
-def futex_wake(address: int) -> None:
-    _libc.syscall(_SYS_FUTEX, address, _FUTEX_WAKE, 0x7FFF_FFFF, None)
+def futex_wake(address: int, sleepers: int = 0x7FFF_FFFF) -> int:
+    """Returns how many were woken."""
+    return int(_libc.syscall(_SYS_FUTEX, address, _FUTEX_WAKE, sleepers, None))

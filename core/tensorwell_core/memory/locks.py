@@ -41,9 +41,14 @@ class Patience:
         self._deadline = time.monotonic() + seconds
         self._pause = 20e-6
 
-    def pause(self, longest: float = 1e-3) -> None:
-        if time.monotonic() >= self._deadline:
+    def left(self) -> float:
+        """In seconds, or else it raises."""
+        if (left := self._deadline - time.monotonic()) <= 0:
             raise timed_out(self._what, self._seconds, self._file)
+        return left
+
+    def pause(self, longest: float = 1e-3) -> None:
+        self.left()
         fibers.sleep(self._pause)
         self._pause = min(self._pause * 1.5, longest)
 
@@ -101,12 +106,14 @@ class RangeLock:
         self.release()
 
     def release(self) -> None:
-        file = self.file
-        if not file.closed:
-            try:  # a child between fork and exec has a copy, so closing is not enough
-                fcntl.fcntl(file, F_OFD_SETLK, _UNLOCK_ALL)
-            finally:
-                file.close()
+        try:  # a child between fork and exec has a copy, so closing is not enough
+            self.unlock()
+        finally:
+            self.file.close()
+
+    def unlock(self) -> None:
+        if not self.file.closed:
+            fcntl.fcntl(self.file, F_OFD_SETLK, _UNLOCK_ALL)
 
     def _set(self, mode: int, start: int, length: int = 1) -> bool:
         try:

@@ -8,6 +8,7 @@ Note [Pins]
 """
 
 import os
+from collections.abc import Callable
 from io import FileIO
 from mmap import PAGESIZE
 from typing import TypeVar
@@ -27,34 +28,25 @@ R = TypeVar("R", bound=Region)
 _INSPECTED_BYTES = 8 * MiB
 _SPARE_MAPPINGS = 64
 
+_with_a_spare: list[Callable[[], "Pin | None"]] = [lambda: None]
+
 
 class Pin:
     """Keeps a storage alive, and maps it on first use. A process's handles and arrays share one."""
 
-    __slots__ = (
-        "__weakref__",
-        "_anchor",
-        "_declared",
-        "_length",
-        "_lent",
-        "_memory",
-        "_private",
-        "_regions",
-        "_shared",
-        "path",
-    )
+    _shared: Region | None = None
+    _memory: Array | None = None
+    _private: PrivateRegion | None = None
+    _lent: tuple[Region, set[str]] | None = None
+    _declared: "ref[Region] | None" = None
 
     def __init__(self, path: str, pinned: FileIO, length: int) -> None:
         descriptors.bequeath(pinned)
         self.path = path
         self._anchor: FileIO | Region = pinned
         self._length = length
-        self._shared: Region | None = None
-        self._memory: Array | None = None
-        self._private: PrivateRegion | None = None
         self._regions: set[ref[Region]] = set()
-        self._lent: tuple[Region, set[str]] | None = None
-        self._declared: ref[Region] | None = None
+        self._spare: list[FileIO] = []
 
     def give_up_descriptor(self) -> None:
         """A process may hold far more mappings than descriptors."""
@@ -133,6 +125,23 @@ class Pin:
             return descriptors.open_file(self.path)
         except FileNotFoundError:
             raise damaged() from None
+
+    def borrow(self) -> FileIO:
+        """Like `open`, but quicker for the storage that was given one back last."""
+        try:
+            file = self._spare.pop()
+        except IndexError:
+            return self.open()
+        return self.open() if file.closed else file  # a forked child has closed it
+
+    def take_back(self, file: FileIO) -> None:
+        """It must have no locks left."""
+        last = _with_a_spare[0]()
+        if last is not self:
+            if last:
+                last._spare.clear()
+            _with_a_spare[0] = ref(self)
+        self._spare[:] = [file]
 
     def _is_unwritten(self, region: PrivateRegion, start: int, end: int) -> bool:
         pages = region.lent_pages(start, end)

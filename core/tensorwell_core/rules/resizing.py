@@ -4,6 +4,7 @@ from typing import Literal, TypeAlias
 
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.layout import Layout, Shape, contiguous, count, packed_strides, strided
+from tensorwell_core.limits import MAX_ELEMENTS, MAX_INT64
 from tensorwell_core.rules.memory_formats import MemoryFormat, formatted, is_contiguous
 
 Dynamism: TypeAlias = Literal["unbounded", "bounded", "static"]
@@ -31,14 +32,21 @@ def appended(layout: Layout, rows_shape: Shape) -> tuple[Layout, Layout]:
         raise InvalidArgument(
             f"append_ needs a contiguous tensor, not shape {layout.shape}, strides {layout.strides}"
         )
-    region = contiguous(layout.dtype, rows_shape, layout.offset + layout.numel)
-    row = layout.shape[1:]
+    rows, row = contiguous(layout.dtype, rows_shape), layout.shape[1:]
     if row not in (rows_shape, rows_shape[1:]):
         raise InvalidArgument(
             f"append_ takes a row of shape {row} or a stack of such rows, not shape {rows_shape}"
         )
-    added = 1 if rows_shape == row else rows_shape[0]
-    return contiguous(layout.dtype, (layout.shape[0] + added, *row), layout.offset), region
+    dtype, offset, numel = layout.dtype, layout.offset, layout.numel + rows.numel
+    shape = (layout.shape[0] + (1 if rows_shape == row else rows_shape[0]), *row)
+    end = (offset + numel) * dtype.itemsize
+    if not (rows.numel and numel <= MAX_ELEMENTS and end <= MAX_INT64):
+        region = contiguous(dtype, rows_shape, offset + layout.numel)
+        return contiguous(dtype, shape, offset), region
+    # Each append gives new layouts, which no cache has, and these are valid as they stand.
+    strides = contiguous(dtype, (1, *row)).strides
+    region = Layout(dtype, rows_shape, rows.strides, offset + layout.numel, rows.numel, end)
+    return Layout(dtype, shape, strides, offset, numel, end), region
 
 
 def for_out(out: Layout, wanted: Layout, dynamism: Dynamism, bound_bytes: int) -> Layout:

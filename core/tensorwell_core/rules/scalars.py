@@ -1,6 +1,7 @@
 """Single values: from Python or JSON, through PyTorch's range check, to one element's bytes."""
 
 import math
+import struct
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -15,11 +16,14 @@ Scalar: TypeAlias = bool | int | float | complex
 
 _NON_FINITE = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}
 _NAN_BYTES = {row.numpy: row.fill for row in dtypes.BUILT_IN if row.kind == "float"}
+_PACKINGS = {np.dtype(code): struct.Struct(code) for code in ("<f", "<d")}
 _E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
 
 
 def parse(value: object) -> Scalar:
     """A plain number from a scalar of any library, a tensor of rank 0, or `to_json`'s forms."""
+    if type(value) is float:
+        return value
     if isinstance(value, dict) and value.keys() == {"real", "imag"}:
         return complex(_part(value["real"]), _part(value["imag"]))
     number = _item(value) if getattr(value, "shape", None) == () else value
@@ -135,6 +139,8 @@ def _float_bytes(value: float, dtype: DType) -> bytes:
     low, high = _range(dtype)
     if not low <= value <= high:
         raise _overflow(value, dtype)
+    if type(value) is float and (packing := _PACKINGS.get(real)):
+        return packing.pack(value)
     # PyTorch rounds to float32 on the way to a narrower float, and an integer skips float64.
     rounded = np.array(value).astype(np.float32 if real.itemsize < 4 else real)
     if real == _E8M0:

@@ -20,7 +20,6 @@ from tensorwell_core.store.index.schema import StorageRecord, encode_layout
 from tensorwell_core.store.lifetime import Lifetime
 from tensorwell_core.store.pins import Pins
 from tensorwell_core.store.transaction import Writer
-from tensorwell_core.stream import Stream
 
 T = TypeVar("T")
 
@@ -75,9 +74,10 @@ class Allocator:
         if not named:
             self._remind()
         # What a sweep frees stays locked until its commit, so only a later one can recycle it.
-        if nbytes >= LARGE_BYTES and not joined and self._index.loose(1):
+        is_large = nbytes >= LARGE_BYTES and not joined
+        if is_large and not backing.has_spare(nbytes) and self._index.loose(1):
             self._writer.run(self._lifetime.sweep, _ROUTINE_PROBES)
-        if nbytes < backing.inline_bytes and not isinstance(contents, Stream):
+        if backing.writes_inline(nbytes, contents):
             data = blueprint.painted(contents, nbytes)
             if joined:
                 return self._create_inline(plan, data, publish, named, scope)
@@ -119,7 +119,7 @@ class Allocator:
         handle, storage, _ = self._start(plan, size, data, 1 if named else 0, scope)
         publish(handle, storage)
         self._unswept += 1 if named else _NAMED_PER_SWEEP
-        if self._unswept >= _NAMED_PER_SWEEP and size < LARGE_BYTES:
+        if self._unswept >= _NAMED_PER_SWEEP:
             self._unswept = 0
             self._lifetime.sweep(_ROUTINE_PROBES, storage.id)
         return handle

@@ -1,5 +1,6 @@
 """One in-place call: check, make room, write, and only then show the new version."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import TracebackType
@@ -68,7 +69,8 @@ class Edit:
 
     def __enter__(self) -> Self:
         store = self._store
-        self._lock = lock = StorageLock(pin_of(self.handle).open())
+        self._pin = pin_of(self.handle)
+        self._lock = lock = StorageLock(self._pin.borrow())
         try:
             has_all = lock.try_lock_all()
             if not has_all:
@@ -79,7 +81,8 @@ class Edit:
                 self._entry = entry = look_again(store, self.handle)
             self.current = current = current_handle(store, entry, self.handle)
             current.check_mutable()
-            if lock.file_size() < current.storage.end:
+            status = os.fstat(lock.file.fileno())
+            if status.st_size < current.storage.end or not status.st_nlink:
                 raise damaged(current.name)
             if self._if_version is not None:
                 check_version(current.name, current.version, self._if_version)
@@ -95,7 +98,8 @@ class Edit:
     ) -> None:
         if kind is WouldBlock and self._version:  # it starts over, having written nothing
             self._store.versions.cancel(self._entry.storage.id)
-        self._lock.release()
+        self._lock.unlock()
+        self._pin.take_back(self._lock.file)
 
     @contextmanager
     def feeding(
@@ -190,7 +194,7 @@ class Edit:
             check_readout(self._store, current, layout)
             self._expect_work(layout.nbytes)
         self.allocate()
-        memory = pin_of(self.handle).memory(storage.start + layout.end)
+        memory = self._pin.memory(storage.start + layout.end)
         self._written = arrays.view(memory, layout, storage.start)
         if not (self._appending or self._version):
             self._version = self._announce(PENDING)
@@ -247,12 +251,12 @@ class Edit:
         if needs_version:
             storage.written = store.header.next_number()
         record, layout, made_for = entry.record, entry.layout, entry.storage.layout
-        if self._relaid and entry.name is not None:
+        if self._relaid and record.layout:
             record, layout = replace(record, layout=encode_layout(current.layout)), current.layout
             store.index.update_name(entry, record)
-        elif self._relaid and current.role == "tensor":
+        elif self._relaid and (entry.name is not None or current.role == "tensor"):
             made_for, layout = encode_layout(current.layout), current.layout
-        updated = store.index.update_storage(
+        updated = replace(
             entry.storage,
             capacity=storage.capacity if self._regrown else entry.storage.capacity,
             allocated=storage.allocated,
@@ -261,6 +265,7 @@ class Edit:
             layout=made_for,
             torn=entry.storage.torn and not mends,
         )
+        store.index.replace_storage(entry.storage, updated)
         after = Entry(store.header.sequence + 1, updated, layout, entry.name, record, entry.attrs)
         store.writer.on_commit.append((store.index.remember, after))
         self._engine.record(current)
@@ -286,7 +291,7 @@ class Edit:
             return
         self._expect_work(new - old)
         zeroed_from = self._store.allocator.extend(self.handle, old, new)
-        start, memory = max(old, fill_from), pin_of(self.handle).memory(new)
+        start, memory = max(old, fill_from), self._pin.memory(new)
         if deterministic:
             fill_tail(memory[:new], start, dtype.fill)
         else:  # the tail of a recycled file still holds the previous tensor

@@ -59,6 +59,8 @@ class PooledFile(ctypes.Structure):
 class Header(ctypes.Structure):
     bell: int
     """Waiters sleep on this word, and whoever has made a change sets it."""
+    queue: int
+    """Writers that wait their turn sleep on this word, and the one at their head moves it."""
     ballast_spent: int
     sequence: int
     """Odd during a transaction, so also after one was killed."""
@@ -86,7 +88,8 @@ class Header(ctypes.Structure):
 
     _fields_ = (
         ("bell", c_uint32),
-        ("ballast_spent", c_uint32),
+        ("queue", c_uint32),
+        ("ballast_spent", c_int64),
         ("sequence", c_int64),
         ("counter", c_int64),
         ("capacity", c_int64),
@@ -104,6 +107,8 @@ class Header(ctypes.Structure):
         ("_pool", PooledFile * POOL_LENGTH),
         ("_slots", c_int64 * (4 * SLOTS)),
     )
+
+    QUEUE_OFFSET = 4
 
     totals: Totals
     pool: list[PooledFile]

@@ -81,6 +81,7 @@ class Naming:
         storage: StorageRecord,
         key: str | None = None,
         by_once: bool = False,
+        is_first: bool = False,
     ) -> None:
         """Give `handle` the name. Its storage's count of names includes this one already."""
         name, attrs = binding.name, binding.attrs
@@ -98,7 +99,7 @@ class Naming:
             self._remind()
         window = (handle.storage.start, handle.storage.capacity) if storage.frozen else None
         record = NameRecord(
-            encode_layout(handle.layout),
+            "" if is_first else encode_layout(handle.layout),
             handle.bound,
             handle.role,
             handle.expires,

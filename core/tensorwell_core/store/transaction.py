@@ -14,15 +14,13 @@ from io import FileIO
 from typing import Any, TypeVar, TypeVarTuple
 
 from tensorwell_core.errors import Conflict, TensorwellError
-from tensorwell_core.memory import locks
 from tensorwell_core.store.index.database import Database
+from tensorwell_core.store.queueing import Place
 
 Arguments = TypeVarTuple("Arguments")
 T = TypeVar("T")
 
 _TRY_LOCK = fcntl.LOCK_EX | fcntl.LOCK_NB
-# Each try takes a core from the writer at work, so a crowd has to try seldom.
-_LONGEST_PAUSE_SECONDS = 0.02
 
 
 class Writer:
@@ -53,36 +51,41 @@ class Writer:
 
     def locked(self, action: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         """Waits without the mutex, so that a stopped writer holds up no reader and no fork."""
-        database, patience = self._database, None
-        while True:
-            with database.mutex:
-                if database.is_busy:
-                    raise Conflict(
-                        "a signal handler or finalizer cannot change the store while its thread "
-                        "is in the middle of doing so"
-                    )
-                lock = None
-                try:
-                    database.is_busy = True  # from here on, `disconnect` closes nothing
-                    lock = database.lock_file()
+        database, place = self._database, None
+        try:
+            while True:
+                with database.mutex:
+                    if database.is_busy:
+                        raise Conflict(
+                            "a signal handler or finalizer cannot change the store while its "
+                            "thread is in the middle of doing so"
+                        )
+                    lock = None
                     try:
-                        fcntl.flock(lock, _TRY_LOCK)
-                    except BlockingIOError:
-                        pass
-                    else:
-                        return action(*arguments)
-                finally:  # no Python function comes before the unlock: Note [Interrupts]
-                    try:
-                        if files := self.files:
-                            self.files = []
-                            for file in files:
-                                fcntl.flock(file, fcntl.LOCK_UN)
-                    finally:
-                        database.is_busy = False
-                        if lock is not None:
-                            fcntl.flock(lock, fcntl.LOCK_UN)
-            patience = patience or locks.Patience(database.lock_timeout, "the store", lock)
-            patience.pause(_LONGEST_PAUSE_SECONDS)
+                        database.is_busy = True  # from here on, `disconnect` closes nothing
+                        lock = database.lock_file()
+                        try:
+                            fcntl.flock(lock, _TRY_LOCK)
+                        except BlockingIOError:
+                            pass
+                        else:
+                            return action(*arguments)
+                    finally:  # no Python function comes before the unlock: Note [Interrupts]
+                        try:
+                            if files := self.files:
+                                self.files = []
+                                for file in files:
+                                    fcntl.flock(file, fcntl.LOCK_UN)
+                        finally:
+                            database.is_busy = False
+                            if lock is not None:
+                                fcntl.flock(lock, fcntl.LOCK_UN)
+                if place is None:
+                    place = Place(self._header, database.open_file("header"), database.lock_timeout)
+                place.wait()
+        finally:
+            if place is not None:
+                place.leave()
 
     def _commit(self, change: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         header, database = self._header, self._database

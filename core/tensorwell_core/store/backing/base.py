@@ -3,18 +3,21 @@
 from io import FileIO
 from typing import Protocol
 
-from tensorwell_core.blueprint import Blueprint
+from tensorwell_core.blueprint import Blueprint, Contents
 from tensorwell_core.memory.pin import Pin
 from tensorwell_core.store.index.schema import StorageRecord
 
 
 class Backing(Protocol):
-    inline_bytes: int
-    """Fewer than this are written within the transaction that names them."""
-
     @property
     def is_visible(self) -> bool:
         """Another container or user may lack the device's files, and so cannot judge them."""
+
+    def writes_inline(self, nbytes: int, contents: Contents) -> bool:
+        """Whether they take so little time that the transaction that names them writes them."""
+
+    def has_spare(self, nbytes: int) -> bool:
+        """Whether a freed file of just that size seems to be at hand."""
 
     def prepare(self, plan: Blueprint) -> Blueprint:
         """Add the header that the file needs, if any."""

@@ -6,7 +6,7 @@ from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 
-from tensorwell_core.blueprint import Blueprint
+from tensorwell_core.blueprint import Blueprint, Contents
 from tensorwell_core.errors import InvalidArgument, TensorwellError
 from tensorwell_core.formats import safetensors
 from tensorwell_core.memory import descriptors, pages
@@ -22,8 +22,6 @@ from tensorwell_core.store.transaction import Writer, remove
 
 
 class Disk:
-    inline_bytes = 0
-
     def __init__(self, database: Database, writer: Writer, budget: Budget, store_id: str) -> None:
         self._database = database
         self._writer = writer
@@ -59,6 +57,12 @@ class Disk:
 
     def leave(self) -> None:
         self._hold = None
+
+    def writes_inline(self, nbytes: int, contents: Contents) -> bool:
+        return False
+
+    def has_spare(self, nbytes: int) -> bool:
+        return False
 
     def prepare(self, plan: Blueprint) -> Blueprint:
         if not self.is_used:

@@ -28,6 +28,10 @@ class Pool:
         self._folder = folder
         self._remind = remind
 
+    def has(self, size: int) -> bool:
+        """Without the lock, this is only a hint."""
+        return any(file.size == size for file in reversed(self._files[: self._header.pool_length]))
+
     def take(self, size: int) -> int:
         """The number of the file closest to `size`, or zero."""
         best, least = -1, size + 1 if size >= LARGE_BYTES else 1

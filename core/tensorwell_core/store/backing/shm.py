@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from io import FileIO
 
-from tensorwell_core.blueprint import Blueprint
+from tensorwell_core.blueprint import Blueprint, Contents
 from tensorwell_core.memory import descriptors, locks, pages
 from tensorwell_core.memory.pin import Pin, file_size
 from tensorwell_core.memory.region import HUGE_PAGE
@@ -15,10 +15,12 @@ from tensorwell_core.store.directory import removed
 from tensorwell_core.store.index.database import Database
 from tensorwell_core.store.index.schema import StorageRecord
 from tensorwell_core.store.transaction import Writer, remove
+from tensorwell_core.stream import Stream
+
+_INLINE_BYTES = 4 * HUGE_PAGE
 
 
 class SharedMemory:
-    inline_bytes = HUGE_PAGE  # writing ordinary pages beats mapping them
     is_visible = True
 
     def __init__(
@@ -31,6 +33,16 @@ class SharedMemory:
         self._memory = pages.Memory(database.directory.path)
         self._group_changes = -1
         self.pool = Pool(database.header, writer, self._folder, remind)
+
+    def writes_inline(self, nbytes: int, contents: Contents) -> bool:
+        """Writing beats mapping for ordinary pages, and for a few huge ones that exist already."""
+        if nbytes < HUGE_PAGE:
+            return not isinstance(contents, Stream)
+        is_one_copy = isinstance(contents, memoryview) and nbytes <= _INLINE_BYTES
+        return is_one_copy and self.has_spare(nbytes)
+
+    def has_spare(self, nbytes: int) -> bool:
+        return self.pool.has(pages.round_up(nbytes))
 
     def prepare(self, plan: Blueprint) -> Blueprint:
         return plan
@@ -51,12 +63,13 @@ class SharedMemory:
             file = recycled or self._create_file(storage)
             if data is not None:
                 fd = file.fileno()
-                if not recycled or size >= LARGE_BYTES:
-                    self._memory.expect(size - file_size(fd) if recycled else size)
+                length = 0 if not recycled else size if size < LARGE_BYTES else file_size(fd)
+                if length != size or not recycled:
+                    self._memory.expect(size - length)
                 if data:
                     pages.write(fd, data)
-                if size >= LARGE_BYTES:
-                    os.ftruncate(fd, size)  # a recycled file may be longer
+                if length != size and size >= LARGE_BYTES:
+                    os.ftruncate(fd, size)
         except FileNotFoundError:
             raise removed() from None
         except OSError as error:

@@ -129,7 +129,8 @@ class Index:
                 return None
             attrs = found[0][0]
         storage = _storage(row[2], row[3])
-        return Entry(seen, storage, decode_layout(record.layout), row[0], record, attrs)
+        layout = decode_layout(record.layout or storage.layout)
+        return Entry(seen, storage, layout, row[0], record, attrs)
 
     def storage_of(self, row: Row) -> StorageRecord:
         return _storage(row[2], row[3])
@@ -187,8 +188,11 @@ class Index:
         self._count_bytes(storage, storage.size)
 
     def update_storage(self, old: StorageRecord, **changes: object) -> StorageRecord:
+        self.replace_storage(old, new := replace(old, **changes))
+        return new
+
+    def replace_storage(self, old: StorageRecord, new: StorageRecord) -> None:
         self.touch(old.id)
-        new = replace(old, **changes)
         facts = encode(new).decode()
         if new.names == old.names and new.size == old.size:
             self._change("UPDATE storages SET facts = ? WHERE id = ?", (facts, old.id))
@@ -196,7 +200,6 @@ class Index:
             sql = "UPDATE storages SET names = ?, size = ?, facts = ? WHERE id = ?"
             self._change(sql, (new.names, new.size, facts, old.id))
             self._count_bytes(old, new.size - old.size)
-        return new
 
     def drop_storage(self, storage: StorageRecord) -> bool:
         """Unless something holds it."""

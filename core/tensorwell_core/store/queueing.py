@@ -1,0 +1,61 @@
+"""Waiting for the writers' lock, so that a crowd is about as fast as one, and nobody starves.
+
+Only the waiter at the head, which has a lock of its own, watches the writers' lock. The others
+sleep in the kernel's queue of a futex. The head lets a busy writer go on for two milliseconds, as
+each change of writer costs several puts. None of this is needed for safety.
+"""
+
+import ctypes
+import time
+from io import FileIO
+
+from tensorwell_core import fibers
+from tensorwell_core.memory import libc, locks
+from tensorwell_core.store.header import Header
+
+_TURN_SECONDS = 0.002
+# The head may have been stopped or killed.
+_LONGEST_SLEEP_SECONDS = 1.0
+
+
+class Place:
+    def __init__(self, header: Header, file: FileIO, seconds: float) -> None:
+        """`file` is the header's, opened for this place alone."""
+        self._header, self._word = header, ctypes.addressof(header) + header.QUEUE_OFFSET
+        self._lock = locks.KeyLock(file)
+        self._patience = locks.Patience(seconds, "the store", file)
+        self._turn_ends: float | None = None
+        self._longest_pause = _TURN_SECONDS / 4
+
+    def wait(self) -> None:
+        """Until another try is worth it."""
+        header = self._header
+        if fibers.is_awaited():  # a futex would stop the event loop
+            self._patience.pause()
+            return
+        if self._turn_ends is None:
+            seen, left = header.queue, self._patience.left()
+            if seen & 1 or not self._lock.try_acquire("head"):
+                libc.futex_wait(self._word, seen, min(left, _LONGEST_SLEEP_SECONDS))
+                if not self._lock.try_acquire("head"):
+                    return
+            header.queue += header.queue & 1
+            self._turn_ends = time.monotonic() + _TURN_SECONDS
+        while True:
+            sequence = header.sequence
+            self._patience.pause(self._longest_pause)
+            is_busy, is_due = header.sequence - sequence >= 2, time.monotonic() >= self._turn_ends
+            # The gaps between a busy writer's transactions are short, so finding one takes tries.
+            self._longest_pause = 20e-6 if is_busy and is_due else _TURN_SECONDS / 4
+            if is_due or not is_busy:
+                return
+
+    def leave(self) -> None:
+        """The word is odd while the next head wakes up, so that no newcomer overtakes it."""
+        header, was_head = self._header, self._turn_ends is not None
+        if was_head:
+            header.queue |= 1
+        self._lock.release()
+        if was_head and not libc.futex_wake(self._word, 1):
+            header.queue += header.queue & 1
+            libc.futex_wake(self._word, 1)  # one may have seen it odd meanwhile
