@@ -5,6 +5,7 @@ Start with `open` for a store on this host, or with `connect` or `aconnect` for 
 
 from tensorwell._async import (
     AsyncBatch,
+    AsyncDraft,
     AsyncGroup,
     AsyncRecords,
     AsyncStore,
@@ -37,6 +38,7 @@ from tensorwell_core.kernels.summary import Stats
 __all__ = [
     "AlreadyExists",
     "AsyncBatch",
+    "AsyncDraft",
     "AsyncGroup",
     "AsyncRecords",
     "AsyncStore",

@@ -20,6 +20,7 @@ from typing import Any, Concatenate, ParamSpec, Self, SupportsIndex, TypeAlias, 
 import numpy as np
 
 from tensorwell._batch import Steps
+from tensorwell._draft import Draft, DraftMapping
 from tensorwell._group import Group, GroupMapping
 from tensorwell._metadata import TensorInfo
 from tensorwell._operands import Reference
@@ -89,6 +90,10 @@ def _slow(method: Callable[P, T], when: Callable[[Any], bool] | None = None) -> 
 def _awaited(
     method: Callable[Concatenate[Any, P], Group],
 ) -> Callable[Concatenate[Any, P], Later["AsyncGroup"]]: ...
+@overload
+def _awaited(
+    method: Callable[Concatenate[Any, P], Draft],
+) -> Callable[Concatenate[Any, P], Later["AsyncDraft"]]: ...
 @overload
 def _awaited(
     method: Callable[Concatenate[Any, P], Tensor | Group],
@@ -197,6 +202,20 @@ class AsyncGroup(GroupMapping[AsyncTensor | Any]):
         return AsyncGroup, (self.blocking,)
 
 
+class AsyncDraft(DraftMapping[AsyncTensor]):
+    def __init__(self, blocking: Draft) -> None:
+        self.blocking = blocking
+        self.name, self._handle = blocking.name, blocking._handle
+
+    publish = _awaited(Draft.publish)
+
+    def __getitem__(self, key: str) -> AsyncTensor:
+        return AsyncTensor(self.blocking[key])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return AsyncDraft, (self.blocking,)
+
+
 class AsyncBatch(Steps[AsyncTensor]):
     async def __aenter__(self) -> Self:
         return self
@@ -225,12 +244,14 @@ class AsyncStore(StoreMethods[Later[AsyncTensor]]):
 
     read = _awaited(Store.read)
     delete = _awaited(Store.delete)
+    set_attrs = _awaited(Store.set_attrs)
     exists = _awaited(Store.exists)
     list = _awaited(_slow(Store.list))
     list_groups = _awaited(_slow(Store.list_groups))
     usage = _awaited(Store.usage)
     put_group = _awaited(Store.put_group)
     wait = _awaited(Store.wait)
+    draft = _awaited(Store.draft)
     get_group = _awaited(Store.get_group)
     delete_group = _awaited(Store.delete_group)
     put_state = _awaited(_slow(Store.put_state))
@@ -241,10 +262,10 @@ class AsyncStore(StoreMethods[Later[AsyncTensor]]):
     save = _awaited(_slow(Store.save))
     close = aclose = _awaited(_slow(Store.close))
 
-    async def get_state(self, name: str) -> Any:
+    async def get_state(self, name: str, version: int | None = None) -> Any:
         from tensorwell import _state
 
-        group = await self.get_group(name)
+        group = await self.get_group(name, version)
         return await fibers.call(partial(_slow(_state.from_group), group.blocking, group))
 
     async def once(
@@ -300,6 +321,7 @@ _TWINS: dict[type, Callable[[Any], Any]] = {
     Tensor: AsyncTensor,
     Group: AsyncGroup,
     Records: AsyncRecords,
+    Draft: AsyncDraft,
 }
 
 
