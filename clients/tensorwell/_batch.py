@@ -3,6 +3,7 @@
 from contextvars import ContextVar
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
+from weakref import ref
 
 from tensorwell import _operands
 from tensorwell._metadata import TensorInfo
@@ -33,11 +34,11 @@ class Step(Generic[T]):
 
     def result(self) -> T:
         """What the operation gave, once the batch has run that far."""
-        if self._position >= len(self._batch.results):
+        if self._position >= len(self._batch._results):
             raise InvalidArgument(
                 "this step has not run: the batch is still open, or stopped earlier"
             )
-        result: T = self._batch.results[self._position]
+        result: T = self._batch._results[self._position]
         return result
 
 
@@ -59,6 +60,7 @@ class Pending(Step[T], Reference, TensorMethods["Pending[T]", "Pending[T]"]):
     def _locate(self) -> tuple[Backend, Earlier]:
         if self._batch is not _building.get():
             raise InvalidArgument("outside its own batch, use a step's result()")
+        self._batch._droppable.pop(self._position, None)
         return self._batch._session.backend, Earlier(self._position)
 
     def _view(self, operation: type[ViewOperation], /, **arguments: Any) -> "Pending[T]":
@@ -75,9 +77,11 @@ class Steps(StoreMethods[Pending[T]]):
     """
 
     def __init__(self, session: Session) -> None:
-        self.results: list[Any] = []
+        self._results: list[Any] = []
         self._session = session
         self._operations: list[Operation[Any]] = []
+        self._droppable: dict[int, ref[Pending[T]]] = {}
+        """The steps that no later one uses."""
         self._has_run = False
 
     def use(self, tensor: Any) -> Pending[T]:
@@ -101,7 +105,10 @@ class Steps(StoreMethods[Pending[T]]):
         self.delete(name)
 
     def _apply(self, operation: type[TensorOperation], /, **arguments: Any) -> Pending[T]:
-        return Pending(self, self._add(operation, arguments))
+        position = self._add(operation, arguments)
+        step: Pending[T] = Pending(self, position)
+        self._droppable[position] = ref(step)
+        return step
 
     def _add(self, operation: type[Operation[Any]], arguments: dict[str, Any]) -> int:
         self._check_open()
@@ -125,6 +132,9 @@ class Steps(StoreMethods[Pending[T]]):
         self._check_open()
         operations, self._operations, self._has_run = self._operations, [], True
         targets = [operation.target for operation in operations]
+        for position, pending in self._droppable.items():
+            if pending() is None and targets[position] is None:
+                operations[position].is_discarded = True
         outcome = self._session.backend.run_batch(operations)
         results = outcome.results
         for step, result in enumerate(results):
@@ -133,7 +143,7 @@ class Steps(StoreMethods[Pending[T]]):
             if isinstance(handle, Handle):
                 handle.take_answer(result, with_layout=not operations[step].keeps_layout)
                 results[step] = handle
-        self.results = [
+        self._results = [
             self._wrap(Tensor(self._session, result)) if isinstance(result, Handle) else result
             for result in results
         ]

@@ -1,12 +1,13 @@
 """Handles as JSON: a tensor's metadata in REST, in pickles and in the disk directory."""
 
 import json
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 from tensorwell_core import dtypes
 from tensorwell_core.devices import DEVICES
 from tensorwell_core.handle import GroupHandle, Handle, Member, Storage
-from tensorwell_core.layout import contiguous, strided
+from tensorwell_core.layout import Layout, Shape, contiguous, strided
 
 Document: TypeAlias = dict[str, Any]
 
@@ -45,17 +46,20 @@ def of_handle(handle: Handle) -> Document:
 
 def to_handle(document: Document) -> Handle:
     """From a document of our own making. The result keeps nothing alive."""
-    dtype = dtypes.stored(document["dtype"], document["itemsize"])
-    layout = strided(
-        dtype, tuple(document["shape"]), tuple(document["strides"]), document["offset"]
-    )
+    shape, strides = tuple(document["shape"]), tuple(document["strides"])
+    layout = _layout(document["dtype"], document["itemsize"], shape, strides, document["offset"])
+    facts = document["storage"]
     storage = Storage(
-        device=DEVICES[document["device"]],
-        dynamism=document["dynamism"],
-        capacity=document["capacity"],
-        seed=document["seed"],
-        file=document["file"],
-        **document["storage"],
+        facts["id"],
+        DEVICES[document["device"]],
+        document["dynamism"],
+        document["capacity"],
+        facts["allocated"],
+        facts["frozen"],
+        facts["start"],
+        facts["written"],
+        document["seed"],
+        document["file"],
     )
     handle = Handle(
         storage, layout, document["name"], document["bound"], document["role"], document["expires"]
@@ -64,6 +68,11 @@ def to_handle(document: Document) -> Handle:
         handle.attrs = json.dumps(attrs, separators=(",", ":"))
     handle.spec = document.get("spec")
     return handle
+
+
+@lru_cache(maxsize=1024)
+def _layout(dtype: str, itemsize: int, shape: Shape, strides: Shape, offset: int) -> Layout:
+    return strided(dtypes.stored(dtype, itemsize), shape, strides, offset)
 
 
 def of_group(group: GroupHandle) -> Document:

@@ -38,7 +38,7 @@ from tensorwell_core.names import check_name
 from tensorwell_core.operations import OPERATIONS, Operation
 from tensorwell_core.operations.base import map_operand
 from tensorwell_core.operations.entries import Page
-from tensorwell_core.operations.fields import Earlier, integer, integers, version
+from tensorwell_core.operations.fields import Earlier, flag, integer, integers, version
 from tensorwell_core.rules import scalars
 from tensorwell_core.stream import Chunk, Stream
 
@@ -89,6 +89,8 @@ class Encoder:
 
     def operation(self, operation: Operation[Any]) -> Document:
         document: Document = {"op": operation.op}
+        if operation.is_discarded:
+            document["discard"] = True
         self._arrays = {}
         given, kinds = vars(operation), operation.kinds
         # Arrays go in the order of the fields, which is the order of their use.
@@ -216,7 +218,11 @@ class Decoder:
         name = arguments.pop("op", None)
         if not isinstance(name, str) or name not in OPERATIONS:
             raise InvalidArgument(f"unknown op {quote(name)}; known: {', '.join(OPERATIONS)}")
-        return self.operation(OPERATIONS[name], arguments)
+        discard = arguments.pop("discard", None)
+        operation = self.operation(OPERATIONS[name], arguments)
+        if discard is not None:
+            operation.is_discarded = flag(discard)
+        return operation
 
     def operation(self, operation: type[Operation[Any]], arguments: Document) -> Operation[Any]:
         for name, operand in operation.operands.items():

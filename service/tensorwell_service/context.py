@@ -12,6 +12,7 @@ from starlette.types import Scope
 from tensorwell import protocol
 from tensorwell_core import fibers
 from tensorwell_core.errors import InvalidArgument, Unauthorized
+from tensorwell_core.handle import Handle
 from tensorwell_core.operations import Operation
 from tensorwell_core.operations.base import Waiting
 from tensorwell_core.rights import ALL, Rights
@@ -28,6 +29,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _THREADS = 64
+_MAPPED_SECONDS = 0.005
 _MAX_KEY_LENGTH = 200
 _IDEMPOTENCY_KEY = protocol.IDEMPOTENCY_KEY.encode()
 
@@ -44,12 +46,23 @@ class Service:
         self.tokens = Tokens(self.store)
         self.engine_for = lru_cache(maxsize=256)(self._new_engine)
         self.connections: set[Connection] = set()
+        self.mapped: dict[int, object] = {}
+        """Pins by storage id. See `keep_mapped`."""
         self.cluster: Member | None = None
         if settings.etcd:
             self._join_cluster()
         self.calls = ThreadPoolExecutor(_THREADS, "tensorwell-call")
         # Or two nodes whose threads all wait for each other could not answer each other.
         self.peer_calls = ThreadPoolExecutor(_THREADS, "tensorwell-peer")
+
+    def keep_mapped(self, handle: Handle) -> None:
+        """For a moment, since a client that has written through a handle often does so again.
+
+        Its lease holds the storage anyway. Whoever lets a hold go must first clear `mapped`.
+        """
+        if not self.mapped:
+            asyncio.get_running_loop().call_later(_MAPPED_SECONDS, self.mapped.clear)
+        self.mapped[handle.storage.id] = handle.storage.keeper
 
     def has_ended(self, scope: Scope) -> bool:
         """Whether a request's token was revoked, or has expired, since the request began."""

@@ -13,7 +13,7 @@ from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.formats.reading import read_exactly
 from tensorwell_core.layout import Layout
-from tensorwell_core.limits import MAX_JSON_BYTES, KiB
+from tensorwell_core.limits import MAX_JSON_BYTES, KiB, MiB
 from tensorwell_core.stream import Chunk, Stream
 from tensorwell_service.context import check_token_again, on_loop
 from tensorwell_service.exchange import exchange_of
@@ -28,8 +28,8 @@ _SMALL_BYTES = 256 * KiB
 _SHORT_JSON_BYTES = 8 * KiB
 # Less than this is not worth a system call of its own.
 _DIRECT_BYTES = 32 * KiB
-# An array that is taken out of a large body stays in memory until the request ends.
-_KEPT_BYTES = 4 * KiB
+# Arrays that are taken out of a large body stay in memory until the request ends.
+_KEPT_ARRAY_BYTES, _KEPT_BYTES = 4 * KiB, 16 * MiB
 _QUOTED_CHARACTERS = 200
 _ANY_LENGTH = range(1 << 64)
 _CODINGS = frozenset((b"content-range", b"content-encoding", b"transfer-encoding"))
@@ -38,7 +38,7 @@ _CODINGS = frozenset((b"content-range", b"content-encoding", b"transfer-encoding
 class Body:
     """Read once, front to back."""
 
-    position = 0
+    position = _kept_bytes = 0
     _rest = memoryview(b"")
     _pump: Pump | None = None
     """Of a body that is consumed while it arrives."""
@@ -95,12 +95,19 @@ class Body:
         return Stream(layout, chunks, start, read_into)
 
     def data(self, layout: Layout, start: int) -> Array | Stream:
-        """`stream`, or the array itself if its bytes are next and have arrived."""
+        """`stream`, or the array itself if it is small and its bytes are next."""
         nbytes = layout.nbytes
-        is_here = start == self.position and 0 < nbytes <= len(self._rest)
-        if not is_here or self.length is None or (self._pump and nbytes > _KEPT_BYTES):
+        if start != self.position or not nbytes or self.length is None:
             return self.stream(layout, start)
-        return np.ndarray(layout.shape, layout.dtype.numpy, self._next_bytes(nbytes))
+        if self._pump:
+            if nbytes > _KEPT_ARRAY_BYTES or self._kept_bytes > _KEPT_BYTES:
+                return self.stream(layout, start)
+            self._kept_bytes += nbytes
+        if nbytes < len(self._rest) or not self._pump:
+            data = self._next_bytes(nbytes)
+        else:
+            data = read_exactly(self.read, nbytes, "the attached data")
+        return np.ndarray(layout.shape, layout.dtype.numpy, data)
 
     def at_hand(self, stream: Stream) -> Array | Stream:
         """A small body's stream as an array, for which the engine need not leave the loop."""

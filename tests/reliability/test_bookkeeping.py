@@ -53,7 +53,7 @@ def test_receipts_stay_within_their_budget(tmp_path):
     def scenario(folder):
         with tw.open(folder / "store") as store:
             send = lambda key, lease=None: store._backend.run_batch([put("x")], key, lease)  # noqa: E731
-            in_flight = send("in flight", Lease("client", 600, keep=False)).only().version
+            in_flight = send("in flight", Lease("client", 600)).only().version
             versions = [send(f"{number:0200}").only().version for number in range(25_000)]
             assert taken(folder) < 10 * MiB
             assert send(f"{25_000 - MAX_RECEIPTS + 1:0200}").only().version in versions
@@ -175,7 +175,9 @@ def test_a_request_is_one_commit_with_its_receipts_and_holds(store):
     assert len(engine.run_batch([put(name) for name in "abc"], "second", lease).results) == 3
     assert engine.store.sequence == before + 2
     assert list(engine.store.leases.held("client")) == ["second/0", "second/1", "second/2"]
-    engine.run_batch([put("d")], "third", Lease("client", 60, keep=False))
+    discarded = put("d")
+    discarded.is_discarded = True
+    engine.run_batch([discarded], "third", Lease("client", 60))
     assert (engine.store.sequence, len(engine.store.leases.held("client"))) == (before + 4, 3)
     engine.end_lease("client")
 
@@ -226,10 +228,14 @@ def test_a_prefix_keeps_other_names_handles_leases_and_retry_keys_out_of_reach(s
         engine.attach(secret.detached().view(secret.layout))
     assert engine.attach(own.detached().view(own.layout)).storage.keeper
     assert [handle.name for handle in engine.page("", "", 10, "tensor")] == ["a/x"]
-    grab = Lease("client", 60, {"grab": secret.storage.id}, release=["key/0"], keep=False)
+    grab = Lease("client", 60, {"grab": secret.storage.id}, release=["key/0"])
     assert engine.run_batch([put("a/y")], "key", grab).only().name == "a/y"
     assert list(engine.store.leases.held("client")) == ["key/0"]
-    assert not engine.store.leases.held(engine.rights.scoped("client"))
+    assert list(engine.store.leases.held(engine.rights.scoped("client"))) == ["key/0"]
+    assert (
+        secret.storage.id not in engine.store.leases.held(engine.rights.scoped("client")).values()
+    )
+    engine.end_lease("client")
     store._backend.end_lease("client")
 
 

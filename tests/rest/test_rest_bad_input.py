@@ -91,7 +91,7 @@ CASES = {
     "a view outside the storage": on_x("as_strided", "48", shape=[13], strides=[1]),
     "a dimension out of range": on_x("select", "range", dim=2, index=0),
     "another tensor in the body": on_x("zero", "the path names the tensor", tensor="g/a"),
-    "a result outside a batch": on_x("copy", "earlier step", source={"result": 0}),
+    "a result outside a batch": on_x("copy", "same batch", source={"result": 0}),
     "an unknown kind of operand": on_x("copy", "does not describe a tensor", source={"file": "x"}),
     "half a handle": on_x("copy", "whole metadata", source={"handle": {"name": "x"}}),
     # Names.

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import tensorwell as tw
+from harness import eventually
 from tensorwell._http.transport import Transport
 
 
@@ -120,3 +121,16 @@ def test_a_link_sees_later_growth_of_its_source(store):
     linked = store.link("y", x)
     x.resize_(4).fill_(3)
     assert linked.as_strided((4,), (1,)).tolist() == [3] * 4
+
+
+def test_only_the_results_that_are_kept_keep_their_memory(store):
+    with store.batch() as batch:
+        batch.put("dropped", [1])
+        batch.ones(2)
+        kept = batch.put("kept", [2])
+        batch.put("copy", batch.full((1,), 3))
+    assert store.read("dropped").tolist() + store.read("copy").tolist() == [1, 3]
+    store.delete("dropped")
+    store.delete("kept")
+    eventually(lambda: store.usage().held == 2 * store.usage().named)  # `kept`, and the `full`
+    assert kept.result().tolist() == [2]

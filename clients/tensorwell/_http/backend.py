@@ -227,6 +227,10 @@ class HttpBackend:
         origins: list[Any] = []  # as `results`, but the target itself where a step was in place
         for position, document in enumerate(documents):
             step = steps[position]
+            if step.is_discarded:
+                results.append(None)
+                origins.append(None)
+                continue
             result, target = step.decode(document), step.target
             given = getattr(step, "tensor", None) if target is None else target
             given = origins[given.step] if type(given) is Earlier else given
@@ -247,7 +251,7 @@ class HttpBackend:
     def _disown(self, steps: list[Operation[Any]], key: str, first: int) -> None:
         """An attempt whose answer was lost may have held results that we never got."""
         for position in range(first, len(steps)):
-            if steps[position].keeps_result:
+            if steps[position].keeps_result and not steps[position].is_discarded:
                 self._lease.disown(f"{key}/{position}")
 
     def _silence_in_a_poll(self, seconds: float) -> float:

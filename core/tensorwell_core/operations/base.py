@@ -66,6 +66,9 @@ class Operation(Generic[T]):
     gives_arrays: ClassVar[bool] = False
     """Whether its encoded result has arrays, which `decode` then gets as private ones."""
 
+    is_discarded = False
+    """Set on a step of a batch whose result nobody will take, and that so needs no holding."""
+
     def __init__(self, **arguments: Any) -> None:
         """Defaults stay on the class. A generated method for each would double the import time."""
         self.__dict__ = arguments
@@ -125,8 +128,10 @@ class Operation(Generic[T]):
         return document  # type: ignore[no-any-return]
 
     def replace_operands(self, replace: Callable[[Any], Any]) -> None:
+        given = self.__dict__
         for name in self.operands:
-            setattr(self, name, map_operand(replace, getattr(self, name)))
+            if name in given:
+                given[name] = map_operand(replace, given[name])
 
 
 class TensorOperation(Operation[Handle]):

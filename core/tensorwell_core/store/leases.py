@@ -21,7 +21,7 @@ LOAN = "\tloan "
 
 
 class Lease(NamedTuple):
-    """What a client says of its lease, beside a request."""
+    """What a client says of its lease, beside a request. Results are held as `KEY/STEP`."""
 
     id: str
     seconds: float
@@ -30,8 +30,6 @@ class Lease(NamedTuple):
     release: Collection[str] = ()
     answered: Collection[str] = ()
     """Retry keys that will not come again."""
-    keep: bool | Collection[int] = True
-    """Whether, or for which steps, a result is held under the ticket `KEY/STEP`."""
 
 
 class Leases:

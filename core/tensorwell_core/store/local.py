@@ -26,6 +26,7 @@ from tensorwell_core.names import beyond
 from tensorwell_core.sizes import parse_size
 from tensorwell_core.store import permissions
 from tensorwell_core.store.allocator import Allocator
+from tensorwell_core.store.attempts import Attempts
 from tensorwell_core.store.backing import disk_directory, pool
 from tensorwell_core.store.backing.base import Backing
 from tensorwell_core.store.backing.disk import Disk
@@ -103,6 +104,7 @@ class LocalStore:
         )
         self.leases = Leases(self.holds, writer, lifetime)
         self.copies = Copies(header, index, self.holds, writer, pins, versions, lifetime)
+        self.attempts = Attempts(partial(db.open_file, "claims"), self.lock_timeout)
         self.tokens = Tokens(db, writer)
         self.waiters = Waiters(db, names)
         self.users = self.recovered_bytes = 0
@@ -307,6 +309,7 @@ class LocalStore:
 
     def _let_go(self) -> None:
         self.disk.leave()
+        self.attempts.close()
         self.database.disconnect()
 
 

@@ -32,10 +32,15 @@ __all__ = ["Lease", "Request"]
 
 _STEPS_PER_COMMIT = 64
 _STEPS_PER_TURN = 256
+_ARRIVING = frozenset((Stream, dict))
 _READ_NO_ELEMENTS = (views.ViewOperation, queries.Attach)
 
 
 class Request:
+    is_joined = False
+    _is_news_due = False
+    _undecodable: TensorwellError | None = None
+
     def __init__(
         self,
         engine: Caller,
@@ -44,41 +49,39 @@ class Request:
         lease: Lease | None = None,
         decode: Callable[[Any], Operation[Any]] | None = None,
     ) -> None:
-        """Steps that an earlier request with the same `key` applied are not applied again."""
-        self.operations: list[Operation[Any]] = []
+        """Steps that an earlier request with the same `key` applied are not applied again.
+
+        With `decode`, they are documents, and each is decoded shortly before it runs.
+        """
+        self._steps = list(steps)
+        self.operations: list[Operation[Any]] = [] if decode else self._steps
         """Those that have been decoded."""
-        self.is_joined = False
         self._engine, self._store = engine, engine.store
-        self._steps = iter(map(decode, steps) if decode else steps)
-        self._key, self._lease = key, lease
-        self._digest = key and receipts.digest(engine.rights.prefix, key)
-        self._lease_id = engine.rights.scoped(lease.id) if lease else ""
-        self._is_news_due = lease is not None
+        self._decode, self._length = decode, len(self._steps)
+        self._key, self._lease, self._lease_id = key, lease, ""
+        self._digest: str | None = None
         self._results: list[Any] = []
         self._held: dict[int, int] = {}
         self._done: dict[int, Handle | int] = {}
-        self._undecodable: TensorwellError | None = None
+        if lease:
+            self._lease_id, self._is_news_due = engine.rights.scoped(lease.id), True
 
     @property
     def retry_step(self) -> tuple[str, int] | None:
         return (self._digest, len(self._results)) if self._digest else None
 
     def run(self) -> Outcome:
-        engine, store, error = self._engine, self._store, None
+        error = None
         try:
-            if self._digest and self._may_change():
-                with store.key_lock() as lock:  # a retry may overtake the attempt that it replaces
-                    lock.acquire(self._digest, store.lock_timeout, "this idempotency key")
-                    for step, text in store.receipts.of(self._digest).items():
-                        self._done[step] = receipts.decode(text)
-                    if self._done:
-                        engine.settle(None)
-                    self._run_steps(engine.within(self))
+            self._decode_up_to(1)
+            if self._key and (self._length > 1 or not self._only_looks()):
+                self._run_at_most_once(self._key)
             else:
-                self._run_steps(engine.within(self) if self._digest or self._lease else engine)
+                self._run_steps()
         except TensorwellError as failure:
             error = failure
-        self._keep_the_rest()
+        if self._lease:
+            self._keep_the_rest()
         try:
             return Outcome(self._results, error)
         finally:
@@ -86,7 +89,7 @@ class Request:
 
     def record(self, result: Handle | int, *, is_applied: bool) -> None:
         step = len(self._results)
-        if not self.is_joined:
+        if self._is_news_due and not self.is_joined:
             self._apply_news()
         if is_applied and self._digest:
             self._store.receipts.add(self._digest, step, self._lease_id, receipts.encode(result))
@@ -95,85 +98,106 @@ class Request:
 
     # Steps.
 
-    def _operation(self, step: int) -> Operation[Any] | None:
-        if step == len(self.operations) and not self._undecodable:
-            try:
-                self.operations.append(next(self._steps))
-            except StopIteration:
-                return None
-            except TensorwellError as error:  # the steps before it run first
-                self._undecodable = error
-        return self.operations[step] if step < len(self.operations) else None
+    def _only_looks(self) -> bool:
+        return not self.operations or self.operations[0].only_looks
 
-    def _may_change(self) -> bool:
-        first = self._operation(0)
-        return first is not None and not (first.only_looks and self._operation(1) is None)
+    def _decode_up_to(self, end: int) -> None:
+        operations = self.operations
+        try:
+            while len(operations) < min(end, self._length) and self._decode:
+                operations.append(self._decode(self._steps[len(operations)]))
+        except TensorwellError as error:  # the steps before it run first
+            self._undecodable, self._length = error, len(operations)
 
-    def _run_steps(self, engine: Caller) -> None:
-        results, read_bytes = self._results, 0
-        alone_until, next_turn = max(self._done, default=-1) + 1, _STEPS_PER_TURN
-        while operation := self._operation(step := len(results)):
+    def _run_at_most_once(self, key: str) -> None:
+        store = self._store
+        self._digest = digest = receipts.digest(self._engine.rights.prefix, key)
+        store.attempts.begin(digest)  # a retry may overtake the attempt that it replaces
+        try:
+            if done := store.receipts.of(digest):
+                self._done = {step: receipts.decode(text) for step, text in done.items()}
+                self._engine.settle(None)
+            self._run_steps()
+        finally:
+            store.attempts.end(digest)
+
+    def _run_steps(self) -> None:
+        results, operations, read_bytes = self._results, self.operations, 0
+        alone_until, next_turn = max(self._done) + 1 if self._done else 0, _STEPS_PER_TURN
+        engine = self._engine.within(self) if self._digest else self._engine
+        while (step := len(results)) < self._length:
+            if step == len(operations):
+                self._decode_up_to(step + 1)
+                continue
             if step >= next_turn and fibers.is_awaited():
                 next_turn = step + _STEPS_PER_TURN
                 fibers.sleep(0)
-            if step >= alone_until and (end := self._joinable_until(step)) > step + 1:
-                alone_until = self._run_together(engine if engine.journal else None, end)
-                continue
+            operation = operations[step]
+            if step >= alone_until and _can_join(operation):
+                end = self._joinable_until(step + 1)
+                # Releases go first, so that what a step replaces can be freed on the spot.
+                if end > step + 1 or (self._is_news_due and self._has_news()):
+                    alone_until = self._run_together(engine, end)
+                    continue
             operation.replace_operands(self._earlier_result)
             result = self._run_alone(engine, step, operation)
             if isinstance(result, np.ndarray):
                 queries.check_batch_read(read_bytes := read_bytes + result.nbytes)
-            results.append(result)
+            results.append(None if operation.is_discarded else result)
         if self._undecodable:
             raise self._undecodable
 
     def _joinable_until(self, step: int) -> int:
-        for end in range(step, step + _STEPS_PER_COMMIT):
-            operation = self._operation(end)
-            if operation is None or not operation.shares_commit or operation.target is not None:
+        for end in range(step, min(step + _STEPS_PER_COMMIT - 1, self._length)):
+            self._decode_up_to(end + 1)
+            if end == self._length or not _can_join(self.operations[end]):
                 return end
-        return step + _STEPS_PER_COMMIT
+        return min(step + _STEPS_PER_COMMIT - 1, self._length)
 
-    def _run_together(self, engine: Caller | None, end: int) -> int:
+    def _run_together(self, engine: Caller, end: int) -> int:
         """In one transaction. Returns up to which step the next ones must then run alone."""
-        results, writer, start = self._results, self._store.writer, len(self._results)
-        joined = engine or self._engine.within(self)
-
-        def steps() -> int:
-            del results[start:]
-            self._apply_news()
-            for given in self.operations[start:end]:
-                operation = type(given)(**vars(given))  # after a rollback, earlier results differ
-                operation.replace_operands(self._earlier_result)
-                try:
-                    results.append(joined.run(operation))
-                except WouldBlock:
-                    return len(results) + 1
-                if len(writer.files) >= PROBES:
-                    break
-            return 0
-
+        start, self.is_joined = len(self._results), True
         try:
-            self.is_joined = True
-            return writer.run(steps)
+            joined = engine if engine.journal else engine.within(self)
+            return self._store.writer.run(self._run_joined, joined, start, end)
         except BaseException as error:
-            del results[start:]
+            del self._results[start:]
             if isinstance(error, TensorwellError):
                 return end
             raise
         finally:
             self.is_joined = False
 
+    def _run_joined(self, engine: Caller, start: int, end: int) -> int:
+        results, writer = self._results, self._store.writer
+        del results[start:]
+        if self._is_news_due:
+            self._apply_news()
+        for operation in self.operations[start:end]:
+            step = operation
+            if results:  # after a rollback, earlier results differ
+                step = type(operation)(**vars(operation))
+            step.replace_operands(self._earlier_result)
+            try:
+                result = engine.run(step)
+            except WouldBlock:
+                return len(results) + 1
+            results.append(None if step.is_discarded else result)
+            if len(writer.files) >= PROBES:
+                break
+        return 0
+
     def _run_alone(self, engine: Caller, step: int, operation: Operation[Any]) -> Any:
         if self._done and step <= max(self._done):
             return self._run_again(engine, step, operation)
-        if self._has_news() and not _can_carry_news(operation):
+        has_news = self._is_news_due and self._has_news()
+        if has_news and not _can_carry_news(operation):
             self._store.writer.run(self._apply_news)
         try:
             try:
                 return engine.run(operation)
             except OutOfMemory:
-                if not self._has_news():
+                if not (has_news and self._is_news_due):
                     raise
             self._store.writer.run(self._apply_news)  # its releases may make the room
             return engine.run(operation)
@@ -227,21 +251,23 @@ class Request:
 
     def _has_news(self) -> bool:
         lease = self._lease
-        return bool(self._is_news_due and lease and (lease.hold or lease.release or lease.answered))
+        return bool(lease and (lease.release or lease.hold or lease.answered))
 
     def _apply_news(self) -> None:
         lease, store, engine = self._lease, self._store, self._engine
         if lease and self._is_news_due:
-            hold = {ticket: held for ticket, held in lease.hold.items() if engine.may_reach(held)}
+            hold = lease.hold and {
+                ticket: held for ticket, held in lease.hold.items() if engine.may_reach(held)
+            }
             store.leases.apply(self._lease_id, lease.seconds, hold, lease.release)
             for key in lease.answered:
                 store.receipts.drop(receipts.digest(engine.rights.prefix, key))
             store.writer.on_commit.append((setattr, self, "_is_news_due", False))
 
     def _is_kept(self, step: int) -> bool:
-        operation, keep = self.operations[step], self._lease and self._lease.keep
-        is_wanted = keep is True or (keep and step in keep)
-        return bool(is_wanted and self._key and operation.keeps_result and operation.target is None)
+        operation = self.operations[step]
+        is_new = operation.keeps_result and operation.target is None
+        return bool(is_new and self._lease and self._key and not operation.is_discarded)
 
     def _hold(self, step: int, storage_id: int) -> None:
         self._store.leases.hold(self._lease_id, f"{self._key}/{step}", storage_id)
@@ -249,26 +275,30 @@ class Request:
 
     def _keep_the_rest(self) -> None:
         """What no step's own transaction has taken care of."""
-        if self._lease is None:
-            return
         missing = {}
         for step, result in enumerate(self._results):
-            handle = result.whole if isinstance(result, GroupHandle) else result
-            is_loose = isinstance(handle, Handle) and self._held.get(step) != handle.storage.id
+            handle = result.whole if type(result) is GroupHandle else result
+            is_loose = type(handle) is Handle and self._held.get(step) != handle.storage.id
             if is_loose and self._is_kept(step):
                 missing[step] = handle.storage.id
+        if missing or not self._steps or (self._is_news_due and self._has_news()):
+            self._store.writer.run(self._hold_each, missing)
 
-        def change() -> None:
-            self._apply_news()
-            for step, storage_id in missing.items():
-                self._hold(step, storage_id)
+    def _hold_each(self, storage_ids: dict[int, int]) -> None:
+        self._apply_news()
+        for step, storage_id in storage_ids.items():
+            self._hold(step, storage_id)
 
-        if missing or self._has_news() or not self.operations:
-            self._store.writer.run(change)
+
+def _can_join(operation: Operation[Any]) -> bool:
+    return operation.shares_commit and operation.target is None and _has_its_data(operation)
 
 
 def _can_carry_news(operation: Operation[Any]) -> bool:
     """Whether it ends in a commit, does not tell what is held, and can run twice if refused."""
     commits = operation.shares_commit or operation.keeps_result or operation.target is not None
-    operands = (getattr(operation, name) for name in operation.operands)
-    return commits and not any(isinstance(operand, Stream | dict) for operand in operands)
+    return commits and _has_its_data(operation)
+
+
+def _has_its_data(operation: Operation[Any]) -> bool:
+    return _ARRIVING.isdisjoint(map(type, vars(operation).values()))

@@ -1,6 +1,6 @@
 """Many operations in one request. The Python client sends all of its operations this way."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any
 
@@ -11,8 +11,8 @@ from starlette.responses import Response
 
 from tensorwell import protocol
 from tensorwell_core import fibers
-from tensorwell_core.backend import Outcome
 from tensorwell_core.errors import InvalidArgument, quote
+from tensorwell_core.handle import Handle
 from tensorwell_core.limits import MAX_BATCH_LISTINGS, MAX_BATCH_OPERATIONS
 from tensorwell_core.operations import OPERATIONS, Operation, entries, groups
 from tensorwell_core.operations.base import Waiting
@@ -27,6 +27,7 @@ from tensorwell_service.context import (
     header,
     idempotency_key,
     on_loop,
+    service_of,
 )
 from tensorwell_service.responses import with_arrays
 from tensorwell_service.routes.leases import LeaseNews, Ticket, lease_of
@@ -36,6 +37,7 @@ from tensorwell_service.uploads import Body
 router = APIRouter(tags=["batch"], route_class=StrictRoute)
 
 _JSON_LENGTH = protocol.JSON_LENGTH.encode()
+_DISCARD = {"type": "boolean", "description": "Answer null for this step, and hold nothing."}
 _PROBLEM = (b"content-type", protocol.PROBLEM_JSON.encode())
 
 
@@ -53,6 +55,7 @@ def _schema() -> dict[str, Any]:
     steps = [schemas.of_operation(operation) for operation in OPERATIONS.values()]
     for step, name in zip(steps, OPERATIONS, strict=True):
         step["properties"]["op"] = {"const": name}
+        step["properties"]["discard"] = _DISCARD
         step["required"].append("op")
         del step["examples"]
     example = [
@@ -99,28 +102,19 @@ def _begin(
         raise InvalidArgument("a batch with a lease needs an Idempotency-Key, to name its holds")
     engine, first = engine_of(request, asked.deterministic), body.position
     decoder = Decoder(engine.attach, lambda layout, start: body.data(layout, first + start))
-    waiting: list[Operation[Any]] = []
+    lease = lease_of(request, asked.lease.id, asked.lease) if asked.lease else None
 
     def decode(document: object) -> Operation[Any]:
         step = decoder.step(document)
         if isinstance(step, Waiting):
             bound_wait(step)
-            waiting.append(step)
         return step
 
-    def answer(steps: Iterable[Operation[Any]]) -> Response:
-        lease = lease_of(request, asked.lease.id, asked.lease) if asked.lease else None
-        run = Steps(engine, steps, key, lease)
-        outcome = run.run()
-        if waiting:
-            check_token_again(request)
-        return _answer(request, run.operations, outcome)
-
     if fibers.is_awaited() or not _is_one_that_waits(asked):
-        return answer(map(decode, asked.operations))
+        return _run(request, Steps(engine, asked.operations, key, lease, decode))
     step = decode(asked.operations[0])
     step.replace_operands(lambda data: engine.stage(data) if isinstance(data, Stream) else data)
-    return partial(answer, [step])
+    return partial(_run, request, Steps(engine, [step], key, lease))
 
 
 def _is_one_that_waits(asked: Batch) -> bool:
@@ -130,9 +124,15 @@ def _is_one_that_waits(asked: Batch) -> bool:
     return False
 
 
-def _answer(request: Request, steps: list[Operation[Any]], outcome: Outcome) -> Response:
-    pairs = zip(steps, outcome.results, strict=False)
-    answer = {"results": [Encoder.result(step.encode(result)) for step, result in pairs]}
+def _run(request: Request, steps: Steps) -> Response:
+    outcome, results = steps.run(), []
+    for step, result in zip(steps.operations, outcome.results, strict=False):
+        results.append(None if step.is_discarded else Encoder.result(step.encode(result)))
+        if isinstance(step, Waiting):
+            check_token_again(request)
+        elif type(step.target) is Handle and fibers.is_awaited():
+            service_of(request).keep_mapped(result)
+    answer = {"results": results}
     if not outcome.error:
         return with_arrays(answer)
     problem = problems.document(request, outcome.error)

@@ -57,6 +57,7 @@ async def renew_lease(request: Request, lease: LeaseId) -> None:
 
 @router.delete("/v1/leases/{lease}", status_code=204)
 async def end_lease(request: Request, lease: LeaseId) -> None:
+    service_of(request).mapped.clear()
     await in_thread(request, engine_of(request).end_lease, lease)
 
 
@@ -70,8 +71,10 @@ async def claim(request: Request, name: Name) -> Response:
 
 
 def lease_of(request: Request, lease: str, news: LeaseNews) -> Lease:
-    seconds = service_of(request).settings.lease_seconds
-    return Lease(lease, seconds, news.hold, news.release, news.answered)
+    service = service_of(request)
+    if news.release:
+        service.mapped.clear()
+    return Lease(lease, service.settings.lease_seconds, news.hold, news.release, news.answered)
 
 
 class _Claim(Response):
