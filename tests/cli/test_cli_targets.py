@@ -80,7 +80,7 @@ def test_disk_tensors_are_found_after_a_reboot(directory, tmp_path):
 
 
 def test_a_nodes_directory_does_not_pretend_to_know_the_cluster(directory):
-    from tensorwell_service.cluster.copies import become_node
+    from tensorwell_service.cluster.node_store import become_node
 
     invoke("put", "x", "--dir", directory, stdin=b"1")
     with Target(dir=str(directory)).insides() as insides:
