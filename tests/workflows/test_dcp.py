@@ -10,7 +10,7 @@ from fractions import Fraction
 import pytest
 
 import tensorwell as tw
-from harness import eventually
+from harness import MiB, eventually
 from tensorwell_core.kernels import copying
 
 torch = pytest.importorskip("torch")
@@ -99,6 +99,16 @@ def test_a_fork_during_a_save_does_not_keep_it_from_ending(store, monkeypatch):
         os.kill(children[0], signal.SIGKILL)
         os.waitpid(children[0], 0)
     assert_is(loaded(dcp.Reader(store, "run")), 1)
+
+
+def test_a_checkpoint_in_reused_memory_has_none_of_its_bytes(store):
+    for _ in range(3):
+        store.put("old", torch.full((4 * MiB,), 255, dtype=torch.uint8))
+    store.delete("old")
+    eventually(lambda: not store.usage().used)
+    save(store, {"a": torch.ones(3, dtype=torch.uint8), "b": torch.zeros(MiB - 100)})
+    whole = store.get_group("run")._handle.whole
+    assert 255 not in store._backend.read(whole, None, None)
 
 
 def test_a_checkpoint_on_disk(store):

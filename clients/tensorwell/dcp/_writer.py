@@ -7,6 +7,7 @@ Note [Failed saves]
     the draft goes with them.
 """
 
+import math
 import mmap
 import os
 from dataclasses import dataclass, replace
@@ -27,13 +28,12 @@ from tensorwell._tensor import Tensor
 from tensorwell._types import GroupOptions
 from tensorwell.dcp import _index
 from tensorwell.dcp._shards import NamedStorage, finished, region
-from tensorwell_core import arrays, devices, documents, dtypes
+from tensorwell_core import arrays, devices, documents
 from tensorwell_core.documents import Document
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.handle import GroupHandle
 from tensorwell_core.kernels import copying
-from tensorwell_core.layout import contiguous
 from tensorwell_core.operations import groups, queries
 
 
@@ -65,16 +65,7 @@ class Writer(NamedStorage, checkpoint.StorageWriter):  # type: ignore[misc]
                     f"rank {rank} has another store than the coordinator; connect every rank to "
                     "one service"
                 )
-        tensors = {item.index.fqn: item.tensor_data for plan in plans for item in plan.items}
-        specs = {
-            _index.member_key(key): contiguous(
-                dtypes.resolve(data.properties.dtype), tuple(data.size)
-            )
-            for key, data in tensors.items()
-            if data is not None
-        }
-        drafting = groups.Draft.of(prefix=self._name, specs=specs, deterministic=False)
-        draft = self._store._backend.run(drafting)
+        draft = self._store._backend.run(_drafting(self._name, plans))
         hold = _Hold(os.urandom(12).hex(), draft)
         _holds[hold.id] = hold
         document = documents.of_group(draft)
@@ -143,6 +134,19 @@ class Writer(NamedStorage, checkpoint.StorageWriter):  # type: ignore[misc]
         if memory.size:
             libc.advise(memory.ctypes.data, memory.size, mmap.MADV_DONTFORK)
         return memory
+
+
+def _drafting(name: str, plans: list[checkpoint.SavePlan]) -> groups.Draft:
+    shards = [item for plan in plans for item in plan.items if item.tensor_data is not None]
+    wholes = {item.index.fqn: item.tensor_data for item in shards}
+    specs = {
+        _index.member_key(key): (whole.properties.dtype, tuple(whole.size))
+        for key, whole in wholes.items()
+    }
+    written = sum(math.prod(item.tensor_data.chunk.sizes) for item in shards)
+    is_covered = written == sum(math.prod(whole.size) for whole in wholes.values())
+    kind = groups.OverwrittenDraft if is_covered else groups.Draft
+    return kind.of(prefix=name, specs=specs, deterministic=False)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Operations on groups: many tensors in one storage, published and replaced as one."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 from tensorwell_core import arrays, blueprint, documents, dtypes
@@ -154,18 +155,37 @@ class Draft(_GroupOperation, op="draft"):
     def run(self, engine: Context) -> GroupHandle:
         engine.expect_work(len(self.specs) * 1024)
         storage, members = _arrange(self.prefix, self.device, self.specs, {}, list(self.specs))
-
-        def paint(memory: Array, zeroed: bool) -> None:
-            if not engine.is_deterministic(self.deterministic):
-                blueprint.repeating(b"\0")(memory, zeroed)
-                return
-            for layout, start in members.values():
-                end = start + layout.nbytes
-                blueprint.repeating(layout.dtype.fill)(memory[start:end], zeroed)
-                if not self.device.durable:
-                    memory[end : end + -end % MEMBER_ALIGNMENT] = 0
-
+        paint = partial(self.paint, engine, members)
         return engine.create_group(GroupPlan(storage, paint, {}, members), None)
+
+    def paint(
+        self, engine: Context, members: dict[str, Member], memory: Array, zeroed: bool
+    ) -> None:
+        if not engine.is_deterministic(self.deterministic):
+            blueprint.repeating(b"\0")(memory, zeroed)
+            return
+        for layout, start in members.values():
+            end = start + layout.nbytes
+            blueprint.repeating(layout.dtype.fill)(memory[start:end], zeroed)
+            if not self.device.durable:
+                memory[end : end + -end % MEMBER_ALIGNMENT] = 0
+
+
+class OverwrittenDraft(Draft):
+    """For a caller that maps the store, and writes every element before anyone reads one.
+
+    Reused memory is not cleared first. No request can ask for that: it is sent as a plain `draft`.
+    """
+
+    def paint(
+        self, engine: Context, members: dict[str, Member], memory: Array, zeroed: bool
+    ) -> None:
+        if engine.rights.prefix or self.device.durable:  # others under that prefix may look
+            super().paint(engine, members, memory, zeroed)
+            return
+        for layout, start in members.values():
+            end = start + layout.nbytes
+            memory[end : end + -end % MEMBER_ALIGNMENT] = 0
 
 
 class Publish(_Publishing, op="publish"):
