@@ -37,10 +37,10 @@ test: dev ## Run the tests; those that need torch are skipped without it
 test-slow: dev $(VENV)/recipes.installed ## Run the tests that `make test` leaves out
 	$(PYTEST) -m slow $(ARGS)
 
-test-models: dev ## Follow downloaded models, also under gunicorn
+test-models: dev ## Follow downloaded models, also under gunicorn, and run TorchRL on a table
 	$(BIN)/python -m pip install --quiet -c requirements/dev.txt torch==2.13.0
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --group models -c requirements/dev.txt
-	$(BIN)/pytest tests/workflows/test_real_models.py $(ARGS)
+	$(BIN)/pytest tests/workflows/test_real_models.py tests/tables/test_table_torchrl.py $(ARGS)
 
 test-cluster: dev ## Run three nodes on a real etcd, which must be on the PATH
 	$(PYTEST) -m cluster $(ARGS)

@@ -77,7 +77,7 @@ def empty_out(store, check=True):
     for group in store.list_groups():
         with suppress(tw.NotFound):  # it has just expired
             store.delete_group(group.name)
-    for name in store:
+    for name in [*store, *(table.name for table in store.list_tables())]:
         with suppress(tw.NotFound):
             store.delete(name)
 

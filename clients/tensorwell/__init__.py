@@ -12,13 +12,17 @@ from tensorwell._async import (
     AsyncTensor,
     aconnect,
 )
+from tensorwell._async_table import AsyncReader, AsyncTable
 from tensorwell._batch import Batch, Pending
 from tensorwell._draft import Draft
 from tensorwell._group import Group
 from tensorwell._live_module import LiveModule
 from tensorwell._metadata import TensorInfo
+from tensorwell._reader import Reader
 from tensorwell._records import Records, records
+from tensorwell._rows import Rows
 from tensorwell._store import Store, connect, open
+from tensorwell._table import Table, TableInfo
 from tensorwell._tensor import Tensor
 from tensorwell_core.dtypes import DType
 from tensorwell_core.errors import (
@@ -34,14 +38,17 @@ from tensorwell_core.errors import (
 )
 from tensorwell_core.handle import Usage
 from tensorwell_core.kernels.summary import Stats
+from tensorwell_core.table.results import ReaderStatus, TableStatus
 
 __all__ = [
     "AlreadyExists",
     "AsyncBatch",
     "AsyncDraft",
     "AsyncGroup",
+    "AsyncReader",
     "AsyncRecords",
     "AsyncStore",
+    "AsyncTable",
     "AsyncTensor",
     "Batch",
     "Conflict",
@@ -53,9 +60,15 @@ __all__ = [
     "NotFound",
     "OutOfMemory",
     "Pending",
+    "Reader",
+    "ReaderStatus",
     "Records",
+    "Rows",
     "Stats",
     "Store",
+    "Table",
+    "TableInfo",
+    "TableStatus",
     "Tensor",
     "TensorInfo",
     "TensorwellError",

@@ -19,6 +19,7 @@ from typing import Any, Concatenate, ParamSpec, Self, SupportsIndex, TypeAlias, 
 
 import numpy as np
 
+from tensorwell._async_table import AsyncTable
 from tensorwell._batch import Steps
 from tensorwell._draft import Draft, DraftMapping
 from tensorwell._group import Group, GroupMapping
@@ -27,6 +28,7 @@ from tensorwell._operands import Reference
 from tensorwell._records import Records
 from tensorwell._store import Store, connect
 from tensorwell._store_methods import StoreMethods
+from tensorwell._table import Table
 from tensorwell._tensor import Tensor
 from tensorwell._tensor_methods import TensorMethods
 from tensorwell._types import DataLike
@@ -96,8 +98,12 @@ def _awaited(
 ) -> Callable[Concatenate[Any, P], Later["AsyncDraft"]]: ...
 @overload
 def _awaited(
-    method: Callable[Concatenate[Any, P], Tensor | Group],
-) -> Callable[Concatenate[Any, P], Later["AsyncTensor | AsyncGroup"]]: ...
+    method: Callable[Concatenate[Any, P], Table],
+) -> Callable[Concatenate[Any, P], Later[AsyncTable]]: ...
+@overload
+def _awaited(
+    method: Callable[Concatenate[Any, P], Tensor | Group | Table],
+) -> Callable[Concatenate[Any, P], Later["AsyncTensor | AsyncGroup | AsyncTable"]]: ...
 @overload
 def _awaited(
     method: Callable[Concatenate[Any, P], T],
@@ -248,6 +254,8 @@ class AsyncStore(StoreMethods[Later[AsyncTensor]]):
     exists = _awaited(Store.exists)
     list = _awaited(_slow(Store.list))
     list_groups = _awaited(_slow(Store.list_groups))
+    list_tables = _awaited(_slow(Store.list_tables))
+    table = _awaited(Store.table)
     usage = _awaited(Store.usage)
     put_group = _awaited(Store.put_group)
     wait = _awaited(Store.wait)
@@ -320,6 +328,7 @@ class AsyncStore(StoreMethods[Later[AsyncTensor]]):
 _TWINS: dict[type, Callable[[Any], Any]] = {
     Tensor: AsyncTensor,
     Group: AsyncGroup,
+    Table: AsyncTable,
     Records: AsyncRecords,
     Draft: AsyncDraft,
 }

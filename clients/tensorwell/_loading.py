@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tensorwell import _interop, _torch_files
+from tensorwell import _interop, _table_files, _torch_files
 from tensorwell._group import Group
+from tensorwell._table import Table
 from tensorwell._tensor import Tensor
 from tensorwell_core.formats import checkpoints
 from tensorwell_core.formats.contents import NO_NOTES, Contents, Notes, with_valid_keys
@@ -28,7 +29,7 @@ class Value(NamedTuple):
     notes: Notes = NO_NOTES
 
 
-def load(store: "Store", path: StrPath, name: str, **options: Any) -> Tensor | Group:
+def load(store: "Store", path: StrPath, name: str, **options: Any) -> Tensor | Group | Table:
     with opened(path) as contents:
         return put(store, name, contents, check_path(path).name, **options)
 
@@ -49,12 +50,14 @@ def opened(path: StrPath) -> Iterator[Contents | Value]:
 
 def put(
     store: "Store", name: str, contents: Contents | Value, label: str, **options: Any
-) -> Tensor | Group:
+) -> Tensor | Group | Table:
     data, notes = contents
     if options.get("attrs") is None:
         options["attrs"] = notes.attrs or None
     if isinstance(contents, Contents):
         with with_progress(data, label) as streams:
+            if _table_files.is_table(notes):
+                return _table_files.fill(store._session, name, Contents(streams, notes), **options)
             if isinstance(streams, Stream):
                 return store.put(name, streams, **options)
             return store.put_group(name, streams, key=notes.key, **options)

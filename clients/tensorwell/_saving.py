@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from tensorwell import _table_files
 from tensorwell._one_version import reading_named
 from tensorwell_core import attributes
 from tensorwell_core.formats.contents import Contents, Notes
@@ -25,7 +26,13 @@ def save(store: "Store", name: str, path: StrPath, shard_size: int | str) -> Non
     with contents_of(store, name) as (data, notes), with_progress(data, label) as counted:
         # No other format holds every state, so its complex numbers may go as bytes.
         is_state = not isinstance(data, Stream) and STATE in data
-        save_file(path, Contents(counted, notes), name, shard_size, extended=is_state)
+        save_file(
+            path,
+            Contents(counted, notes),
+            name,
+            shard_size,
+            extended=is_state or _table_files.is_table(notes),
+        )
 
 
 @contextmanager
@@ -33,7 +40,9 @@ def contents_of(store: "Store", name: str) -> Iterator[Contents]:
     """One version, of a name of any kind."""
     backend = store._backend
     found = backend.run(entries.Find.of(name=name))
-    if found is not None and found.role == "group":
+    if found is not None and found.role == "table":
+        yield _table_files.dump(store.table(name))
+    elif found is not None and found.role == "group":
         yield Contents(*group_contents(backend, backend.run(groups.GetGroup(prefix=name))))
     else:
         handle = found or backend.run(entries.Get(name=name))

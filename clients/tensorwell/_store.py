@@ -13,6 +13,7 @@ from tensorwell._live_module import LiveModule
 from tensorwell._metadata import TensorInfo
 from tensorwell._session import Session
 from tensorwell._store_methods import StoreMethods
+from tensorwell._table import Table, TableInfo, list_tables, open_table
 from tensorwell._tensor import Tensor, apply
 from tensorwell._types import Attrs, DataLike, DeviceLike, GroupOptions, Spec
 from tensorwell_core.dtypes import Array
@@ -24,6 +25,7 @@ from tensorwell_core.operations import entries, fields, groups, queries
 from tensorwell_core.operations.base import TensorOperation
 from tensorwell_core.rules import indexing
 from tensorwell_core.store.directory import StrPath
+from tensorwell_core.table.spec import WhenFull
 
 if TYPE_CHECKING:
     import torch
@@ -71,6 +73,9 @@ class Store(StoreMethods[Tensor]):
         """The groups, each described as the bytes of its storage."""
         return [*self._entries(prefix, groups=True)]
 
+    def list_tables(self, prefix: str = "") -> builtins.list[TableInfo]:
+        return list_tables(self._session, prefix)
+
     def usage(self) -> Usage:
         return self._backend.run(queries.Measure())
 
@@ -114,6 +119,22 @@ class Store(StoreMethods[Tensor]):
         from tensorwell import _state
 
         return _state.from_group(self.get_group(name, version))
+
+    def table(
+        self,
+        name: str,
+        fields: Mapping[str, Any] | None = None,
+        rows: int | None = None,
+        when_full: WhenFull = "overwrite",
+        *,
+        ttl: float | None = None,
+        attrs: Mapping[str, Any] | None = None,
+    ) -> Table:
+        """Open a table, creating it if `fields` gives a dtype or `(dtype, shape)` for each key.
+
+        Racing creators get the same one, and another spec raises `Conflict`.
+        """
+        return open_table(self._session, name, fields, rows, when_full, ttl=ttl, attrs=attrs)
 
     def once(
         self,
@@ -166,7 +187,7 @@ class Store(StoreMethods[Tensor]):
         ttl: float | None = None,
         device: DeviceLike = None,
         attrs: Attrs | None = None,
-    ) -> Tensor | Group:
+    ) -> Tensor | Group | Table:
         """Stream an `.npy` into a tensor, or an `.npz`, a checkpoint or its folder into a group.
 
         It gets the file's attributes or metadata, unless `attrs` is given.

@@ -28,7 +28,7 @@ class Reply(Response):
         self.raw_headers = [*headers, (b"content-length", b"%d" % len(body))]
 
 
-class _InPieces(Reply):
+class InPieces(Reply):
     def __init__(
         self, first: bytes, rest: Iterable[Chunk], nbytes: int, status: int, *headers: Header
     ) -> None:
@@ -56,7 +56,7 @@ def with_arrays(document: Any, status: int = 200, plain: Header = JSON) -> Respo
     headers = (BINARY if encoder.nbytes else plain, (_JSON_LENGTH, b"%d" % len(text)))
     if encoder.is_small:
         return Reply(encoder.joined(text), status, *headers)
-    return _InPieces(text, encoder.chunks(), encoder.nbytes, status, *headers)
+    return InPieces(text, encoder.chunks(), encoder.nbytes, status, *headers)
 
 
 def etag_header(version: int) -> Header:

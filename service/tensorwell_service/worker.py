@@ -18,6 +18,7 @@ from tensorwell_service.housekeeping import keep_house
 from tensorwell_service.listener import BACKLOG
 from tensorwell_service.logs import fields, log
 from tensorwell_service.metrics.meter import Meter
+from tensorwell_service.metrics.tables import Tables
 
 STARTUP_FAILURE = 3
 
@@ -61,7 +62,11 @@ class Worker:
             "asgi": {"version": "3.0", "spec_version": "2.3"},
             "root_path": "",
             "app": self._app,
-            "state": {"service": service, "meter": Meter(service.store)},
+            "state": {
+                "service": service,
+                "meter": Meter(service.store),
+                "tables": Meter(Tables(service.engine)),
+            },
         }
         app, stall_seconds = self._app.build_middleware_stack(), service.settings.stall_seconds
         server = await loop.create_server(

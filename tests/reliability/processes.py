@@ -14,11 +14,12 @@ from pathlib import Path
 
 import pytest
 
+import tensorwell as tw
 import tensorwell_core
 from tensorwell_core.store.engine import Engine
 
 _CORE = os.path.dirname(tensorwell_core.__file__)
-_PROTOCOL = (f"{_CORE}/store/", f"{_CORE}/memory/")
+_PROTOCOL = (f"{_CORE}/store/", f"{_CORE}/memory/", f"{_CORE}/table/", inspect.getfile(tw.Reader))
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_REC, _MS_PRIVATE = 0x4000, 0x40000
 _libc = ctypes.CDLL(None, use_errno=True)

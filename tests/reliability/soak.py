@@ -32,7 +32,16 @@ WRITERS = (True, True, False)
 READERS = (True, False, True)
 ACTORS = len(WRITERS) + len(READERS)
 WITNESS = ACTORS - 1
-CALLS = ("put", "put on disk", "publish", "publish on disk", "append", "resize", "delete")
+CALLS = (
+    "put",
+    "put on disk",
+    "publish",
+    "publish on disk",
+    "append",
+    "resize",
+    "add rows",
+    "delete",
+)
 DOINGS = ("between calls", "read", "temporary", *CALLS)
 HANG_SECONDS = 60
 
@@ -272,6 +281,8 @@ def delete_all(store, device):
         for entry in entries():
             if entry.device == device:
                 delete(entry.name)
+    for table in store.list_tables():
+        store.delete(table.name)
 
 
 def main():

@@ -2,6 +2,8 @@
 tell a whole version from a torn one, and its own bytes from another tensor's.
 """
 
+from contextlib import suppress
+
 import numpy as np
 
 import tensorwell as tw
@@ -121,6 +123,48 @@ class Resized(Slot):
         return len(array)
 
 
+class Queued(Slot):
+    """A table. The state is one more than the rows ever added, each of which holds its id."""
+
+    length = 40
+
+    def rows(self, ids):
+        keys = self.base + np.array(ids)
+        return {"key": keys, "body": np.repeat(keys[:, None], 3000, axis=1)}
+
+    def plan(self, store, state, serial, rng):
+        if state == ABSENT:
+            fields = {"key": "int64", "body": ("int64", 3000)}
+            return "put", 1, lambda: store.table(self.name, fields, self.length)
+        added = rng.choice([1, 1, 3, self.length // 2])
+        columns = self.rows(range(state - 1, state - 1 + added))
+        if added > 1:
+            return "add rows", state + added, lambda: store.table(self.name).extend(columns)
+        row = {key: column[0] for key, column in columns.items()}
+        return "add rows", state + 1, lambda: store.table(self.name).add(row, 1 + serial % 5)
+
+    def fetch(self, store, mapped):
+        table = store.table(self.name)
+        if not len(table):
+            return [np.empty(0, np.int64)] * 3
+        found = [table.sample(8, prioritized=True)]
+        with suppress(tw.Timeout), table.reader("readers").take(5, timeout=0) as taken:
+            table.set_priorities(taken.ids, 0.5)
+            found.append(taken)
+        found.append(table.latest(self.length))
+        for rows in found:
+            self.state_of(arrays := [rows.ids, rows["key"], rows["body"]])
+        return arrays
+
+    def state_of(self, arrays):
+        ids, *columns = arrays
+        if not len(ids):
+            return 1
+        for column, expected in zip(columns, self.rows(ids).values(), strict=True):
+            assert np.array_equal(column, expected), f"{self.name} has wrong rows"
+        return int(ids[-1]) + 2
+
+
 def slots_of(writer, generation):
     """Lengths are in 8-byte elements. From 128 KiB on, files are recycled."""
     prefix, key = f"writer{writer}/{generation}", 100 * (writer + 1)
@@ -132,4 +176,5 @@ def slots_of(writer, generation):
         Published(f"{prefix}/files", key + 4, range(1, 8000), "disk"),
         Appended(f"{prefix}/log", key + 5),
         Resized(f"{prefix}/resized", key + 6),
+        Queued(f"{prefix}/table", key + 7),
     ]

@@ -9,6 +9,7 @@ import pytest
 
 from tensorwell_core.dtypes import BUILT_IN
 from tensorwell_core.operations import OPERATIONS
+from tensorwell_core.table import consuming  # noqa: F401 (it adds the operations of tables)
 
 TYPED = {"type", "$ref", "anyOf", "oneOf", "enum", "const"}
 

@@ -172,7 +172,7 @@ def _keep(value: Any) -> int:
     return count
 
 
-def _specs(value: Any) -> dict[str, Layout]:
+def specs(value: Any) -> dict[str, Layout]:
     """Each is a dtype, for one value, or a dtype and a shape."""
     if not isinstance(value, Mapping) or len(value) > MAX_GROUP_MEMBERS:
         raise InvalidArgument(f"specs map up to {MAX_GROUP_MEMBERS} keys to (dtype, shape)")
@@ -189,7 +189,7 @@ def _specs(value: Any) -> dict[str, Layout]:
     return layouts
 
 
-def _specs_to_json(layouts: dict[str, Layout]) -> dict[str, Any]:
+def specs_to_json(layouts: dict[str, Layout]) -> dict[str, Any]:
     return {key: [layout.dtype.name, layout.shape] for key, layout in layouts.items()}
 
 
@@ -247,7 +247,7 @@ Seed: TypeAlias = Annotated[int, Kind(lambda value: integer(value) % 2**64, _num
 Version: TypeAlias = Annotated[int, Kind(version, _number(0, minimum=0))]
 Attrs: TypeAlias = Annotated[str, Kind(attributes.to_text, _ATTRS, attributes.from_text)]
 Keep: TypeAlias = Annotated[int, Kind(_keep, _number(3, minimum=1, maximum=MAX_KEPT_VERSIONS))]
-Specs: TypeAlias = Annotated[dict[str, Layout], Kind(_specs, _SPECS, _specs_to_json)]
+Specs: TypeAlias = Annotated[dict[str, Layout], Kind(specs, _SPECS, specs_to_json)]
 ByteCount: TypeAlias = Annotated[int, Kind(_byte_count, _BYTES)]
 Ttl: TypeAlias = Annotated[float, Kind(_ttl, _number(60.0, exclusiveMinimum=0))]
 Name: TypeAlias = Annotated[str, Kind(names.check_name, _text("x", minLength=1))]

@@ -57,9 +57,11 @@ def info(
 ) -> None:
     with target.open(check_name(name)) as store:
         record = _record(store, name)
-        if record["kind"] == "group":
-            if stats:
-                raise Misuse(f"{name!r} is a group, and --stats is for one tensor")
+        if stats and record["kind"] != "tensor":
+            raise Misuse(f"{name!r} is a {record['kind']}, and --stats is for one tensor")
+        if record["kind"] == "table":
+            record |= asdict(store.table(name).status())
+        elif record["kind"] == "group":
             if record["members"] is None:
                 record["members"] = len(store.get_group(name))  # or it says why they are missing
             record["tensors"] = list(map(entries.of_tensor, store.list(f"{name}/")))
@@ -68,6 +70,9 @@ def info(
             record = entries.of_tensor(tensor) | _statistics(tensor)
     if as_json:
         output.print_json(record)
+        return
+    if record["kind"] == "table":
+        _print_table(record)
         return
     tensors = record.pop("tensors", None)
     output.print_fields(_readable(record))
@@ -110,6 +115,7 @@ def _records(store: tw.Store, prefix: str, with_members: bool) -> list[Document]
         if with_members or not owners:
             records.append(entries.of_tensor(tensor))
     records += [entries.of_group(group, members[name]) for name, group in groups.items()]
+    records += map(entries.of_table, store.list_tables(prefix))
     return sorted(records, key=itemgetter("name"))
 
 
@@ -135,16 +141,33 @@ def _readable(record: Document) -> Document:
     return fields | stats
 
 
+def _print_table(record: Document) -> None:
+    fields, readers = record.pop("fields"), record.pop("readers")
+    output.print_fields(_readable(record))
+    print()
+    described = [(key, str(shape), dtype) for key, (dtype, shape) in fields.items()]
+    output.print_table(("FIELD", "SHAPE", "DTYPE"), described)
+    if readers:
+        print()
+        counts = ("POSITION", "READY", "TAKEN")
+        rows = [(name, *(f"{it[c.lower()]:,}" for c in counts)) for name, it in readers.items()]
+        output.print_table(("READER", *counts), rows, right=counts)
+
+
 def _print_rows(records: list[Document]) -> None:
     output.print_table(_HEADINGS, list(map(_row, records)), right=("SIZE", "VERSION"))
 
 
 def _row(record: Document) -> tuple[str, ...]:
-    is_group = record["kind"] == "group"
+    if record["kind"] == "tensor":
+        form = str(record["shape"]), record["dtype"]
+    elif record["kind"] == "group":
+        form = _members(record["members"]), "group"
+    else:
+        form = counted(record["rows"], "row"), "table"
     return (
         record["name"],
-        _members(record["members"]) if is_group else str(record["shape"]),
-        "group" if is_group else record["dtype"],
+        *form,
         format_size(record["nbytes"]),
         record["device"],
         str(record["version"]),

@@ -123,7 +123,8 @@ def _names(flags: dict[str, Any], prefix: str) -> list[str]:
     if re.search("[$`]", given.get("url", "")):  # only the shell knows where that leads
         return []
     with Target.of(given).open(timeout=_PATIENCE_SECONDS) as store:
-        return [str(entry.name) for entry in (*store.list_groups(prefix), *store.list(prefix))]
+        names = [str(entry.name) for entry in (*store.list_groups(prefix), *store.list(prefix))]
+        return names + [table.name for table in store.list_tables(prefix)]
 
 
 def _folded(names: list[str]) -> list[str]:

@@ -23,6 +23,9 @@ def find(store: tw.Store, name: str) -> tw.Tensor | tw.Group:
         return store.get(name)
     with suppress(tw.NotFound):
         return store.get_group(name)
+    with suppress(tw.NotFound):
+        store.table(name)
+        raise tw.InvalidArgument(f"{name!r} is a table: save it to a file")
     raise missing(name)
 
 
@@ -56,6 +59,21 @@ def of_group(group: tw.TensorInfo, members: int) -> Document:
         "members": None if group.nbytes and not members else members,
         "nbytes": group.nbytes,
         **_of_either(group),
+    }
+
+
+def of_table(table: tw.TableInfo) -> Document:
+    return {
+        "name": table.name,
+        "kind": "table",
+        "fields": table.fields,
+        "rows": table.rows,
+        "when_full": table.when_full,
+        "nbytes": table.nbytes,
+        "device": "shm",
+        "version": table.version,
+        "expires": table.expires,
+        "attrs": table.attrs,
     }
 
 

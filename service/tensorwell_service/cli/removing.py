@@ -64,13 +64,13 @@ def _remove_tree(store: tw.Store, top: str) -> Iterator[str]:
     """As with a directory, `a` covers `a/b` and not `ab`. A tensor `a` is not under `a/`."""
     root = check_name(top.removesuffix("/"))
 
-    def within(found: list[tw.TensorInfo]) -> list[str]:
+    def within(found: list[tw.TensorInfo] | list[tw.TableInfo]) -> list[str]:
         names = (str(entry.name) for entry in found)
         return [name for name in names if name == root or name.startswith(f"{root}/")]
 
     groups = set(within(store.list_groups(root)))
     tensors = [name for name in within(store.list(top)) if groups.isdisjoint(ancestors(name))]
-    doomed = [*sorted(groups), *tensors]
+    doomed = [*sorted(groups), *within(store.list_tables(top)), *tensors]
     if not doomed:
         raise tw.NotFound(f"no tensor or group is at or under {top!r}")
     with output.working(top, len(doomed)) as advance:

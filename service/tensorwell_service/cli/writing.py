@@ -112,6 +112,11 @@ def _store(
             record: Document = {"name": name, "kind": "group", "members": len(stored)}
             record |= {"nbytes": stored.nbytes, "version": stored.version}
             what = f"a group of {output.counted(len(stored), 'tensor')}"
+        elif isinstance(stored, tw.Table):
+            record, what = (
+                entries.of_table(stored),
+                f"a table with {output.counted(len(stored), 'row')}",
+            )
         else:
             record = entries.of_tensor(stored)
             what = f"{record['dtype']} {record['shape']}"

@@ -13,6 +13,7 @@ from prometheus_client.utils import floatToGoString
 
 from tensorwell_core.errors import OutOfMemory, TensorwellError
 from tensorwell_core.handle import Usage
+from tensorwell_service.metrics.tables import TableTotals
 from tensorwell_service.metrics.tally import BOUNDS, Totals
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ _BUCKETS = [floatToGoString(bound) for bound in (*BOUNDS, np.inf)]  # type: igno
 @dataclass(frozen=True)
 class Scrape:
     usage: Usage
+    tables: TableTotals
     totals: Totals
     cluster: "Status | None"
 
@@ -34,6 +36,7 @@ class Scrape:
 
     def collect(self) -> Iterator[Metric]:
         yield from _of_store(self.usage)
+        yield from _of_tables(self.tables)
         yield from _of_requests(self.totals)
         if self.cluster:
             yield from _of_cluster(self.cluster)
@@ -52,6 +55,15 @@ def _of_store(usage: Usage) -> Iterator[Metric]:
     yield GaugeMetricFamily("tensorwell_disk_bytes", "Tensors on the disk device.", usage.disk)
     yield GaugeMetricFamily("tensorwell_tensors", "Names, with groups' members.", usage.tensors)
     yield GaugeMetricFamily("tensorwell_groups", "Groups.", usage.groups)
+
+
+def _of_tables(totals: TableTotals) -> Iterator[Metric]:
+    for name, meaning, value in (
+        ("tables", "Tables.", totals.tables),
+        ("table_rows", "The rows that all tables hold.", totals.rows),
+        ("table_greatest_lag_rows", "What the slowest reader has yet to do.", totals.greatest_lag),
+    ):
+        yield GaugeMetricFamily(f"tensorwell_{name}", meaning, value)
 
 
 def _of_requests(totals: Totals) -> Iterator[Metric]:

@@ -2,40 +2,46 @@
 
 import asyncio
 import time
+from typing import Generic, Protocol, TypeVar
 
 from starlette.requests import Request
 
 from tensorwell_core.handle import Usage
-from tensorwell_core.store.local import LocalStore
+
+T_co = TypeVar("T_co", covariant=True)
 
 _NEGLIGIBLE_SECONDS = 0.005
 _REST_FACTOR = 50
 
 
-class Meter:
+class Measured(Protocol[T_co]):
+    def usage(self) -> T_co: ...
+
+
+class Meter(Generic[T_co]):
     """Measuring visits every temporary, and /metrics needs no token.
 
     So callers share one measurement, and a costly one is kept for fifty times as long as it took.
     """
 
-    def __init__(self, store: LocalStore) -> None:
-        self._store = store
-        self._latest: asyncio.Future[Usage] | None = None
+    def __init__(self, measured: Measured[T_co]) -> None:
+        self._measured = measured
+        self._latest: asyncio.Future[T_co] | None = None
         self._good_until = 0.0
 
-    async def usage(self) -> Usage:
+    async def usage(self) -> T_co:
         if self._latest is None or (self._latest.done() and time.monotonic() > self._good_until):
             self._latest = asyncio.ensure_future(asyncio.to_thread(self._measure))
         return await asyncio.shield(self._latest)
 
-    def _measure(self) -> Usage:
+    def _measure(self) -> T_co:
         started = time.thread_time()
-        usage = self._store.usage()
+        usage = self._measured.usage()
         if (cost := time.thread_time() - started) > _NEGLIGIBLE_SECONDS:
             self._good_until = time.monotonic() + cost * _REST_FACTOR
         return usage
 
 
-def meter_of(request: Request) -> Meter:
-    meter: Meter = request.scope["state"]["meter"]
+def meter_of(request: Request) -> Meter[Usage]:
+    meter: Meter[Usage] = request.scope["state"]["meter"]
     return meter

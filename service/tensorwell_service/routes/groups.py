@@ -80,7 +80,7 @@ async def put_group(request: Request, name: Name, query: Annotated[PutQuery, Que
     body = Body(request)
 
     def apply() -> Response:
-        arguments = _read_file(body) | query.model_dump(exclude_none=True)
+        arguments = read_file(body) | query.model_dump(exclude_none=True)
         operation = groups.PutGroup.of(prefix=name, if_version=if_version(request), **arguments)
         return _metadata(apply_once(request, operation))
 
@@ -120,7 +120,7 @@ def _metadata(group: GroupHandle) -> Response:
     return JSONResponse(documents.of_group(group), headers={"etag": etag(group.whole.version)})
 
 
-def _read_file(body: Body) -> dict[str, Any]:
+def read_file(body: Body) -> dict[str, Any]:
     """The arguments of `PutGroup` that the file gives."""
     header = safetensors.read_header(body.read)
     body.expect(header.nbytes, "the data of this safetensors header")

@@ -12,6 +12,7 @@ from tensorwell_core.handle import Usage
 from tensorwell_core.store.local import LocalStore
 from tensorwell_service.context import service_of
 from tensorwell_service.metrics.meter import meter_of
+from tensorwell_service.metrics.tables import TableTotals
 
 router = APIRouter(tags=["operations"])
 
@@ -40,7 +41,8 @@ async def readyz(request: Request) -> Health:
 @router.get("/metrics", response_class=PlainTextResponse, openapi_extra=_OPEN)
 async def metrics(request: Request) -> Response:
     """For Prometheus: the store, and the requests of all workers."""
-    return await asyncio.to_thread(_scrape, request, await meter_of(request).usage())
+    usage, tables = await meter_of(request).usage(), await request.scope["state"]["tables"].usage()
+    return await asyncio.to_thread(_scrape, request, usage, tables)
 
 
 def _check_readable(store: LocalStore) -> None:
@@ -52,10 +54,12 @@ def _check_readable(store: LocalStore) -> None:
         raise Unavailable("the store's index cannot be read; run `tensorwell check`") from error
 
 
-def _scrape(request: Request, usage: Usage) -> Response:
+def _scrape(request: Request, usage: Usage, tables: TableTotals) -> Response:
     from tensorwell_service.metrics.exposition import Scrape  # it would slow every start
 
     cluster = service_of(request).cluster
-    scrape = Scrape(usage, request.app.tally.totals(), cluster.status() if cluster else None)
+    scrape = Scrape(
+        usage, tables, request.app.tally.totals(), cluster.status() if cluster else None
+    )
     body, content_type = scrape.encode(request.headers.get("accept", ""))
     return Response(body, media_type=content_type)

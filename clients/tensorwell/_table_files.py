@@ -1,0 +1,56 @@
+"""A table as a file keeps it: a group of arrays, with one attribute that describes the rest."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from tensorwell._session import Session
+from tensorwell._table import Table
+from tensorwell._types import DeviceLike
+from tensorwell_core import arrays, devices
+from tensorwell_core.errors import InvalidArgument
+from tensorwell_core.formats.contents import Contents, Notes
+from tensorwell_core.kernels import copying
+from tensorwell_core.stream import Stream
+from tensorwell_core.table import operations
+
+_MANIFEST = "tensorwell.table"
+
+
+def dump(table: Table) -> Contents:
+    """One version: its rows, ids, priorities, readers and attributes."""
+    table._check_open()
+    manifest, members = table._access.dump()
+    streams = {
+        key: Stream(arrays.layout_of(array), partial(copying.chunks, array))
+        for key, array in members.items()
+    }
+    return Contents(streams, Notes(table.attrs | {_MANIFEST: manifest.to_json()}))
+
+
+def is_table(notes: Notes) -> bool:
+    return _MANIFEST in notes.attrs
+
+
+def fill(
+    session: Session,
+    name: str,
+    contents: Contents,
+    device: DeviceLike = None,
+    attrs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Table:
+    """Make a table of what `dump` gave, replacing one of that name atomically."""
+    if not isinstance(contents.data, Mapping):
+        raise InvalidArgument("this describes a table, but holds only one tensor")
+    if device is not None and devices.resolve(device) is not devices.SHM:
+        raise InvalidArgument("this is a table, and a table is always in shared memory")
+    manifest, kept = (
+        contents.notes.attrs[_MANIFEST],
+        contents.notes.attrs if attrs is None else attrs,
+    )
+    attrs = {key: value for key, value in kept.items() if key != _MANIFEST}
+    put = operations.Put.of(
+        name=name, manifest=manifest, members=contents.data, attrs=attrs or None, **options
+    )
+    return Table(session, session.backend.run(put))
