@@ -1,1 +1,1 @@
-"""Dtypes, layouts, operations, shared memory and the catalog. Nothing here knows HTTP."""
+"""Dtypes, layouts, operations, shared memory and the store. Nothing here knows HTTP."""

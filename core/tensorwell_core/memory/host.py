@@ -18,7 +18,7 @@ from tensorwell_core.limits import MAX_INT64, GiB, KiB, MiB
 from tensorwell_core.memory import descriptors
 
 _PROC = "/proc"
-_CATALOG_BYTES = 5 * MiB
+_INDEX_BYTES = 5 * MiB
 # What the kernel cannot drop: a tmpfs file's inode and dentry, and page tables, which take 1/512
 # of what each process maps.
 _TMPFS_FILE_BYTES = KiB
@@ -82,7 +82,7 @@ def default_capacity(directory: str | os.PathLike[str]) -> int:
     usable = min(
         filesystem_room(directory).total * 9 // 10, memory * 3 // 4, memory - _margin(memory)
     )
-    return max(usable - _CATALOG_BYTES, 0) // MiB * MiB
+    return max(usable - _INDEX_BYTES, 0) // MiB * MiB
 
 
 def _margin(limit: int) -> int:
