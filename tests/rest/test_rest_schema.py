@@ -34,21 +34,27 @@ def schemathesis(server, folder, *options):
 
 
 def test_every_json_example_in_the_document_works(http):
-    failures = {}
+    failures, draft = {}, ""
     for path, methods in http.get("/openapi.json").json()["paths"].items():
         body = methods.get("post", {}).get("requestBody", {}).get("content", {})
         for example in body.get("application/json", {}).get("schema", {}).get("examples", []):
             http.delete("/v1/tensors/x")
             if example.get("name") != "x":
                 put(http, "x", GRID[:2, :3])
-            response = http.post(path.replace("{name}", "x"), json=example)
+            response = http.post(
+                path.replace("{name}", "x").replace("{draft}", draft), json=example
+            )
+            if path == "/v1/drafts":
+                draft = response.json()["id"]
             if not response.is_success:
                 failures[path] = response.json()["detail"]
     assert failures == {}
 
 
-def test_a_few_generated_requests_for_every_route(server, http, tmp_path):
-    put(http, "x", GRID)
+def test_a_few_generated_requests_for_every_route(serve, tmp_path):
+    server = serve("--capacity", "64MiB", "--disk-dir", tmp_path / "disk")  # drafts stay a while
+    with server.http() as http:
+        put(http, "x", GRID)
     schemathesis(server, tmp_path, "--phases", "examples,fuzzing", "--max-examples", "3")
 
 

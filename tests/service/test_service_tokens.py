@@ -31,8 +31,9 @@ def routes(http):
 
 def valid_request(method, path, route):
     """For a store with the tensor x, of shape (2, 3), and the group g."""
-    is_group = path.startswith("/v1/groups")
-    request = {"method": method, "url": path.format(name="g" if is_group else "x", lease="lease")}
+    is_group = path.startswith(("/v1/groups", "/v1/state"))
+    name = "g/r" if path.startswith("/v1/records") else "g" if is_group else "x"
+    request = {"method": method, "url": path.format(name=name, lease="lease")}
     content = route.get("requestBody", {}).get("content", {})
     if "application/json" in content:
         example = content["application/json"]["schema"].get("examples", [{}])[0]
@@ -48,7 +49,7 @@ def valid_request(method, path, route):
 def fill(store):
     empty_out(store, check=False)
     store.put("x", np.arange(6, dtype="float32").reshape(2, 3))
-    store.put_group("g", {"w": np.zeros(2)})
+    store.put_state("g", {"w": np.zeros(2), "r": tw.records([1])})
 
 
 def contents(store):
@@ -111,7 +112,7 @@ def test_peers_reach_their_own_check(guarded):
 def test_the_read_only_token_is_refused_on_exactly_the_routes_that_write(guarded, owner):
     with guarded.http() as http:
         for method, path, route in routes(http):
-            if path == CLAIM or path.startswith((NODES, TOKENS)):
+            if path == CLAIM or path.startswith((NODES, TOKENS, "/v1/drafts")):
                 continue
             fill(owner)
             request, before = valid_request(method, path, route), contents(owner)

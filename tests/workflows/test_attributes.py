@@ -1,5 +1,7 @@
 """Attributes: a JSON object that goes with a name."""
 
+import asyncio
+import json
 import math
 import pickle
 import shutil
@@ -133,6 +135,17 @@ def test_in_a_batch(store):
     assert (made.result().attrs, store["y"].attrs) == ({"a": 1}, {"b": 2})
 
 
+def test_awaited(store):
+    async def main():
+        awaited = tw.AsyncStore(store)
+        assert (await awaited.put("x", [1], attrs=ATTRS)).attrs == ATTRS
+        assert (await awaited.put_group("group", {}, attrs=ATTRS)).attrs == ATTRS
+        await awaited.set_attrs("x", {"a": 1})
+        assert (await awaited.get("x")).attrs == {"a": 1}
+
+    asyncio.run(main())
+
+
 def test_a_new_store_finds_them_on_the_disk_device(directory, tmp_path):
     with tw.open(directory / "old", disk_dir=tmp_path) as store:
         store.put("x", [1], device="disk", attrs={"a": 1})
@@ -142,3 +155,15 @@ def test_a_new_store_finds_them_on_the_disk_device(directory, tmp_path):
     with tw.open(directory / "new", disk_dir=tmp_path) as store:
         assert (store["x"].attrs, store.get_group("state").attrs) == ({"a": 2}, ATTRS)
         assert store.get_state("state")["a"].tolist() == [1]
+
+
+def test_in_rest(http):
+    made = http.post("/v1/tensors:zeros", json={"shape": [1], "name": "x", "attrs": ATTRS})
+    assert made.json()["attrs"] == http.get("/v1/tensors/x").json()["attrs"] == ATTRS
+    changed = http.post("/v1/tensors/x:set_attrs", json={"attrs": {"a": 1}})
+    assert (changed.status_code, changed.json()["attrs"]) == (200, {"a": 1})
+    query = {"shape": "1", "dtype": "uint8", "attrs": json.dumps(ATTRS)}
+    assert http.put("/v1/data/y", params=query, content=b"\0").json()["attrs"] == ATTRS
+    for text in ("[]", "{", '{"a": NaN}'):
+        answer = http.put("/v1/data/y", params=query | {"attrs": text}, content=b"\0")
+        assert (answer.status_code, "attrs" in answer.json()["detail"]) == (400, True)

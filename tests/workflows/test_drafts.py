@@ -1,5 +1,6 @@
 """Groups that are filled in place."""
 
+import asyncio
 import multiprocessing
 import pickle
 
@@ -138,3 +139,54 @@ def test_that_of_a_killed_process_is_freed(directory):
         assert (maker.stdout.readline(), store.usage().used >= 4 << 20) == ("made\n", True)
         maker.kill()
         eventually(lambda: store.usage().used == 0)
+
+
+def test_awaited(store):
+    async def main():
+        draft = await tw.AsyncStore(store).draft("scan", SPECS)
+        await draft["x"].assign_(slice(None), 3)
+        group = await pickle.loads(pickle.dumps(draft)).publish(attrs={"a": 1})
+        assert (await group["x"].tolist(), group.attrs) == ([3] * 4, {"a": 1})
+
+    asyncio.run(main())
+
+
+def test_in_rest(http):
+    made = http.post("/v1/drafts", json={"prefix": "scan", "specs": {"a/x": ["uint8", [2, 2]]}})
+    url = f"/v1/drafts/{made.json()['id']}"
+    assert (made.status_code, made.headers["location"].endswith(url)) == (201, True)
+    assert http.get(url).json()["members"]["a/x"]["shape"] == [2, 2]
+    row = {"params": {"index": "1", "shape": "2", "dtype": "uint8"}, "content": b"\1\2"}
+    assert http.patch(f"{url}/a/x", **row).status_code == 204
+    assert http.patch(f"{url}/y", **row).status_code == 404
+    assert http.get("/v1/groups/scan").status_code == 404
+
+    publish = {"json": {"prefix": "scan", "attrs": {"a": 1}}, "headers": {"idempotency-key": url}}
+    first, retried = (http.post(f"{url}:publish", **publish).json() for _ in range(2))
+    assert (first["attrs"], first["version"]) == ({"a": 1}, retried["version"])
+    assert http.get("/v1/data/scan/a/x?format=json").json() == [[255, 255], [1, 2]]
+    assert http.patch(f"{url}/a/x", **row).status_code == 409
+    assert http.post(f"{url}:publish", json={"prefix": "other"}).status_code == 409
+
+
+def test_abandoning_one_in_rest(http):
+    made = http.post("/v1/drafts", json={"prefix": "scan", "specs": {"x": "int8"}})
+    url = f"/v1/drafts/{made.json()['id']}"
+    assert http.delete(url).status_code == 204
+    eventually(lambda: http.get("/v1/usage").json()["used"] == 0)
+    assert [http.get(wrong).status_code for wrong in (url, "/v1/drafts/x")] == [404, 400]
+
+
+def test_the_read_only_token_only_looks(serve):
+    server = serve(env={"TENSORWELL_READ_TOKEN": (token := "r" * 32)})
+    specs = {"prefix": "scan", "specs": {"x": "uint8"}}
+    with server.http() as http, server.http(headers={"authorization": f"Bearer {token}"}) as reader:
+        url = f"/v1/drafts/{http.post('/v1/drafts', json=specs).json()['id']}"
+        refused = [
+            reader.post("/v1/drafts", json=specs),
+            reader.patch(f"{url}/x?shape=&dtype=uint8", content=b"\1"),
+            reader.post(f"{url}:publish", json={"prefix": "scan"}),
+            reader.delete(url),
+        ]
+        assert [answer.status_code for answer in refused] == [403] * 4
+        assert http.post(f"{url}:publish", json={"prefix": "scan"}).is_success

@@ -18,6 +18,7 @@ from tensorwell_core import arrays, dtypes
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument, Timeout, quote
 from tensorwell_core.formats import npy, safetensors
+from tensorwell_core.formats.reading import json_object
 from tensorwell_core.handle import Handle
 from tensorwell_core.kernels import copying
 from tensorwell_core.layout import Layout, contiguous
@@ -41,9 +42,7 @@ router = APIRouter(tags=["data"], route_class=StrictRoute)
 Format = Literal["raw", "npy", "safetensors", "json"]
 
 _INDEX = Field(None, description="As in Python, without the brackets.", examples=["0:10,::2"])
-_UPLOAD = schemas.binary_body(
-    "An .npy file, or row-major little-endian bytes with shape and dtype."
-)
+UPLOAD = schemas.binary_body("An .npy file, or row-major little-endian bytes with shape and dtype.")
 _JSON_PIECE_ELEMENTS = 1 << 14
 
 
@@ -60,6 +59,7 @@ class RawQuery(schemas.Parameters):
 class PutQuery(RawQuery):
     ttl: float | None = Field(None, description="Seconds until the name expires.")
     device: str | None = Field(None, examples=["shm"])
+    attrs: str | None = Field(None, examples=['{"units": "m"}'])
 
 
 class PatchQuery(RawQuery):
@@ -93,15 +93,15 @@ async def get_data(request: Request, name: Name, query: Annotated[ReadQuery, Que
     return await download(request, queries.Read.of(tensor=name, index=query.index), query.format)
 
 
-@router.put("/v1/data/{name:name}", response_model=schemas.Metadata, openapi_extra=_UPLOAD)
+@router.put("/v1/data/{name:name}", response_model=schemas.Metadata, openapi_extra=UPLOAD)
 async def put_data(request: Request, name: Name, query: Annotated[PutQuery, Query()]) -> Response:
     """Create or replace a tensor, atomically."""
-    return await _upload(
-        request, query, copies.Put, "data", name=name, ttl=query.ttl, device=query.device
-    )
+    attrs = None if query.attrs is None else json_object(query.attrs.encode(), "attrs")
+    options = {"name": name, "ttl": query.ttl, "device": query.device, "attrs": attrs}
+    return await _upload(request, query, copies.Put, "data", **options)
 
 
-@router.patch("/v1/data/{name:name}", response_model=schemas.Metadata, openapi_extra=_UPLOAD)
+@router.patch("/v1/data/{name:name}", response_model=schemas.Metadata, openapi_extra=UPLOAD)
 async def write_region(
     request: Request, name: Name, query: Annotated[PatchQuery, Query()]
 ) -> Response:
@@ -109,7 +109,7 @@ async def write_region(
     return await _upload(request, query, in_place.Copy, "source", tensor=name, index=query.index)
 
 
-@router.post("/v1/data/{name:name}", response_model=schemas.Metadata, openapi_extra=_UPLOAD)
+@router.post("/v1/data/{name:name}", response_model=schemas.Metadata, openapi_extra=UPLOAD)
 async def append_rows(
     request: Request, name: Name, query: Annotated[RawQuery, Query()]
 ) -> Response:
@@ -127,14 +127,14 @@ async def _upload(
     body = Body(request)
 
     def apply() -> Response:
-        arguments[operand] = body.at_hand(_contents(body, query))
+        arguments[operand] = body.at_hand(contents(body, query))
         built = operation.of(if_version=if_version(request), **arguments)
         return metadata(apply_once(request, built))
 
     return await body.feed(apply, json_bytes=0)
 
 
-def _contents(body: Body, query: RawQuery) -> Stream:
+def contents(body: Body, query: RawQuery) -> Stream:
     if query.shape is not None and query.dtype is not None:
         stream = body.stream(contiguous(dtypes.resolve(query.dtype), _shape(query.shape)), 0)
     elif query.shape is None and query.dtype is None:
