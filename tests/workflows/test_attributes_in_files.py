@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from safetensors import safe_open
-from safetensors.numpy import save_file
+from safetensors.numpy import save, save_file
 
 import tensorwell as tw
 
@@ -73,3 +73,11 @@ def test_a_models_config(store, tmp_path):
     (tmp_path / "config.json").write_text("{")
     with pytest.raises(tw.InvalidArgument, match="config.json is not valid JSON"):
         store.load(tmp_path, "m")
+
+
+def test_in_rest(http):
+    body = save({"a": GRID}, {"epoch": "3"})
+    assert http.put("/v1/groups/g", content=body).json()["attrs"] == {"epoch": "3"}
+    assert http.get("/v1/groups/g").content.count(b'"__metadata__":{"epoch":"3"}') == 1
+    replaced = http.put("/v1/groups/g", params={"attrs": '{"step": 1}'}, content=body)
+    assert replaced.json()["attrs"] == {"step": 1}

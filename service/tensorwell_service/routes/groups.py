@@ -10,6 +10,7 @@ from starlette.responses import JSONResponse, Response
 from tensorwell_core import documents
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.formats import safetensors
+from tensorwell_core.formats.reading import json_object
 from tensorwell_core.handle import GroupHandle
 from tensorwell_core.members import group_contents
 from tensorwell_core.operations import groups
@@ -33,6 +34,7 @@ class PutQuery(schemas.Parameters):
     key: str | None = Field(None, description="What `once` compares.")
     keep: int | None = Field(None, description="How many versions the name keeps from now on.")
     device: str | None = Field(None, examples=["shm"])
+    attrs: str | None = Field(None, description="A JSON object, instead of the file's metadata.")
 
 
 class LinkBody(schemas.Parameters):
@@ -81,6 +83,8 @@ async def put_group(request: Request, name: Name, query: Annotated[PutQuery, Que
 
     def apply() -> Response:
         arguments = read_file(body) | query.model_dump(exclude_none=True)
+        if query.attrs is not None:
+            arguments["attrs"] = json_object(query.attrs.encode(), "attrs")
         operation = groups.PutGroup.of(prefix=name, if_version=if_version(request), **arguments)
         return _metadata(apply_once(request, operation))
 
@@ -126,4 +130,4 @@ def read_file(body: Body) -> dict[str, Any]:
     body.expect(header.nbytes, "the data of this safetensors header")
     first = body.position
     members = header.streams(lambda layout, begin: body.stream(layout, first + begin))
-    return {"members": members, "key": header.notes.key}
+    return {"members": members, "key": header.notes.key, "attrs": header.notes.attrs or None}
