@@ -15,7 +15,17 @@ from collections.abc import (
 )
 from functools import partial, wraps
 from types import EllipsisType, NoneType, TracebackType
-from typing import Any, Concatenate, ParamSpec, Self, SupportsIndex, TypeAlias, TypeVar, overload
+from typing import (
+    Any,
+    Concatenate,
+    ParamSpec,
+    Self,
+    SupportsIndex,
+    TypeAlias,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 import numpy as np
 
@@ -31,7 +41,7 @@ from tensorwell._store_methods import StoreMethods
 from tensorwell._table import Table
 from tensorwell._tensor import Tensor
 from tensorwell._tensor_methods import TensorMethods
-from tensorwell._types import DataLike
+from tensorwell._types import Attrs, DataLike, LinkOptions
 from tensorwell_core import fibers
 from tensorwell_core.backend import Backend
 from tensorwell_core.dtypes import Array
@@ -261,6 +271,7 @@ class AsyncStore(StoreMethods[Later[AsyncTensor]]):
     wait = _awaited(Store.wait)
     draft = _awaited(Store.draft)
     get_group = _awaited(Store.get_group)
+    history = _awaited(Store.history)
     delete_group = _awaited(Store.delete_group)
     put_state = _awaited(_slow(Store.put_state))
     publish_module = _awaited(_slow(Store.publish_module))
@@ -276,12 +287,25 @@ class AsyncStore(StoreMethods[Later[AsyncTensor]]):
         group = await self.get_group(name, version)
         return await fibers.call(partial(_slow(_state.from_group), group.blocking, group))
 
+    @overload
+    async def link(
+        self, name: str, tensor: AsyncTensor, *, ttl: float | None = ..., attrs: Attrs | None = ...
+    ) -> AsyncTensor: ...
+    @overload
+    async def link(
+        self, name: str, tensor: AsyncGroup, **options: Unpack[LinkOptions]
+    ) -> AsyncGroup: ...
+    async def link(self, name: str, tensor: Any, **options: Any) -> Any:
+        return await _call(Store.link, self.blocking, (name, tensor), options)
+
     async def once(
         self,
         prefix: str,
         loader: Callable[[], Mapping[str, DataLike] | Awaitable[Mapping[str, DataLike]]],
         key: str | None = None,
         timeout: float | None = None,
+        *,
+        attrs: Attrs | None = None,
     ) -> AsyncGroup:
         """`Store.once`. A plain loader runs on a thread, and an async one on this loop."""
         import asyncio
@@ -300,7 +324,7 @@ class AsyncStore(StoreMethods[Later[AsyncTensor]]):
         # A thread of its own: waiters must not take the workers that the loader may need.
         own = ThreadPoolExecutor(1, "tensorwell-once")
         try:
-            work = partial(self.blocking.once, prefix, load, key, timeout)
+            work = partial(self.blocking.once, prefix, load, key, timeout, attrs=attrs)
             return AsyncGroup(await fibers.call(partial(fibers.off_loop, work, own)))
         finally:
             own.shutdown(wait=False)

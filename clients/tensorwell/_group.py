@@ -143,7 +143,9 @@ def linking(session: Session, name: str, group: Group, options: dict[str, Any]) 
     """The operation that gives a group another name."""
     if group._session.backend.store_id != session.backend.store_id:
         raise InvalidArgument("this group belongs to another store; put it here first")
-    return LinkGroup.of(prefix=name, group=group._handle.whole, **options)
+    given = {option: value for option, value in options.items() if value is not None}
+    inherited: dict[str, Any] = {"key": group.key, "attrs": group.attrs or None}  # of its name
+    return LinkGroup.of(prefix=name, group=group._handle.whole, **inherited | given)
 
 
 def _has_records(members: dict[str, Member], key: str) -> bool:

@@ -12,7 +12,7 @@ from tensorwell import _once
 from tensorwell._group import Group
 from tensorwell_core.errors import Conflict, InvalidArgument, NotFound, TensorwellError
 from tensorwell_core.names import CLUSTER_PREFIX
-from tensorwell_core.operations import entries, groups
+from tensorwell_core.operations import entries
 
 if TYPE_CHECKING:
     import torch
@@ -146,7 +146,7 @@ class LiveModule(Generic[Module]):
         """So that a worker that restarts serves what the others do."""
         if self.name.startswith(CLUSTER_PREFIX):  # it has no history
             return None
-        for entry in self._store._backend.run(groups.History(prefix=self.name)):
+        for entry in self._store.history(self.name):
             if entry.version < self._seen:
                 with suppress(Conflict, NotFound):
                     return self._load(self._store.get_group(self.name, entry.version))

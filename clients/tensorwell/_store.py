@@ -3,19 +3,19 @@
 import builtins
 from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
 from tensorwell import _interop, _once, _transit
 from tensorwell._batch import Batch
 from tensorwell._draft import Draft
-from tensorwell._group import Group, putting
+from tensorwell._group import Group, linking, putting
 from tensorwell._live_module import LiveModule
 from tensorwell._metadata import TensorInfo
 from tensorwell._session import Session
 from tensorwell._store_methods import StoreMethods
 from tensorwell._table import Table, TableInfo, list_tables, open_table
 from tensorwell._tensor import Tensor, apply
-from tensorwell._types import Attrs, DataLike, DeviceLike, GroupOptions, Spec
+from tensorwell._types import Attrs, DataLike, DeviceLike, GroupOptions, LinkOptions, Spec
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.handle import Usage
@@ -105,6 +105,26 @@ class Store(StoreMethods[Tensor]):
         operation = groups.GetGroup.of(prefix=prefix, version=version)
         return Group(self._session, self._backend.run(operation))
 
+    def history(self, name: str) -> builtins.list[TensorInfo]:
+        """The versions that a group keeps, newest first, each described as in `list_groups`."""
+        return [*map(TensorInfo, self._backend.run(groups.History.of(prefix=name)))]
+
+    @overload
+    def link(
+        self, name: str, tensor: Tensor, *, ttl: float | None = None, attrs: Attrs | None = None
+    ) -> Tensor: ...
+    @overload
+    def link(self, name: str, tensor: Group, **options: Unpack[LinkOptions]) -> Group: ...
+    def link(self, name: str, tensor: Any, **options: Any) -> Tensor | Group:
+        """Give one of this store's tensors or groups a name, without a copy.
+
+        A group replaces what had the name, atomically. Onto its own name, that is a rollback.
+        """
+        if not isinstance(tensor, Group):
+            return self._apply(entries.Link, name=name, tensor=tensor, **options)
+        operation = linking(self._session, name, tensor, options)
+        return Group(self._session, self._backend.run(operation))
+
     def delete_group(self, prefix: str, *, if_version: int | None = None) -> None:
         self._backend.run(groups.DeleteGroup.of(prefix=prefix, if_version=if_version))
 
@@ -142,13 +162,15 @@ class Store(StoreMethods[Tensor]):
         loader: Callable[[], Mapping[str, DataLike]],
         key: str | None = None,
         timeout: float | None = None,
+        *,
+        attrs: Attrs | None = None,
     ) -> Group:
         """The group, which one process loads while the others wait, unless it has this `key`.
 
         If the loading process raises or dies, one of the waiting takes over. With no `key` any
         group will do, and a group that was put by other means is never replaced.
         """
-        return _once.once(self, prefix, loader, key, timeout)
+        return _once.once(self, prefix, loader, key, timeout, attrs)
 
     def share_module(
         self, prefix: str, build: Callable[[], Module], key: str | None = None

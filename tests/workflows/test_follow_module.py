@@ -151,7 +151,7 @@ def test_a_worker_that_starts_on_a_misfit_takes_the_last_kept_version_that_fits(
     live = store.follow_module("m", Tied)
     with live.current() as model:
         assert (live.version, values_in(model), type(live.error)) == (good, {1}, tw.Conflict)
-    back = store.put_group("m", store.get_group("m", version=good))
+    back = store.link("m", store.get_group("m", version=good))
     with live.current() as model:
         assert (live.version, values_in(model), live.error) == (back.version, {1}, None)
 

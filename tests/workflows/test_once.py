@@ -77,7 +77,8 @@ def test_another_key_reloads(store):
     new = store.once("data", lambda: {"a": 2}, key="v2")
     assert (old["a"].item(), new["a"].item(), store.get_group("data").key) == (1, 2, "v2")
     assert store.once("data", never).version == new.version
-    assert store.once("plain", lambda: {"a": 1}).key is None
+    assert store.once("plain", lambda: {"a": 1}, attrs={"b": 2}).key is None
+    assert store.once("plain", never).attrs == {"b": 2}
     assert store.once("plain", lambda: {"a": 2}, key="v1")["a"].item() == 2
 
 

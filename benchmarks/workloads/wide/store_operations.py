@@ -222,6 +222,12 @@ GROUPS = (
         inputs=(TINY,),
     ),
     Operation(
+        "history",
+        Way(lambda s: s.lib.history("group"), _put_members, outcome=lambda s, found: len(found)),
+        Way(lambda s: len([each.stat() for each in os.scandir(s.place.memory)]), _save),
+        inputs=(TINY,),
+    ),
+    Operation(
         "delete_group",
         _gone(lambda s: s.lib.delete_group("group"), _put_members, lambda s: "group/m0" in s.store),
         _UNLINK,
