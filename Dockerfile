@@ -25,7 +25,8 @@ RUN chmod a+r /opt/tensorwell/healthcheck.py
 
 FROM ${BASE_IMAGE}
 RUN echo 'tensorwell:x:10001:10001::/nonexistent:/usr/sbin/nologin' >> /etc/passwd \
-    && echo 'tensorwell:x:10001:' >> /etc/group
+    && echo 'tensorwell:x:10001:' >> /etc/group \
+    && install -d -o 10001 -g 10001 /var/backups/tensorwell
 COPY --from=build /opt/tensorwell /opt/tensorwell
 ENV PATH=/opt/tensorwell/bin:$PATH \
     PYTHONUNBUFFERED=1 \

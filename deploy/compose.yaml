@@ -5,7 +5,6 @@ x-container: &container
   image: tensorwell
   pull_policy: never
   restart: unless-stopped
-  stop_grace_period: 30s # requests get 25 s to finish
   read_only: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
@@ -16,11 +15,23 @@ services:
   tensorwell:
     <<: *container
     build: ..
+    # Restore into an empty store, serve until told to stop, and back up. A failure ends it there.
+    command:
+      - sh
+      - -ec
+      - |
+        trap exit TERM INT
+        tensorwell restore --if-empty --dir "$$TENSORWELL_DIR" /var/backups/tensorwell
+        tensorwell serve &
+        trap 'kill $$!' TERM INT
+        wait $$! || wait $$! # a signal ends the first wait
+        exec tensorwell backup --dir "$$TENSORWELL_DIR" /var/backups/tensorwell
+    stop_grace_period: 300s # 25 s for requests, and the rest for the backup
     environment:
       TENSORWELL_CAPACITY: 2GiB # at most 9/10 of the volume's size and 3/4 of mem_limit
       TENSORWELL_TOKEN: ${TENSORWELL_TOKEN:-} # if empty, the service makes one
     ports: ["127.0.0.1:8470:8470"]
-    volumes: ["store:/dev/shm/tensorwell"]
+    volumes: ["store:/dev/shm/tensorwell", "backup:/var/backups/tensorwell"]
 
   worker:
     <<: *container
@@ -37,6 +48,7 @@ services:
         condition: service_healthy
 
 volumes:
+  backup:
   # It keeps its contents for as long as any running container has it mounted.
   store:
     driver_opts:

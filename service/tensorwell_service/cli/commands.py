@@ -20,6 +20,8 @@ COMMANDS = {
     "rm": ("removing", "Delete tensors and groups."),
     "load": ("writing", "Store a checkpoint or another file."),
     "save": ("reading", "Write a tensor or a group to a file."),
+    "backup": ("backups", "Write the whole store to a folder."),
+    "restore": ("backups", "Bring a backup back into an empty store."),
     "usage": ("browsing", "Show how much memory the store uses."),
     "token": ("tokens", "Print the service's token, or manage the tokens of prefixes."),
     "check": ("operating", "Verify the store, and reclaim what has no owner."),

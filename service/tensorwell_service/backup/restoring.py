@@ -1,0 +1,114 @@
+"""Restoring a backup.
+
+Note [Two steps]
+
+A restore first builds every name under `~restore/`, where nobody looks, and then renames each. So
+no name is ever seen with an old version of its history, or with part of its data, and one that
+somebody has taken meanwhile is kept. The tensor `~restore` exists from before the first step until
+after the second, and says which backup this is and how far it came. While it is there, `backup`
+refuses the store, and the next `restore` starts again or finishes the renaming.
+"""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tensorwell as tw
+from tensorwell_core.devices import DISK
+from tensorwell_core.errors import AlreadyExists, Conflict, NotFound
+from tensorwell_core.formats.progress import progress_bar
+from tensorwell_core.limits import MAX_NAME_BYTES
+from tensorwell_core.operations import entries
+from tensorwell_service.backup import files
+from tensorwell_service.backup import folder as folders
+from tensorwell_service.backup import manifest as m
+from tensorwell_service.backup.building import Builder
+from tensorwell_service.backup.subject import UNFINISHED, Subject
+
+
+class Restored(NamedTuple):
+    backup: Path
+    names: int
+    kept: int
+    """Names for which the store had something newer."""
+    created: float
+
+
+def is_in_use(subject: Subject) -> bool:
+    """Whether it has names in memory, other than after a restore that did not finish.
+
+    Those on the disk device do not count, since a new store has them after a reboot.
+    """
+    in_memory = (found.storage.device is not DISK for found in subject.names())
+    return UNFINISHED not in subject.store and any(in_memory)
+
+
+def restore(subject: Subject, backup: Path) -> Restored:
+    """See Note [Two steps]."""
+    store, backend = subject.store, subject.store._backend
+    manifest = m.Manifest.read(backup)
+    with backend.claim(UNFINISHED) as is_ours:
+        if not is_ours:
+            raise Conflict("another restore into this store is running")
+        progress = store[UNFINISHED].attrs if UNFINISHED in store else {}
+        if "is_built" in progress and progress["created"] != manifest.created:
+            raise Conflict(
+                f"the restore of {progress['backup']} has not finished: restore that one, or "
+                "remove the store"
+            )
+        if "is_built" not in progress:
+            progress = {"backup": str(backup.absolute()), "created": manifest.created}
+            _build(subject, backup, manifest, progress)
+            store.put(UNFINISHED, 0, attrs=progress | {"is_built": True})
+        restored, kept = _publish(store, manifest)
+        subject.add_token_hashes(manifest.tokens)
+        with suppress(OSError):  # a folder that is read-only gets no later backup either
+            folders.note_store(backup, backend.store_id)
+        store.delete(UNFINISHED)
+    return Restored(backup, restored, kept, manifest.created)
+
+
+def _build(subject: Subject, backup: Path, manifest: m.Manifest, progress: dict[str, Any]) -> None:
+    store, backend = subject.store, subject.store._backend
+    store.put(UNFINISHED, 0, attrs=progress)
+    try:
+        backend.run(entries.DeletePrefix(prefix=f"{UNFINISHED}/"))
+        with progress_bar("checking", manifest.nbytes) as advance:
+            files.verify(backup, manifest.files, advance)
+        # A disk directory that has names has outlived the store, and is newer than any backup.
+        has_disk = any(it.storage.device is DISK for it in subject.names())
+        with progress_bar("restoring", manifest.nbytes) as advance:
+            builder = Builder(store, backup, manifest, _staged_names(manifest), advance)
+            builder.build(skip_disk=has_disk)
+    except BaseException:
+        with suppress(tw.TensorwellError):  # the marker then stays, as after a kill
+            backend.run(entries.DeletePrefix(prefix=f"{UNFINISHED}/"))
+            store.delete(UNFINISHED)
+        raise
+
+
+def _publish(store: tw.Store, manifest: m.Manifest) -> tuple[int, int]:
+    """Returns how many names it gave, and how many were taken."""
+    restored = kept = 0
+    for name, staged in _staged_names(manifest).items():
+        try:
+            if staged != name:
+                store._backend.run(entries.Rename(name=staged, to=name))
+            restored += 1
+        except NotFound:  # it has expired, was left out, or was renamed by an earlier attempt
+            pass
+        except (AlreadyExists, Conflict):
+            kept += 1
+    store._backend.run(entries.DeletePrefix(prefix=f"{UNFINISHED}/"))
+    return restored, kept
+
+
+def _staged_names(manifest: m.Manifest) -> dict[str, str]:
+    names = [name.name for storage in manifest.tensors for name in storage.names]
+    names += [link.name.name for link in manifest.member_links]
+    names += [group.name for group in manifest.groups] + [table.name for table in manifest.tables]
+    staged = {name: f"{UNFINISHED}/{number}" for number, name in enumerate(names)}
+    for group in manifest.groups:
+        if len(staged[group.name]) + 1 + group.longest_key_bytes > MAX_NAME_BYTES:
+            staged[group.name] = group.name  # its members' names leave no room for a longer one
+    return staged

@@ -1,0 +1,128 @@
+"""`backup` and `restore`."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import tensorwell as tw
+from tensorwell_core.formats.paths import check_path
+from tensorwell_core.sizes import format_size
+from tensorwell_service.backup import folder as folders
+from tensorwell_service.backup import making, restoring
+from tensorwell_service.backup.subject import LocalSubject, ServedSubject, Subject
+from tensorwell_service.cli import output
+from tensorwell_service.cli.commands import Misuse
+from tensorwell_service.cli.output import AsJson, counted, printable, tell
+from tensorwell_service.cli.target import Target, on_target
+
+Folder = Annotated[str, typer.Argument(metavar="DIR", help="The folder of the backups.")]
+
+
+@on_target
+def backup(
+    target: Target,
+    folder: Folder,
+    skip_disk: Annotated[
+        bool, typer.Option("--skip-disk", help="Leave out the disk device's names.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """The store may be in use meanwhile. The previous backup is removed only once this one is whole
+    and on the disk.
+    """
+    path = _path(folder)
+    with _subject(target, create=False) as subject:
+        made, manifest = making.back_up(subject, path, skip_disk=skip_disk)
+    for other in folders.whole_backups(path):
+        if other != made:
+            tell(f"{other} is of a store that this one was not restored from, so it is kept")
+    names, nbytes = manifest.name_count, manifest.nbytes
+    if as_json:
+        output.print_json({"backup": str(made), "names": names, "nbytes": nbytes})
+    else:
+        print(f"{printable(str(made))}: {counted(names, 'name')}, {format_size(nbytes)}")
+
+
+@on_target
+def restore(
+    target: Target,
+    folder: Folder,
+    if_empty: Annotated[
+        bool,
+        typer.Option(
+            "--if-empty",
+            help="Succeed, doing nothing, if the store has names or DIR has no backup.",
+        ),
+    ] = False,
+    capacity: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE", envvar="TENSORWELL_CAPACITY", help="Of a store that it creates."
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """It takes the newest backup, checks all of it, and refuses a store that has names in memory.
+    It creates a store that does not exist.
+    """
+    path = _path(folder)
+    if not (if_empty or _newest(path)):
+        raise tw.NotFound(f"there is no backup in {path}")
+    if capacity and not (target.url or target.has_store):
+        tw.open(target.path, capacity=capacity, disk_dir=target.disk_dir).close()
+    restored = None
+    with _subject(target, create=True) as subject:
+        if restoring.is_in_use(subject):
+            if not if_empty:
+                raise tw.Conflict("the store has names, so it is left as it is")
+            tell("the store has names, so it is left as it is")
+        elif newest := _newest(path):
+            with folders.locked(newest.parent, to_write=False):
+                restored = restoring.restore(subject, newest)
+        else:
+            tell(f"there is no backup in {path} yet")
+    if restored and restored.kept:
+        tell(f"the store had taken {counted(restored.kept, 'name')} meanwhile, and keeps its own")
+    if as_json:
+        source, names = (str(restored.backup), restored.names) if restored else (None, 0)
+        output.print_json({"backup": source, "names": names})
+    elif restored:
+        made = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(restored.created))
+        source = printable(str(restored.backup))
+        print(f"restored {counted(restored.names, 'name')} from {source}, made at {made}")
+
+
+def _path(folder: str) -> Path:
+    if not folder.strip():
+        raise Misuse("DIR is empty")
+    return check_path(folder)
+
+
+def _newest(path: Path) -> Path | None:
+    """The path may also be that of one backup. Only a folder that never had one gives None."""
+    if folders.is_backup(path):
+        return path
+    if not path.exists():
+        return None
+    if whole := folders.whole_backups(path):
+        return whole[-1]
+    if partial := folders.partial_backups(path):
+        raise tw.InvalidArgument(
+            f"the only backup in {path} was cut short: to start without it, remove {partial[0]}"
+        )
+    return None
+
+
+@contextmanager
+def _subject(target: Target, *, create: bool) -> Iterator[Subject]:
+    with target.open(create=create) as store:
+        if target.url:
+            with target.service() as service:
+                yield ServedSubject(store, service)
+        else:
+            with target.insides() as insides:
+                yield LocalSubject(store, insides)

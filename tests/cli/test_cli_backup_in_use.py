@@ -1,0 +1,153 @@
+"""`backup` and `restore` as real processes: beside writers, at a terminal, and killed."""
+
+import os
+import signal
+import threading
+
+import numpy as np
+import pytest
+from command_line import EXECUTABLE, Terminal, invoke
+
+import tensorwell as tw
+from harness import MiB, eventually
+from tensorwell_service.backup import folder as folders
+
+
+def killed_at(call, count, *arguments):
+    """Run a command in a child that is killed at that call of a function. Was it?"""
+    if pid := os.fork():
+        return os.WIFSIGNALED(os.waitpid(pid, 0)[1])
+    try:
+        owner, name = call
+        original, calls = getattr(owner, name), iter(range(1, 1 << 30))
+
+        def counting(*given, **options):
+            if next(calls) == count:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return original(*given, **options)
+
+        setattr(owner, name, counting)
+        invoke(*arguments)
+    finally:
+        os._exit(0)
+
+
+def stock(store, value):
+    store.link("row", store.full((2, 3), value, name="x")[1])
+    for step in (0, value):
+        store.put_group("g", {"a": step}, keep=2)
+
+
+def values(store):
+    return {name: int(store.read(name).max()) for name in store}
+
+
+def test_a_killed_backup_leaves_the_previous_one_or_the_new(directory, tmp_path):
+    with tw.open(directory) as store:
+        stock(store, 1)
+        invoke("backup", tmp_path, "--dir", directory)
+        store.delete("row")
+        store.delete("x")
+        stock(store, 2)
+    seen = []
+    for count in range(1, 50):
+        was_killed = killed_at((os, "fsync"), count, "backup", tmp_path, "--dir", directory)
+        other = directory.with_name(f"other{count}")
+        assert invoke("restore", tmp_path, "--dir", other).status == 0
+        with tw.open(other) as store:
+            [value] = set(values(store).values())
+            seen.append(value)
+        if not was_killed:
+            break
+    assert seen == sorted(seen)
+    assert (seen[0], seen[-1], len(list(tmp_path.iterdir()))) == (1, 2, 1)
+
+
+def test_a_first_backup_that_was_killed_is_not_restored(directory, tmp_path):
+    with tw.open(directory) as store:
+        stock(store, 1)
+    assert killed_at((os, "fsync"), 1, "backup", tmp_path, "--dir", directory)
+    refusal = invoke("restore", tmp_path, "--if-empty", "--dir", directory.with_name("other"))
+    assert (refusal.status, "cut short" in refusal.errors) == (1, True)
+
+
+@pytest.mark.slow
+def test_a_killed_restore_is_finished_by_the_next(directory, tmp_path):
+    from tensorwell_core.store.engine import Engine
+
+    with tw.open(directory) as store:
+        stock(store, 1)
+    invoke("backup", tmp_path, "--dir", directory)
+    unfinished = 0
+    for count in range(1, 100):
+        flags = ("--dir", directory.with_name(f"other{count}"))
+        if not killed_at((Engine, "run"), count, "restore", tmp_path, *flags):
+            break
+        with tw.open(flags[1]) as store:
+            assert "g/a" not in store or store.read("g/a") == 1
+            assert invoke("backup", tmp_path, *flags).status == 1
+            if "~restore" in store:
+                unfinished += 1
+                store.put("x", 5)
+            expected = {"g/a": 1, "row": 1, "x": 5 if "x" in store else 1}
+            assert invoke("restore", tmp_path, "--if-empty", *flags).status == 0
+            assert (values(store), len(store.history("g"))) == (expected, 2)
+    assert unfinished > 8
+
+
+def test_one_at_a_time(directory, tmp_path):
+    with tw.open(directory) as store, folders.locked(tmp_path, to_write=False):
+        store.put("x", 1)
+        assert "another backup" in invoke("backup", tmp_path, "--dir", directory).refusal()
+
+
+@pytest.mark.parametrize("path", ["shared_memory", "http"])
+def test_each_name_is_of_one_version(store, server, directory, tmp_path, path, monkeypatch):
+    if path == "http":
+        monkeypatch.setattr("tensorwell_core.store.directory.read_note", lambda *_: None)
+    filled = store.zeros(MiB, dtype="int32", name="filled")
+    log = store.zeros(0, dtype="int64", name="log")
+    stop = threading.Event()
+
+    def write():
+        for step in range(1, 1 << 30):
+            filled.fill_(step)
+            log.append_(step).fill_(step)
+            store.put("replaced", np.full(step % 9 + 1, step), attrs={"step": step})
+            store.put_group("g", {"a": step, "b": step}, keep=3, attrs={"step": step})
+            if stop.is_set():
+                break
+
+    writer = threading.Thread(target=write)
+    writer.start()
+    try:
+        eventually(lambda: "g" in store)
+        for attempt in range(4):
+            flags = ("--url", server.url, "--token", server.token)
+            assert invoke("backup", tmp_path / str(attempt), *flags).status == 0
+    finally:
+        stop.set()
+        writer.join()
+    monkeypatch.undo()
+    for attempt in range(4):
+        other = directory.with_name(f"other{attempt}")
+        invoke("restore", tmp_path / str(attempt), "--dir", other)
+        with tw.open(other) as restored:
+            assert np.ptp(restored.read("filled")) == 0
+            rows = restored.read("log")
+            assert rows[-1] == len(rows)
+            assert set(restored.read("replaced")) == {restored["replaced"].attrs["step"]}
+            group = restored.get_group("g")
+            assert group["a"].item() == group["b"].item() == group.attrs["step"]
+
+
+@pytest.mark.slow
+def test_progress_shows_at_a_terminal(directory, tmp_path):
+    with tw.open(directory) as store:
+        store.ones(MiB, name="x")
+    runs = {"backup": (directory, "backing up"), "restore": (directory.with_name("b"), "restoring")}
+    for command, (place, label) in runs.items():
+        with Terminal(EXECUTABLE, command, tmp_path, "--dir", place) as terminal:
+            eventually(lambda: "1 name" in terminal.shown, 60)
+            assert label in terminal.shown
+            assert "4.0/4.0 MiB" in terminal.shown
