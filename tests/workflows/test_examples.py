@@ -29,12 +29,13 @@ def run(server, store):
 
 
 @needs("torch")
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     "arguments",
     [
         pytest.param(["--tiny"], id="tiny"),
-        pytest.param([], id="real", marks=[pytest.mark.slow, needs("transformers")]),
+        pytest.param([], id="real", marks=needs("transformers")),
     ],
 )
 def test_share_model(run, arguments):
@@ -63,3 +64,18 @@ def test_replay_buffer(run):
     output = run("replay_buffer.py")
     assert "3 actors appended 3000 rows" in output
     assert output.endswith("average 1.00\n")
+
+
+@needs("torch")
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        pytest.param(["--tiny"], id="tiny"),
+        pytest.param([], id="real", marks=[pytest.mark.slow, needs("transformers")]),
+    ],
+)
+def test_serve_model(run, arguments):
+    output = run("serve_model.py", *arguments)
+    assert "rolled back to step 2\n3 workers served 5 versions of 4 different models\n" in output
+    assert int(re.search(r"all (\d+) answers match their version", output)[1]) >= 15
