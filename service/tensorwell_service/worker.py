@@ -75,13 +75,13 @@ class Worker:
             ssl=self._tls,
             backlog=BACKLOG,
         )
-        housekeeping = asyncio.create_task(keep_house(service))
+        housekeeping = keep_house(service, loop)
         if not self.should_exit:
             await signalled.wait()
         server.close()
         listener.close()
         await self._drain(service.connections, service.settings.drain_seconds)
-        housekeeping.cancel()
+        housekeeping.stop()
 
     async def _drain(self, connections: set[Connection], seconds: float) -> None:
         loop = asyncio.get_running_loop()
