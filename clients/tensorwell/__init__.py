@@ -36,8 +36,9 @@ from tensorwell_core.errors import (
     Unauthorized,
     Unavailable,
 )
-from tensorwell_core.handle import Usage
+from tensorwell_core.handle import Holder, Limit, Usage
 from tensorwell_core.kernels.summary import Stats
+from tensorwell_core.operations.tree import Branch, Tree
 from tensorwell_core.table.results import ReaderStatus, TableStatus
 
 __all__ = [
@@ -51,11 +52,14 @@ __all__ = [
     "AsyncTable",
     "AsyncTensor",
     "Batch",
+    "Branch",
     "Conflict",
     "DType",
     "Draft",
     "Group",
+    "Holder",
     "InvalidArgument",
+    "Limit",
     "LiveModule",
     "NotFound",
     "OutOfMemory",
@@ -73,6 +77,7 @@ __all__ = [
     "TensorInfo",
     "TensorwellError",
     "Timeout",
+    "Tree",
     "Unauthorized",
     "Unavailable",
     "Usage",

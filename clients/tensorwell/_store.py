@@ -18,10 +18,10 @@ from tensorwell._tensor import Tensor, apply
 from tensorwell._types import Attrs, DataLike, DeviceLike, GroupOptions, LinkOptions, Spec
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument
-from tensorwell_core.handle import Usage
+from tensorwell_core.handle import Holder, Limit, Usage
 from tensorwell_core.limits import MAX_PAGE_LENGTH
 from tensorwell_core.names import check_name
-from tensorwell_core.operations import entries, fields, groups, queries
+from tensorwell_core.operations import accounting, entries, fields, groups, queries, tree
 from tensorwell_core.operations.base import TensorOperation
 from tensorwell_core.rules import indexing
 from tensorwell_core.store.directory import StrPath
@@ -61,6 +61,14 @@ class Store(StoreMethods[Tensor]):
         """Replace the attributes of a tensor or a table, which gets a new version."""
         return TensorInfo(self._backend.run(entries.SetAttrs.of(tensor=name, attrs=attrs)))
 
+    def delete_prefix(self, prefix: str) -> int:
+        """Remove every name that starts with `prefix` at once, and count them. A group is one."""
+        return self._backend.run(entries.DeletePrefix.of(prefix=prefix))
+
+    def rename(self, old: str, new: str) -> None:
+        """Move a tensor, group or table to a name that is free, atomically and with no copy."""
+        self._backend.run(entries.Rename.of(name=old, to=new))
+
     def exists(self, name: str) -> bool:
         """Whether anything has the name: a tensor, a group or one of its members."""
         return self._backend.run(entries.Find.of(name=name)) is not None
@@ -76,8 +84,28 @@ class Store(StoreMethods[Tensor]):
     def list_tables(self, prefix: str = "") -> builtins.list[TableInfo]:
         return list_tables(self._session, prefix)
 
-    def usage(self) -> Usage:
-        return self._backend.run(queries.Measure())
+    def usage(self, prefix: str = "") -> Usage:
+        """The store's memory, or that of the names that start with `prefix`."""
+        return self._backend.run(queries.Measure.of(prefix=prefix))
+
+    def du(self, prefix: str = "") -> tree.Tree:
+        """What each name and prefix one step below `prefix` takes, the largest first."""
+        return self._backend.run(tree.Survey.of(prefix=prefix))
+
+    def holders(self, name: str | None = None) -> builtins.list[Holder]:
+        """The processes and leases that keep memory: all of it, or that of one name."""
+        return self._backend.run(accounting.ListHolders.of(name=name))
+
+    def set_limit(self, prefix: str, size: int | str | None, evict: bool = False) -> None:
+        """Let the names that start with `prefix` take `size` bytes, or with None any amount.
+
+        Past it a call raises `OutOfMemory`, or with `evict` the least recently used of them go.
+        """
+        self._backend.run(accounting.SetLimit.of(prefix=prefix, size=size, evict=evict))
+
+    def limits(self) -> builtins.list[Limit]:
+        """The limits and their use, in the order of their prefixes."""
+        return self._backend.run(accounting.ListLimits())
 
     def put_group(
         self, prefix: str, mapping: Mapping[str, DataLike], **options: Unpack[GroupOptions]

@@ -1,6 +1,7 @@
 """Every operation, each a dataclass with its rule. Routes and batches are derived from them."""
 
 from tensorwell_core.operations import (
+    accounting,
     copies,
     entries,
     factories,
@@ -8,6 +9,7 @@ from tensorwell_core.operations import (
     in_place,
     queries,
     records,
+    tree,
     views,
 )
 from tensorwell_core.operations.base import OPERATIONS, Operation
@@ -15,6 +17,7 @@ from tensorwell_core.operations.base import OPERATIONS, Operation
 __all__ = [
     "OPERATIONS",
     "Operation",
+    "accounting",
     "copies",
     "entries",
     "factories",
@@ -22,5 +25,6 @@ __all__ = [
     "in_place",
     "queries",
     "records",
+    "tree",
     "views",
 ]

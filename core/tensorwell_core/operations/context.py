@@ -12,7 +12,7 @@ from tensorwell_core.blueprint import Blueprint, Contents, GroupPlan
 from tensorwell_core.devices import SHM, Device
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import NotFound
-from tensorwell_core.handle import GroupHandle, Handle, Listed, Usage
+from tensorwell_core.handle import GroupHandle, Handle, Holder, Limit, Listed, Usage
 from tensorwell_core.layout import Layout
 from tensorwell_core.limits import MAX_INT64
 from tensorwell_core.names import Binding
@@ -91,6 +91,9 @@ class Context(Protocol):
 
     # Names.
 
+    def is_local(self, name: str) -> bool:
+        """Whether it is this store's, rather than a cluster's."""
+
     def find(self, name: str) -> Handle | None:
         """Of any kind. The handle keeps nothing alive."""
 
@@ -117,7 +120,16 @@ class Context(Protocol):
 
     def delete_prefix(self, prefix: str) -> int: ...
 
-    def usage(self) -> Usage: ...
+    # Limits, and who has the memory.
+
+    def usage(self, prefix: str = "") -> Usage: ...
+
+    def set_limit(self, prefix: str, size: int | None, evict: bool) -> int:
+        """Returns how many names it evicted."""
+
+    def limits(self) -> list[Limit]: ...
+
+    def holders(self, name: str | None) -> list[Holder]: ...
 
     # Handles.
 

@@ -133,12 +133,14 @@ class Summarize(Operation[Stats], op="stats"):
 
 
 class Measure(Operation[Usage], op="usage"):
-    """How much memory the store uses."""
+    """How much memory the store uses, or the names that start with a prefix."""
 
     has_route: ClassVar[bool] = False
 
+    prefix: f.Prefix = ""
+
     def run(self, engine: Context) -> Usage:
-        return engine.usage()
+        return engine.usage(self.prefix)
 
     def decode(self, document: Any) -> Usage:
         return Usage(**document)

@@ -8,8 +8,9 @@ import numpy as np
 
 from tensorwell_core import blueprint
 from tensorwell_core.blueprint import Blueprint, Contents
-from tensorwell_core.errors import OutOfMemory
+from tensorwell_core.errors import OutOfMemory, Timeout
 from tensorwell_core.handle import Handle, Storage
+from tensorwell_core.memory.locks import Patience
 from tensorwell_core.memory.pin import pin_of
 from tensorwell_core.store.backing.base import Backing
 from tensorwell_core.store.backing.pool import LARGE_BYTES
@@ -19,6 +20,7 @@ from tensorwell_core.store.index.entries import Index
 from tensorwell_core.store.index.schema import StorageRecord, encode_layout
 from tensorwell_core.store.lifetime import Lifetime
 from tensorwell_core.store.pins import Pins
+from tensorwell_core.store.quotas import Crowded, PastLimit, Quotas
 from tensorwell_core.store.transaction import Writer
 
 T = TypeVar("T")
@@ -29,6 +31,7 @@ Publisher: TypeAlias = Callable[[Handle, StorageRecord], None]
 # A few probes per allocation keep up with temporaries that come and go.
 _ROUTINE_PROBES = 3
 _NAMED_PER_SWEEP = 16
+_CROWDED_PAUSE_SECONDS = 0.05
 
 
 class Allocator:
@@ -38,22 +41,26 @@ class Allocator:
         index: Index,
         writer: Writer,
         budget: Budget,
+        quotas: Quotas,
         pins: Pins,
         lifetime: Lifetime,
         backings: dict[str, Backing],
         remind: Callable[[], None],
         make_room: Callable[[int | None], bool],
+        lock_timeout: float,
     ) -> None:
         """`make_room` frees what it can. Given bytes, it sheds a cached copy if that helps."""
         self._header = header
         self._index = index
         self._writer = writer
         self._budget = budget
+        self._quotas = quotas
         self._pins = pins
         self._lifetime = lifetime
         self._backings = backings
         self._remind = remind
         self._make_room = make_room
+        self._lock_timeout = lock_timeout
         self._unswept = 0
 
     def create(
@@ -62,16 +69,20 @@ class Allocator:
         contents: Contents,
         publish: Publisher,
         *,
-        named: bool,
+        path: str | None,
         scope: str = "",
+        staged: bool = False,
         joined: bool = False,
     ) -> Handle:
-        """A new storage with its contents. If it is `joined`, a transaction is open already."""
+        """A new storage with its contents, which `publish` names `path` if there is one.
+
+        One that is `staged` lasts only for a call. If it is `joined`, a transaction is open.
+        """
         backing = self._backings[plan.device.name]
         nbytes = plan.layout.end
         if plan.deferred or not plan.device.holds_data:
             nbytes, contents = 0, memoryview(b"")
-        if not named:
+        if path is None:
             self._remind()
         # What a sweep frees stays locked until its commit, so only a later one can recycle it.
         is_large = nbytes >= LARGE_BYTES and not joined
@@ -80,16 +91,18 @@ class Allocator:
         if backing.writes_inline(nbytes, contents):
             data = blueprint.painted(contents, nbytes)
             if joined:
-                return self._create_inline(plan, data, publish, named, scope)
-            arguments = (plan, data, publish, named, scope)
+                return self._create_inline(plan, data, publish, path, scope, staged)
+            arguments = (plan, data, publish, path, scope, staged)
             created: Handle = self.with_room(self._writer.run, self._create_inline, *arguments)
             return created
         plan = backing.prepare(plan)
         size = backing.size_for(len(plan.header) + nbytes)
-        handle, zeroed = self.with_room(self._reserve, plan, size, scope, shed=plan.device.charged)
+        handle, zeroed = self.with_room(
+            self._reserve, plan, size, path, scope, staged, shed=plan.device.charged
+        )
         try:
             _write(handle, plan.header, contents, zeroed)
-            if named:
+            if path is not None:
                 backing.flush(pin_of(handle))
                 self.with_room(self._writer.run, self._publish, handle, publish)
         except BaseException as error:
@@ -97,15 +110,26 @@ class Allocator:
             raise
         return handle
 
-    def extend(self, handle: Handle, backed: int, nbytes: int) -> int:
+    def extend(
+        self, handle: Handle, backed: int, nbytes: int, scope: str = "", *, may_evict: bool = True
+    ) -> int:
         """Grow a storage from `backed` to `nbytes`. Returns where the new, zeroed pages start."""
-        return self.with_room(self._extend, handle, backed, nbytes)
+        return self.with_room(self._extend, handle, backed, nbytes, scope, may_evict)
 
     def with_room(self, attempt: Callable[..., T], *arguments: Any, shed: bool = True) -> T:
-        is_retry = False
+        is_retry, patience = False, None
         while True:
             try:
                 return attempt(*arguments)
+            except PastLimit as error:
+                if isinstance(error, Crowded):
+                    patience = patience or Patience(self._lock_timeout, "an upload's turn")
+                    may_retry = _has_paused(patience)
+                else:
+                    may_retry, is_retry = not is_retry, True
+                if not may_retry:
+                    raise OutOfMemory(str(error), error.requested, error.free) from None
+                self._make_room(None)  # what has expired, or was let go, may still count
             except OutOfMemory as error:
                 needed = (error.requested or 0) if is_retry and shed else None
                 if not self._make_room(needed) and is_retry:  # it also frees what this attempt left
@@ -113,19 +137,27 @@ class Allocator:
                 is_retry = True
 
     def _create_inline(
-        self, plan: Blueprint, data: memoryview, publish: Publisher, named: bool, scope: str
+        self,
+        plan: Blueprint,
+        data: memoryview,
+        publish: Publisher,
+        path: str | None,
+        scope: str,
+        staged: bool,
     ) -> Handle:
         size = self._backings[plan.device.name].size_for(len(data))
-        handle, storage, _ = self._start(plan, size, data, 1 if named else 0, scope)
+        handle, storage, _ = self._start(plan, size, data, path, scope, staged)
         publish(handle, storage)
-        self._unswept += 1 if named else _NAMED_PER_SWEEP
+        self._unswept += 1 if path else _NAMED_PER_SWEEP
         if self._unswept >= _NAMED_PER_SWEEP:
             self._unswept = 0
             self._lifetime.sweep(_ROUTINE_PROBES, storage.id)
         return handle
 
-    def _reserve(self, plan: Blueprint, size: int, scope: str) -> tuple[Handle, bool]:
-        handle, _, recycled = self._writer.run(self._start, plan, size, None, 0, scope)
+    def _reserve(
+        self, plan: Blueprint, size: int, path: str | None, scope: str, staged: bool
+    ) -> tuple[Handle, bool]:
+        handle, _, recycled = self._writer.run(self._start, plan, size, None, path, scope, staged)
         try:
             self._backings[plan.device.name].reserve(pin_of(handle), 0, size)
         except BaseException as error:
@@ -134,7 +166,13 @@ class Allocator:
         return handle, not recycled
 
     def _start(
-        self, plan: Blueprint, size: int, data: memoryview | None, names: int, scope: str
+        self,
+        plan: Blueprint,
+        size: int,
+        data: memoryview | None,
+        path: str | None,
+        scope: str,
+        staged: bool,
     ) -> tuple[Handle, StorageRecord, bool]:
         """Make the row and the file, and pin it. Says whether the file is a recycled one."""
         layout, device, number = plan.layout, plan.device, self._header.next_number()
@@ -143,7 +181,7 @@ class Allocator:
             number,
             number,
             size,
-            names,
+            1 if path and data is not None else 0,
             layout.end,
             encode_layout(layout),
             layout.nbytes,
@@ -164,8 +202,13 @@ class Allocator:
             record.members, manifest = plan.manifest
             self._budget.admit(size * device.charged, len(manifest))
             self._index.set_members(number, manifest)
+        is_limited = self._header.limits and device.charged
+        if is_limited:
+            self._quotas.plan(record, path, staged)
         file, recycled = backing.create(record, plan.label, data)
         self._index.add_storage(record)
+        if is_limited and not record.names:
+            self._quotas.enforce(number)
         storage = Storage(
             number,
             device,
@@ -184,29 +227,40 @@ class Allocator:
     def _publish(self, handle: Handle, publish: Publisher) -> None:
         publish(handle, self._lifetime.add_name(handle.storage.id))
 
-    def _extend(self, handle: Handle, backed: int, nbytes: int) -> int:
+    def _extend(self, handle: Handle, backed: int, nbytes: int, scope: str, may_evict: bool) -> int:
         backing, storage_id = self._backings[handle.storage.device.name], handle.storage.id
         size, charged = backing.size_for(nbytes), self._lifetime.record_of(storage_id).size
         if size <= charged:
             return backing.reserve(pin_of(handle), backed, charged)
-        self._writer.run(self._charge, storage_id, size)
+        self._writer.run(self._charge, storage_id, size, scope, may_evict)
         try:
             return backing.reserve(pin_of(handle), backed, size)
         except BaseException:
-            self._writer.run(self._charge, storage_id, charged)
+            self._writer.run(self._charge, storage_id, charged, scope, False)
             raise
 
-    def _charge(self, storage_id: int, size: int) -> None:
+    def _charge(self, storage_id: int, size: int, scope: str, may_evict: bool) -> None:
+        """A scoped token that grows a storage answers for it once it has no name."""
         storage = self._lifetime.record_of(storage_id)
         if size > storage.size:
             self._budget.admit(size - storage.size)
-        self._index.update_storage(storage, size=size)
+        self._index.update_storage(storage, size=size, scope=scope or storage.scope)
+        if self._header.limits and size > storage.size:
+            self._quotas.enforce(storage_id, may_evict=may_evict)
 
     def _abandon(self, handle: Handle, error: BaseException) -> None:
         """Let go now, or whoever keeps the exception keeps the memory through its frames."""
         handle.storage.keeper = None
         traceback.clear_frames(error.__traceback__)
         self._remind()
+
+
+def _has_paused(patience: Patience) -> bool:
+    try:
+        patience.pause(_CROWDED_PAUSE_SECONDS)
+    except Timeout:
+        return False
+    return True
 
 
 def _write(handle: Handle, header: bytes, contents: Contents, zeroed: bool) -> None:

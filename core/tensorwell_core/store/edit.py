@@ -48,7 +48,7 @@ class Edit:
 
     current: Handle
     """The target as the store has it. Nobody else sees changes to it before `commit`."""
-    _relaid = _regrown = _is_partial = False
+    _relaid = _regrown = _is_partial = _is_speculating = False
     _version = 0
     _written: Array | None = None
 
@@ -169,8 +169,10 @@ class Edit:
             small = min(max(needed, 2 * storage.capacity), HUGE_PAGE)
             roomy = small if needed < HUGE_PAGE else pages.round_up(needed, HUGE_PAGE)
             try:
+                self._is_speculating = True
                 self.grow(roomy, fill_from=needed)
             except OutOfMemory:
+                self._is_speculating = False
                 self.grow(needed, fill_from=needed)
 
     def allocate(self) -> None:
@@ -226,6 +228,8 @@ class Edit:
         except TensorwellError as error:
             self._make_good(error)
             raise
+        if store.header.limits:
+            store.recency.touch(storage.id)
         self.handle.catch_up(current)
         return self.handle
 
@@ -290,7 +294,9 @@ class Edit:
         if not self.current.storage.device.holds_data or new == old:
             return
         self._expect_work(new - old)
-        zeroed_from = self._store.allocator.extend(self.handle, old, new)
+        zeroed_from = self._store.allocator.extend(
+            self.handle, old, new, self._engine.rights.prefix, may_evict=not self._is_speculating
+        )
         start, memory = max(old, fill_from), self._pin.memory(new)
         if deterministic:
             fill_tail(memory[:new], start, dtype.fill)

@@ -31,7 +31,7 @@ from tensorwell_core.errors import (
     Unavailable,
     WouldBlock,
 )
-from tensorwell_core.handle import GroupHandle, Handle, Listed, Usage
+from tensorwell_core.handle import GroupHandle, Handle, Holder, Limit, Listed, Usage
 from tensorwell_core.layout import contiguous
 from tensorwell_core.limits import MAX_INT64, KiB
 from tensorwell_core.memory.pin import Pin, pin_of
@@ -43,7 +43,7 @@ from tensorwell_core.operations.context import Access, Context
 from tensorwell_core.operations.fields import Earlier, Ref
 from tensorwell_core.rights import ALL, Rights
 from tensorwell_core.rules.indexing import Index
-from tensorwell_core.store import drafts, mapping
+from tensorwell_core.store import drafts, holders, mapping
 from tensorwell_core.store.backing.pool import LARGE_BYTES
 from tensorwell_core.store.caller import Journal
 from tensorwell_core.store.directory import StrPath
@@ -257,9 +257,33 @@ class Engine(Context):
             self.store.tidy()
         return count
 
-    def usage(self) -> Usage:
+    # Limits, and who has the memory.
+
+    def usage(self, prefix: str = "") -> Usage:
         self.expect_work()
-        return self.store.usage()
+        return self.store.usage(self.rights.narrowed(prefix))
+
+    def set_limit(self, prefix: str, size: int | None, evict: bool) -> int:
+        if self.rights.prefix:
+            raise Unauthorized("a token of a prefix may not set limits, not even its own")
+        self._check_own(prefix, "a limit")
+        self.store.names.check_local(prefix)
+        self.expect_work()
+        evicted = self._change(partial(self.store.quotas.set, prefix, size, evict))
+        with suppress(TensorwellError):  # the janitor will get to it
+            self.store.tidy()
+        return evicted
+
+    def limits(self) -> list[Limit]:
+        self.expect_work()
+        self.store.tidy()
+        return [it for it in self.store.limits() if it.prefix.startswith(self.rights.prefix)]
+
+    def holders(self, name: str | None) -> list[Holder]:
+        self.expect_work()
+        if name is not None and self._namespace(name) is not self._own:
+            raise InvalidArgument("a cluster's name has holders on each node: leave the name out")
+        return holders.holders(self.store, self.rights, name)
 
     # Handles.
 
@@ -423,7 +447,12 @@ class Engine(Context):
             if layout.nbytes < (_BRIEF_BYTES if isinstance(source, Stream) else LARGE_BYTES):
                 return arrays.view(np.array(blueprint.painted(contents, layout.nbytes)), layout)
             staged = self.store.allocator.create(
-                Blueprint(layout), contents, lambda *_: None, named=False, scope=self.rights.prefix
+                Blueprint(layout),
+                contents,
+                lambda *_: None,
+                path=None,
+                scope=self.rights.prefix,
+                staged=True,
             )
             return mapping.array(self.store, staged, "write")
 

@@ -51,6 +51,7 @@ def _repair(store: LocalStore) -> Iterator[str]:
         yield "Released holds that had no lease or no storage."
     if miscounted := audit.recount_references():
         yield f"Recounted the names and holds of {miscounted} storages."
+    yield from store.quotas.repair()
     charged = header.totals.charged
     store.recover()
     if header.totals.charged != charged:

@@ -21,6 +21,7 @@ import time
 from ctypes import c_double, c_int64, c_uint32
 from typing import Self
 
+from tensorwell_core.limits import MAX_LIMITS
 from tensorwell_core.memory import descriptors, libc
 from tensorwell_core.memory.region import Region
 from tensorwell_core.store.directory import Directory
@@ -83,6 +84,8 @@ class Header(ctypes.Structure):
     """How much room for receipts has ever been taken."""
     receipts_end: float
     """When the newest expires, or zero if there is none."""
+    limits: int
+    """Changes whenever they do, and is zero while there are none."""
     pool_length: int
     pool_bytes: int
 
@@ -101,10 +104,12 @@ class Header(ctypes.Structure):
         ("group_changes", c_int64),
         ("receipts", c_int64),
         ("receipts_end", c_double),
+        ("limits", c_int64),
         ("pool_length", c_int64),
         ("pool_bytes", c_int64),
         ("_totals", Totals),
         ("_pool", PooledFile * POOL_LENGTH),
+        ("_accounts", c_int64 * (4 * MAX_LIMITS)),
         ("_slots", c_int64 * (4 * SLOTS)),
     )
 
@@ -112,6 +117,7 @@ class Header(ctypes.Structure):
 
     totals: Totals
     pool: list[PooledFile]
+    accounts: "memoryview[int]"
     slots: "memoryview[int]"
     inode: int
 
@@ -126,6 +132,7 @@ class Header(ctypes.Structure):
         # ctypes would make a new object at each use of a nested field.
         header.totals = Totals.from_buffer(memory, cls._totals.offset)
         header.pool = list((PooledFile * POOL_LENGTH).from_buffer(memory, cls._pool.offset))
+        header.accounts = memory[cls._accounts.offset : cls._slots.offset].cast("q")
         header.slots = memory[cls._slots.offset :].cast("q")
         return header
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from tensorwell_core.errors import NotFound
 from tensorwell_core.memory import descriptors, locks
 from tensorwell_core.store.backing.base import Backing
+from tensorwell_core.store.index.accounts import path_of
 from tensorwell_core.store.index.entries import Index
 from tensorwell_core.store.index.schema import Entry, StorageRecord
 from tensorwell_core.store.pins import Pins
@@ -48,7 +49,10 @@ class Lifetime:
         is_current = self._index.is_current(entry)
         storage = entry.storage if is_current else self.record_of(entry.storage.id)
         if storage.names > 1 or not self._reclaim(storage, sweeping=False):
-            self._index.update_storage(storage, names=storage.names - 1)
+            if charges := storage.charges:
+                path = path_of(str(entry.name), entry.record.role)
+                charges = self._index.accounts.charges(charges, path, -1)
+            self._index.update_storage(storage, names=storage.names - 1, charges=charges)
             if storage.names == 1:
                 self._remind()
 

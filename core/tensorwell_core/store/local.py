@@ -8,8 +8,10 @@ import atexit
 import os
 import re
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from tensorwell_core.errors import (
@@ -19,7 +21,7 @@ from tensorwell_core.errors import (
     Unauthorized,
     Unavailable,
 )
-from tensorwell_core.handle import Usage
+from tensorwell_core.handle import Limit, Usage
 from tensorwell_core.memory import host, pages
 from tensorwell_core.memory.locks import KeyLock
 from tensorwell_core.names import beyond
@@ -35,6 +37,7 @@ from tensorwell_core.store.budget import Budget
 from tensorwell_core.store.directory import Directory, Format, StrPath, locate
 from tensorwell_core.store.durability import Durability
 from tensorwell_core.store.index import database, ledgers, migration
+from tensorwell_core.store.index.accounts import Accounts
 from tensorwell_core.store.index.audit import Audit
 from tensorwell_core.store.index.entries import Index
 from tensorwell_core.store.janitor import Janitor
@@ -43,9 +46,13 @@ from tensorwell_core.store.lifetime import PROBES, Lifetime
 from tensorwell_core.store.lookup import Lookup
 from tensorwell_core.store.naming import Naming
 from tensorwell_core.store.pins import Pins
+from tensorwell_core.store.quotas import Quotas
+from tensorwell_core.store.recency import Recency
 from tensorwell_core.store.transaction import Writer
 from tensorwell_core.store.versions import Versions
 from tensorwell_core.store.waiters import Waiters
+
+T = TypeVar("T")
 
 FORMAT = Format("store", "format", 2)
 
@@ -83,10 +90,10 @@ class LocalStore:
         self.header = header = db.header
         self.janitor = Janitor(self._tidy_routinely)
         remind = self.janitor.remind
-        self.index = index = Index(db)
+        self.writer = writer = Writer(db, self.recover)
+        self.index = index = Index(db, Accounts(db, writer))
         self.audit = Audit(db)
         self.holds, self.receipts = ledgers.Holds(db), ledgers.Receipts(db)
-        self.writer = writer = Writer(db, self.recover)
         self.budget = budget = Budget(db)
         self.memory = SharedMemory(db, writer, budget, remind)
         self.disk = disk = Disk(db, writer, budget, store_id)
@@ -94,13 +101,26 @@ class LocalStore:
         self.pins = pins = Pins(db, index, self.backings)
         self.versions = versions = Versions(header, index, pins)
         self.lifetime = lifetime = Lifetime(index, writer, pins, self.backings, remind)
-        self.names = names = Lookup(header, index, pins, versions)
+        self.recency = recency = Recency(db, index, writer)
+        self.names = names = Lookup(header, index, pins, versions, recency)
+        self.quotas = quotas = Quotas(header, index, lifetime, recency)
         self.naming = naming = Naming(
-            header, index, writer, budget, names, versions, lifetime, disk.unsettled, remind
+            header, index, writer, budget, names, versions, lifetime, quotas, disk.unsettled, remind
         )
+        quotas.unbind = naming.unbind
         self.durability = Durability(db, index, writer, disk, names, versions, lifetime, naming)
         self.allocator = Allocator(
-            header, index, writer, budget, pins, lifetime, self.backings, remind, self.make_room
+            header,
+            index,
+            writer,
+            budget,
+            quotas,
+            pins,
+            lifetime,
+            self.backings,
+            remind,
+            self.make_room,
+            self.lock_timeout,
         )
         self.leases = Leases(self.holds, writer, lifetime)
         self.copies = Copies(header, index, self.holds, writer, pins, versions, lifetime)
@@ -229,19 +249,25 @@ class LocalStore:
         self._give_back(0)
         return was_shed
 
-    def usage(self) -> Usage:
+    def usage(self, prefix: str = "") -> Usage:
         self.tidy()
-        sequence = self.header.sequence
-        usage = self._measure()
-        if sequence & 1 or self.header.sequence != sequence:
-            return self.writer.run(self._measure)
-        return usage
+        return self.quotas.usage(prefix, self._between_commits(self._measure), self.limits())
+
+    def limits(self) -> list[Limit]:
+        return self._between_commits(self.quotas.limits) if self.header.limits else []
 
     def recover(self) -> None:
         """With the writers' lock, after a kill: recount, and remove the files that have no row."""
         self.audit.recount_totals()
+        self.index.accounts.add_up()
         numbers = {storage.number for storage in self.audit.storages(on_disk=False)}
         self.recovered_bytes += self.memory.remove_strays(numbers) + self.durability.remove_strays()
+
+    def _between_commits(self, read: Callable[[], T]) -> T:
+        """The header's sums move during a transaction."""
+        sequence = self.header.sequence
+        result = read()
+        return self.writer.run(read) if sequence & 1 or self.header.sequence != sequence else result
 
     def _measure(self) -> Usage:
         totals, capacity = self.header.totals, self.header.capacity

@@ -15,15 +15,19 @@ from tensorwell_core.store.index.database import Row
 from tensorwell_core.store.index.entries import Index
 from tensorwell_core.store.index.schema import Entry, NameRecord
 from tensorwell_core.store.pins import Pins
+from tensorwell_core.store.recency import Recency
 from tensorwell_core.store.versions import Versions
 
 
 class Lookup:
-    def __init__(self, header: Header, index: Index, pins: Pins, versions: Versions) -> None:
+    def __init__(
+        self, header: Header, index: Index, pins: Pins, versions: Versions, recency: Recency
+    ) -> None:
         self._header = header
         self._index = index
         self._pins = pins
         self._versions = versions
+        self._recency = recency
 
     def entry(self, name: str) -> Entry | None:
         """Of any kind, a group's member included."""
@@ -110,6 +114,8 @@ class Lookup:
             handle.check_dtype()
             handle.storage.keeper = pin = self._pins.pin(entry)
             if pin:
+                if self._header.limits:
+                    self._recency.touch(entry.storage.id)
                 return entry, handle
 
     def _version(self, name: str, version: int) -> Entry:

@@ -16,6 +16,7 @@ from tensorwell_core.operations.context import Access
 from tensorwell_core.rules.indexing import Index
 from tensorwell_core.store.backing.pool import LARGE_BYTES
 from tensorwell_core.store.caller import Caller
+from tensorwell_core.store.index.accounts import path_of
 from tensorwell_core.store.index.schema import StorageRecord, encode_members
 from tensorwell_core.store.local import LocalStore
 from tensorwell_core.store.snapshot import Snapshot
@@ -106,7 +107,7 @@ class LocalNamespace:
         def publish(handle: Handle, storage: StorageRecord) -> None:
             handle.role, handle.spec = role, plan.spec
             if binding:
-                store.naming.bind(binding, handle, storage, key, by_once)
+                store.naming.bind(binding, handle, storage, key, by_once, is_first=True)
             if journal:
                 journal.record(handle, is_applied=binding is not None)
 
@@ -117,7 +118,7 @@ class LocalNamespace:
             plan,
             contents,
             publish,
-            named=binding is not None,
+            path=path_of(binding.name, role) if binding else None,
             scope=engine.rights.prefix,
             joined=journal is not None and journal.is_joined,
         )

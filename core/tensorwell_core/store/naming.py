@@ -19,11 +19,13 @@ from tensorwell_core.handle import Handle
 from tensorwell_core.names import Binding, beyond
 from tensorwell_core.store.budget import Budget
 from tensorwell_core.store.header import Header
+from tensorwell_core.store.index.accounts import path_of
 from tensorwell_core.store.index.entries import Index
 from tensorwell_core.store.index.ledgers import Unsettled
 from tensorwell_core.store.index.schema import Entry, NameRecord, StorageRecord, encode_layout
 from tensorwell_core.store.lifetime import PROBES, Lifetime
 from tensorwell_core.store.lookup import Lookup, has_expired
+from tensorwell_core.store.quotas import Quotas
 from tensorwell_core.store.transaction import Writer
 from tensorwell_core.store.versions import Versions
 
@@ -38,6 +40,7 @@ class Naming:
         lookup: Lookup,
         versions: Versions,
         lifetime: Lifetime,
+        quotas: Quotas,
         unsettled: Unsettled,
         remind: Callable[[], None],
     ) -> None:
@@ -48,6 +51,7 @@ class Naming:
         self._lookup = lookup
         self._versions = versions
         self._lifetime = lifetime
+        self._quotas = quotas
         self._unsettled = unsettled
         self._remind = remind
 
@@ -89,7 +93,7 @@ class Naming:
         if attrs:
             self._budget.admit(0, len(attrs))
         for entry in expired:
-            self._unbind(entry)
+            self.unbind(entry)
         keep = binding.keep or (old.record.keep if old else 1)
         if old:
             self._succeed(old, keep)
@@ -111,7 +115,10 @@ class Naming:
         )
         self._index.add_name(name, record, storage, attrs)
         self._unsettle(name, storage)
-        if storage.names == 1:  # or else dropping the predecessor may have changed the count
+        is_only_name = storage.names == 1  # or else dropping the predecessor may change the count
+        if self._header.limits:
+            storage = self._quotas.named(storage, path_of(name, handle.role))
+        if is_only_name:
             entry = Entry(self._header.sequence + 1, storage, handle.layout, name, record, attrs)
             self._writer.on_commit.append((self._index.remember, entry))
 
@@ -122,7 +129,7 @@ class Naming:
         if not (kind == "tensor" and handle.role == "table"):
             expect(handle, name, kind)
         check_version(name, handle.version, if_version)
-        self._unbind(entry)
+        self.unbind(entry)
         return handle
 
     def delete_prefix(self, prefix: str) -> int:
@@ -131,7 +138,7 @@ class Naming:
             raise in_a_group(prefix)
         entries = list(self._under(prefix))
         for entry in entries:
-            self._unbind(entry)
+            self.unbind(entry)
         return sum(not has_expired(entry) for entry in entries)
 
     def rename(self, name: str, new_name: str) -> Handle:
@@ -143,11 +150,14 @@ class Naming:
         self._budget.admit(0)
         self._index.drop_name(entry)
         for expired in self.check(Binding(new_name), kind_of_role(entry.record.role))[1]:
-            self._unbind(expired)
+            self.unbind(expired)
         record = replace(entry.record, bound=self._header.next_number())
         self._index.add_name(new_name, record, entry.storage, entry.attrs)
         self._index.rename_history(name, new_name)
-        for moved in (entry, *self._index.history(new_name)):
+        versions = [entry, *self._index.history(new_name)]
+        if self._header.limits:
+            self._quotas.renamed(versions, name, new_name)
+        for moved in versions:
             self._unsettle(name, moved.storage)
             self._unsettle(new_name, moved.storage)
         return self._versions.handle(replace(entry, name=new_name, record=record))
@@ -167,8 +177,17 @@ class Naming:
         due = self._index.expired(PROBES)
         for name in due:
             if entry := self._index.name(name):
-                self._unbind(entry)
+                self.unbind(entry)
         return len(due) == PROBES
+
+    def unbind(self, entry: Entry) -> None:
+        if entry.record.role == "member":
+            raise in_a_group(entry.name)
+        if entry.record.keep > 1:
+            self._trim_history(str(entry.name), 0)
+        self._lifetime.drop_name(entry)
+        self._index.drop_name(entry)
+        self._unsettle(entry.name, entry.storage)
 
     def _existing(self, name: str, kind: str = "tensor, group or table") -> Entry:
         entry = self._lookup.entry(name)
@@ -191,15 +210,6 @@ class Naming:
             self._lifetime.drop_name(old)
             self._index.drop_name(old, leave_row=True)
         self._unsettle(old.name, old.storage)
-
-    def _unbind(self, entry: Entry) -> None:
-        if entry.record.role == "member":
-            raise in_a_group(entry.name)
-        if entry.record.keep > 1:
-            self._trim_history(str(entry.name), 0)
-        self._lifetime.drop_name(entry)
-        self._index.drop_name(entry)
-        self._unsettle(entry.name, entry.storage)
 
     def _trim_history(self, name: str, length: int) -> None:
         for entry in self._index.history(name)[length:]:

@@ -40,6 +40,8 @@ class Snapshot:
         try:
             self.handle = handle = self._enter(store, source, wait)
             handle.check_readable()
+            if store.header.limits:
+                store.recency.touch(handle.storage.id)
             self._check_file()
             viewed, self._gather, shape = (
                 indexing.select(handle.layout, index)
@@ -152,6 +154,8 @@ def read_small(
         return None
     if found is not None:
         found.append(store.versions.handle(entry) if isinstance(source, str) else source)
+    if store.header.limits:
+        store.recency.touch(storage.id)
     array = np.empty(layout.shape, dtype.numpy)
     try:
         file = descriptors.File(store.memory.path(storage))

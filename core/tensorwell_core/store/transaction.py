@@ -32,6 +32,7 @@ class Writer:
         """Files to remove if it fails."""
         self.on_commit: list[tuple[Any, ...]] = []
         """Each is a function, and then its arguments."""
+        self.on_rollback: list[tuple[Any, ...]] = []
         self.files: list[FileIO] = []
         """Unlocked with the store and closed after it: the last close of a large one is slow."""
         self._database = database
@@ -92,7 +93,7 @@ class Writer:
         if header.sequence & 1:
             self._recover()
             header.sequence += 1
-        self.created, self.on_commit = [], []
+        self.created, self.on_commit, self.on_rollback = [], [], []
         totals = self._totals.tobytes()
         header.sequence += 1
         try:
@@ -107,6 +108,8 @@ class Writer:
                 for path in self.created:
                     remove(path)
                 self._totals[:] = totals
+                for action, *given in reversed(self.on_rollback):
+                    action(*given)
                 header.sequence += 1
             raise
         for action, *given in self.on_commit:

@@ -11,6 +11,7 @@ from tensorwell_core.binding import Kind, kind_of_role
 from tensorwell_core.handle import Member
 from tensorwell_core.limits import MAX_GROUP_MEMBERS
 from tensorwell_core.store.header import CHANGED, slot_of
+from tensorwell_core.store.index.accounts import Accounts
 from tensorwell_core.store.index.database import Database, Row
 from tensorwell_core.store.index.schema import (
     Entry,
@@ -51,7 +52,8 @@ class Manifest:
 
 
 class Index:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, accounts: Accounts) -> None:
+        self.accounts = accounts
         self._database = database
         self._rows, self._change = database.rows, database.change
         self._header = database.header
@@ -186,6 +188,8 @@ class Index:
         row = (storage.id, storage.names, storage.size, on_disk, encode(storage).decode())
         self._change("INSERT INTO storages VALUES (?, ?, 0, ?, ?, ?)", row)
         self._count_bytes(storage, storage.size)
+        if self._header.limits:
+            self.accounts.post(None, storage)
 
     def update_storage(self, old: StorageRecord, **changes: object) -> StorageRecord:
         self.replace_storage(old, new := replace(old, **changes))
@@ -200,6 +204,8 @@ class Index:
             sql = "UPDATE storages SET names = ?, size = ?, facts = ? WHERE id = ?"
             self._change(sql, (new.names, new.size, facts, old.id))
             self._count_bytes(old, new.size - old.size)
+        if self._header.limits:
+            self.accounts.post(old, new)
 
     def drop_storage(self, storage: StorageRecord) -> bool:
         """Unless something holds it."""
@@ -210,6 +216,8 @@ class Index:
             self._change("DELETE FROM members WHERE storage = ?", (storage.id,))
             self._manifests.pop((storage.id, storage.members), None)
         self._count_bytes(storage, -storage.size)
+        if self._header.limits:
+            self.accounts.post(storage, None)
         return True
 
     def set_members(self, storage_id: int, manifest: bytes) -> None:

@@ -5,6 +5,7 @@ quicker to read and write than as many columns.
 """
 
 from functools import lru_cache
+from typing import TypeAlias
 
 import msgspec
 from msgspec import Struct
@@ -67,7 +68,16 @@ CREATE TABLE receipts (
 ) WITHOUT ROWID;
 
 CREATE TABLE tokens (digest TEXT PRIMARY KEY, document TEXT NOT NULL) WITHOUT ROWID;
+CREATE TABLE limits (
+    prefix TEXT PRIMARY KEY,
+    size INTEGER NOT NULL,
+    evict INTEGER NOT NULL,
+    account INTEGER NOT NULL
+) WITHOUT ROWID;
 """
+
+Charges: TypeAlias = dict[int, int]
+"""For each limit's account, how many of a storage's names it covers. See Note [Accounts]."""
 
 
 class StorageRecord(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -101,6 +111,9 @@ class StorageRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     """How many, in a group. A group that is not frozen is a draft."""
     torn: bool = False
     """A process died, or was interrupted, while it wrote elements."""
+    charges: Charges | None = None
+    passing: bool = False
+    """It receives a scoped token's upload, and so is no temporary although it has no name."""
 
 
 class NameRecord(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):

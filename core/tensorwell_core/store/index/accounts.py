@@ -1,0 +1,252 @@
+"""The limits on prefixes, and what counts against each. Changes run in a transaction.
+
+Note [Accounts]
+    Each limit has an account in the header. A storage's record says how many of its names each
+    account covers, so what it is charged follows from that record alone: the index posts every
+    change of one here, and recovery adds them all up again. A storage with no name is charged to
+    the accounts that cover its `scope`, if a scoped token made it.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tensorwell_core.errors import InvalidArgument
+from tensorwell_core.limits import MAX_LIMITS
+from tensorwell_core.names import beyond
+from tensorwell_core.store.index.database import Database, Row
+from tensorwell_core.store.index.schema import Charges, StorageRecord, decode_storage
+from tensorwell_core.store.transaction import Writer
+
+NAMED, HELD, PASSING, EVICTIONS = range(4)
+_WORDS = 4
+
+# The members of a group lie under its name and a slash, so the group itself counts there.
+_UNDER = "(name >= ?1 AND name < ?2 OR name = ?3 AND {is_group})"
+_NAMES = "names WHERE " + _UNDER.format(is_group="kind = 'group'")
+_HISTORY = "history WHERE " + _UNDER.format(is_group="1")
+_REFERENCES = f"SELECT storage FROM {_NAMES} UNION ALL SELECT storage FROM {_HISTORY}"
+
+
+class Quota(NamedTuple):
+    prefix: str
+    size: int
+    evict: bool
+    account: int
+    """Where its words begin in `Header.accounts`."""
+
+
+def path_of(name: str, role: str) -> str:
+    """What a limit's prefix must begin, to cover the name."""
+    return f"{name}/" if role == "group" else name
+
+
+class Accounts:
+    def __init__(self, database: Database, writer: Writer) -> None:
+        self._rows, self._change = database.rows, database.change
+        self._header, self._mutex = database.header, database.mutex
+        self._writer = writer
+        self.words = database.header.accounts
+        self._loaded = 0
+        self._by_prefix: dict[str, Quota] = {}
+        self._by_account: dict[int, Quota] = {}
+        self._lengths: list[int] = []
+        self._extent = 0
+        self._sequence = -1
+        self._before: dict[int, int] = {}
+        self._outgoing: dict[int, int] = {}
+
+    def quotas(self) -> dict[str, Quota]:
+        if self._loaded != self._header.limits:
+            with self._mutex:  # or a reader could put older ones under a writer's feet
+                self._load()
+        return self._by_prefix
+
+    def covering(self, path: str) -> list[Quota]:
+        """The innermost first."""
+        quotas = self.quotas()
+        return [q for n in self._lengths if n <= len(path) and (q := quotas.get(path[:n]))]
+
+    def used(self, quota: Quota) -> int:
+        return self.words[quota.account + NAMED] + self.words[quota.account + HELD]
+
+    def charges(self, charges: Charges | None, path: str, names: int) -> Charges | None:
+        """Those of a storage, once it has gained or lost a name."""
+        changed = dict(charges) if charges else {}
+        for quota in self.covering(path):
+            if count := changed.pop(quota.account, 0) + names:
+                changed[quota.account] = count
+        return changed or None
+
+    # One step of a transaction.
+
+    def post(self, old: StorageRecord | None, new: StorageRecord | None) -> None:
+        if self._sequence != self._header.sequence:
+            self._begin()
+        if old:
+            self._add(old, -old.size)
+        if new:
+            self._add(new, new.size)
+            if old and old.names and not new.names and new.scope and new.file is None:
+                for quota in self.covering(new.scope):
+                    self._outgoing[quota.account] = self._outgoing.get(quota.account, 0) + new.size
+
+    def exceeded(self) -> list[Quota]:
+        """Those that this step has taken past their size, or further past it. Innermost first."""
+        if self._sequence != self._header.sequence:
+            return []
+        touched = map(self._by_account.__getitem__, self._before)
+        found = [quota for quota in touched if self.growth(quota) > 0 and self.excess(quota) > 0]
+        return sorted(found, reverse=True) if len(found) > 1 else found
+
+    def growth(self, quota: Quota) -> int:
+        return self.used(quota) - self._before[quota.account]
+
+    def excess(self, quota: Quota) -> int:
+        """What lost its name in this step and is still held counts only from the next step on."""
+        return self.used(quota) - self._outgoing.get(quota.account, 0) - quota.size
+
+    def end_step(self) -> None:
+        self._before.clear()
+        self._outgoing.clear()
+
+    # The limits themselves.
+
+    def put(self, prefix: str, size: int, evict: bool) -> Quota:
+        """A new one begins with its temporaries, and the caller charges it its names."""
+        self._begin()
+        known = self.quotas().get(prefix)
+        quota = Quota(prefix, size, evict, known.account if known else self._vacant_account())
+        self._change("INSERT OR REPLACE INTO limits VALUES (?, ?, ?, ?)", quota)
+        self._announce()
+        if not known:
+            for word in range(_WORDS):
+                self.words[quota.account + word] = 0
+            for storage in self.temporaries(prefix):
+                self.words[quota.account + (PASSING if storage.passing else HELD)] += storage.size
+        return quota
+
+    def drop(self, quota: Quota) -> None:
+        self._change("DELETE FROM limits WHERE prefix = ?", (quota.prefix,))
+        self._announce()
+
+    def add_up(self) -> None:
+        """From the records, after a kill."""
+        self._announce_outcome()
+        if self.quotas():
+            for account in self._by_account:
+                for word in (NAMED, HELD, PASSING):
+                    self.words[account + word] = 0
+            for storage in self.storages():
+                self._add(storage, storage.size)
+            self.end_step()
+
+    # Queries.
+
+    def storages(self) -> Iterator[StorageRecord]:
+        return map(_storage, self._rows("SELECT names, facts FROM storages WHERE NOT on_disk"))
+
+    def temporaries(self, prefix: str) -> Iterator[StorageRecord]:
+        sql = "SELECT 0, facts FROM storages INDEXED BY unnamed WHERE names = 0 AND NOT on_disk"
+        unnamed = map(_storage, self._rows(sql))
+        return (found for found in unnamed if found.scope and found.scope.startswith(prefix))
+
+    def references(self, prefix: str) -> Iterator[tuple[StorageRecord, int]]:
+        """Each storage in memory that is named under the prefix, and how many times."""
+        sql = f"""SELECT names, facts, count(*) FROM ({_REFERENCES}) JOIN storages ON id = storage
+                  WHERE NOT on_disk GROUP BY id"""
+        return ((_storage(row), row[2]) for row in self._rows(sql, _range(prefix)))
+
+    def sizes(self, prefix: str) -> tuple[int, int]:
+        """Of the storages that are named under the prefix: in memory, and on disk."""
+        sql = f"SELECT on_disk, sum(size) FROM storages WHERE id IN ({_REFERENCES}) GROUP BY 1"
+        sizes: dict[int, int] = dict(self._rows(sql, _range(prefix)))
+        return sizes.get(0, 0), sizes.get(1, 0)
+
+    def counts(self, prefix: str) -> Counter[str]:
+        """Names by kind. The members of groups are tensors too."""
+        sql = f"SELECT kind, count(*) FROM {_NAMES} GROUP BY kind"
+        counts = Counter[str](dict(self._rows(sql, _range(prefix))))
+        sql = f"""SELECT 0, facts FROM storages
+                  JOIN (SELECT storage FROM {_NAMES} AND kind = 'group') ON id = storage"""
+        groups = map(_storage, self._rows(sql, _range(prefix)))
+        counts["tensor"] += sum(group.members or 0 for group in groups)
+        return counts
+
+    def holds(self) -> list[Row]:
+        """Each with its lease, or None for the cluster, and its storage."""
+        return self._rows("SELECT lease, storage FROM holds UNION SELECT NULL, storage FROM copies")
+
+    def candidates(self, prefix: str) -> list[Row]:
+        """The storage and the name of each tensor and group."""
+        sql = "SELECT storage, name FROM names WHERE name >= ? AND name < ? AND kind != 'table'"
+        return self._rows(sql, (prefix, beyond(prefix)))
+
+    def expired(self, prefix: str) -> list[Row]:
+        sql = """SELECT name FROM names INDEXED BY expiring
+                 WHERE expires > 0 AND expires <= ? AND name >= ? AND name < ?"""
+        return self._rows(sql, (time.time(), prefix, beyond(prefix)))
+
+    def _add(self, storage: StorageRecord, nbytes: int) -> None:
+        words = self.words
+        if storage.names:
+            accounts, word = storage.charges or (), NAMED
+        elif storage.scope and storage.file is None:
+            accounts = {quota.account: 0 for quota in self.covering(storage.scope)}
+            word = PASSING if storage.passing else HELD
+        else:
+            return
+        for account in accounts:
+            if account not in self._before:
+                if account not in self._by_account:  # only in a damaged index
+                    continue
+                self._before[account] = words[account + NAMED] + words[account + HELD]
+            words[account + word] += nbytes
+
+    def _begin(self) -> None:
+        """Before a transaction's first change."""
+        self.quotas()
+        self._sequence = self._header.sequence
+        self._writer.on_rollback.append((self._restore, self.words[: self._extent].tobytes()))
+        self.end_step()
+
+    def _restore(self, saved: bytes) -> None:
+        self.words.cast("B")[: len(saved)] = saved
+
+    def _vacant_account(self) -> int:
+        for account in range(0, _WORDS * MAX_LIMITS, _WORDS):
+            if account not in self._by_account:
+                return account
+        raise InvalidArgument(f"a store has at most {MAX_LIMITS} limits")
+
+    def _announce(self) -> None:
+        """Have every process read the limits again: now, and once the outcome is known."""
+        self._header.limits = time.time_ns()
+        self._load()
+        self._writer.on_commit.append((self._announce_outcome,))
+        self._writer.on_rollback.append((self._announce_outcome,))
+
+    def _announce_outcome(self) -> None:
+        has_any = self._rows("SELECT 1 FROM limits LIMIT 1")
+        self._header.limits = time.time_ns() if has_any else 0
+
+    def _load(self) -> None:
+        loaded = self._header.limits
+        rows = self._rows("SELECT prefix, size, evict, account FROM limits ORDER BY prefix")
+        quotas = [Quota(prefix, size, bool(evict), at) for prefix, size, evict, at in rows]
+        self._by_prefix = {quota.prefix: quota for quota in quotas}
+        self._by_account = {quota.account: quota for quota in quotas}
+        self._lengths = sorted({len(quota.prefix) for quota in quotas}, reverse=True)
+        self._extent = max(self._by_account, default=-_WORDS) + _WORDS
+        self._loaded = loaded
+
+
+def _range(prefix: str) -> tuple[str, str, str | None]:
+    return prefix, beyond(prefix), prefix[:-1] if prefix.endswith("/") else None
+
+
+def _storage(row: Row) -> StorageRecord:
+    storage = decode_storage(row[1])
+    storage.names = row[0]
+    return storage

@@ -1,0 +1,216 @@
+"""Keeping prefixes within their limits. See Note [Accounts].
+
+A step makes its changes first, and `enforce` then looks at the accounts in the same transaction.
+So a replacement is charged the difference, racing writers cannot pass a limit together, and the
+rollback of a step that is refused also brings back whatever was evicted for it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from tensorwell_core.errors import OutOfMemory
+from tensorwell_core.handle import Limit, Usage
+from tensorwell_core.memory import pages
+from tensorwell_core.sizes import format_size
+from tensorwell_core.store.header import Header
+from tensorwell_core.store.index.accounts import EVICTIONS, HELD, PASSING, Quota, path_of
+from tensorwell_core.store.index.entries import Index
+from tensorwell_core.store.index.schema import Charges, Entry, StorageRecord
+from tensorwell_core.store.lifetime import Lifetime
+from tensorwell_core.store.recency import Recency
+
+
+class PastLimit(OutOfMemory):
+    """Freeing memory elsewhere in the store would not help."""
+
+
+class Crowded(PastLimit):
+    """A token's uploads in progress take as much as its limit, so a further one has to wait."""
+
+
+class Quotas:
+    """All but `limits` and `usage` run in a transaction."""
+
+    unbind: Callable[[Entry], None]
+    """Naming's, which in turn enforces the limits."""
+
+    def __init__(self, header: Header, index: Index, lifetime: Lifetime, recency: Recency) -> None:
+        self._header = header
+        self._index, self._accounts, self._words = index, index.accounts, header.accounts
+        self._lifetime = lifetime
+        self._recency = recency
+
+    def plan(self, storage: StorageRecord, path: str | None, staged: bool) -> None:
+        """Complete the record of a storage that is about to be made, or refuse it early.
+
+        An upload may replace as much as it brings, so it is charged only as it gets its name.
+        Until then, a scoped token's uploads have as much room again as its limit.
+        """
+        accounts = self._accounts
+        if path and storage.names:
+            storage.charges = accounts.charges(None, path, 1)
+            return
+        if path:
+            self._check_prospect(storage.size, path)
+        storage.passing = bool(storage.scope and (path or staged))
+        for quota in accounts.covering(storage.scope) if storage.passing else ():
+            if staged and storage.size > quota.size:
+                raise _past(quota, storage.size, quota.size)
+            if self._words[quota.account + PASSING] > quota.size:
+                raise Crowded(f"out of memory: other uploads fill the limit on {quota.prefix!r}")
+
+    def named(self, storage: StorageRecord, path: str) -> StorageRecord:
+        """Charge a new name, unless the storage was made with it, and enforce the limits."""
+        if storage.file is None and not (storage.names == 1 and storage.charges):
+            if storage.names > 1:  # dropping the predecessor may have changed the record
+                storage = self._lifetime.record_of(storage.id)
+            charges = self._accounts.charges(storage.charges, path, 1)
+            if charges != storage.charges or storage.passing:
+                storage = self._index.update_storage(storage, charges=charges, passing=False)
+        self.enforce(storage.id)
+        return storage
+
+    def renamed(self, versions: list[Entry], old_name: str, new_name: str) -> None:
+        """`versions` begins with the present one."""
+        role, accounts = versions[0].record.role, self._accounts
+        for entry in versions:
+            storage = self._lifetime.record_of(entry.storage.id)
+            if storage.file is None:
+                charges = accounts.charges(storage.charges, path_of(old_name, role), -1)
+                charges = accounts.charges(charges, path_of(new_name, role), 1)
+                self._index.update_storage(storage, charges=charges)
+        self.enforce(versions[0].storage.id)
+
+    def enforce(self, storage_id: int, *, may_evict: bool = True) -> None:
+        """At the end of a step that has made, grown or named that storage."""
+        accounts = self._accounts
+        self._recency.touch(storage_id)
+        for quota in accounts.exceeded():
+            if quota.evict and may_evict:
+                self._make_room(quota, storage_id)
+            if (excess := accounts.excess(quota)) > 0:
+                size = self._lifetime.record_of(storage_id).size
+                asked = min(accounts.growth(quota), size) if accounts.growth(quota) > 0 else size
+                raise _past(quota, asked, asked - excess)
+        accounts.end_step()
+
+    def set(self, prefix: str, size: int | None, evict: bool) -> int:
+        """Returns how many names it evicted."""
+        accounts = self._accounts
+        known = accounts.quotas().get(prefix)
+        if size is None:
+            if known:
+                self._recharge(known, is_lifted=True)
+                accounts.drop(known)
+            return 0
+        quota = accounts.put(prefix, size, evict)
+        if not known:
+            self._recharge(quota, is_lifted=False)
+        self._recency.catch_up()
+        evicted = 0
+        if evict and accounts.excess(quota) > 0:
+            self._drop_expired(quota, 0)
+            evicted = self._evict(quota, self._victims(quota, 0))
+        accounts.end_step()
+        return evicted
+
+    def repair(self) -> Iterator[str]:
+        """For `check`: count each limit's names anew."""
+        accounts = self._accounts
+        quotas = list(accounts.quotas().values())
+        before = list(map(accounts.used, quotas))
+        wanted: dict[int, Charges] = defaultdict(dict)
+        for quota in quotas:
+            for storage, names in accounts.references(quota.prefix):
+                wanted[storage.id][quota.account] = names
+        wrong = [found for found in accounts.storages() if found.charges != wanted.get(found.id)]
+        for storage in wrong:
+            self._index.update_storage(storage, charges=wanted.get(storage.id))
+        if wrong:
+            yield f"Recounted the names of {len(wrong)} storages under the limits."
+        accounts.add_up()
+        for quota, used in zip(quotas, before, strict=True):
+            if used != (now := accounts.used(quota)):
+                yield f"Corrected the use of {quota.prefix!r} from {used} to {now} bytes."
+
+    def limits(self) -> list[Limit]:
+        accounts, words = self._accounts, self._words
+        return [
+            Limit(q.prefix, q.size, q.evict, accounts.used(q), words[q.account + EVICTIONS])
+            for q in accounts.quotas().values()
+        ]
+
+    def usage(self, prefix: str, whole: Usage, limits: list[Limit]) -> Usage:
+        """A prefix's part of the store's."""
+        accounts = self._accounts
+        covering = [limit for limit in limits if prefix.startswith(limit.prefix)]
+        capacity = min((limit.size for limit in covering), default=whole.capacity)
+        free = min([whole.free, *(max(limit.size - limit.used, 0) for limit in covering)])
+        if not prefix:
+            return replace(whole, free=free, capacity=min(capacity, whole.capacity))
+        named, disk = accounts.sizes(prefix)
+        held = sum(found.size for found in accounts.temporaries(prefix) if not found.passing)
+        counts = accounts.counts(prefix)
+        tensors, groups = counts["tensor"], counts["group"]
+        return Usage(named + held, named, held, 0, free, capacity, tensors, groups, disk)
+
+    def _check_prospect(self, size: int, path: str) -> None:
+        """Refuse what cannot fit before any work is spent on it. Naming has the last word."""
+        name = path.removesuffix("/")
+        old = self._index.name(name)
+        versions = (old, *self._index.history(name)) if old else ()
+        replaced = sum(version.storage.size for version in versions)
+        evicts = False
+        for quota in self._accounts.covering(path):
+            evicts = evicts or quota.evict  # which makes room under the outer ones too
+            free = quota.size - (0 if evicts else self._accounts.used(quota) - replaced)
+            if size > max(free, replaced):
+                raise _past(quota, size, free)
+
+    def _make_room(self, quota: Quota, spared: int) -> None:
+        """What is dead goes before what is merely old."""
+        accounts, held = self._accounts, self._words[quota.account + HELD]
+        if held and self._lifetime.sweep() and self._words[quota.account + HELD] < held:
+            # One transaction cannot take back so many: the allocator tidies up and tries again.
+            raise _past(quota, accounts.excess(quota), 0)
+        self._drop_expired(quota, spared)
+        self._evict(quota, self._victims(quota, spared), all_or_none=True)
+
+    def _drop_expired(self, quota: Quota, spared: int) -> None:
+        for (name,) in self._accounts.expired(quota.prefix):
+            entry = self._index.name(name)
+            if entry and entry.storage.id != spared and entry.storage.file is None:
+                self.unbind(entry)
+
+    def _victims(self, quota: Quota, spared: int) -> list[Entry]:
+        excess = self._accounts.excess(quota)
+        frees = partial(_frees, quota.account, spared)
+        return self._recency.oldest(quota.prefix, excess, frees) if excess > 0 else []
+
+    def _evict(self, quota: Quota, victims: list[Entry], *, all_or_none: bool = False) -> int:
+        if all_or_none and sum(it.storage.size for it in victims) < self._accounts.excess(quota):
+            return 0
+        for entry in victims:
+            self.unbind(entry)
+        self._words[quota.account + EVICTIONS] += len(victims)
+        return len(victims)
+
+    def _recharge(self, quota: Quota, *, is_lifted: bool) -> None:
+        for storage, names in self._accounts.references(quota.prefix):
+            charges = {**(storage.charges or {}), quota.account: names}
+            if is_lifted:
+                del charges[quota.account]
+            self._index.update_storage(storage, charges=charges or None)
+
+
+def _frees(account: int, spared: int, entry: Entry) -> int:
+    storage = entry.storage
+    is_last_name = storage.charges is not None and storage.charges.get(account) == 1
+    return storage.size if is_last_name and entry.record.keep == 1 and storage.id != spared else 0
+
+
+def _past(quota: Quota, requested: int, free: int) -> PastLimit:
+    remedy = f"the limit of {format_size(quota.size)} on {quota.prefix!r} (set_limit)"
+    return PastLimit(str(pages.out_of_memory(requested, free, remedy)), requested, max(free, 0))

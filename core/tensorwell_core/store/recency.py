@@ -1,0 +1,116 @@
+"""When each storage was last used, and so the order in which a cache gives up its names.
+
+A use writes the time to a shared array, with no lock and no transaction. A storage's id selects
+the place. Two that share one count as used together, which can only keep a name for longer.
+
+Each process that evicts sorts a cache's names once, and then works down that queue. It stays in
+the right order, since whatever is used or put later is newer than all that remain in it.
+"""
+
+import os
+from collections import deque
+from collections.abc import Callable
+from mmap import PAGESIZE
+from time import time_ns
+from typing import TypeAlias
+
+import numpy as np
+
+from tensorwell_core.memory import descriptors, pages
+from tensorwell_core.memory.pin import file_size
+from tensorwell_core.memory.region import Region
+from tensorwell_core.store.index.accounts import Accounts
+from tensorwell_core.store.index.database import Database
+from tensorwell_core.store.index.entries import Index
+from tensorwell_core.store.index.schema import Entry
+from tensorwell_core.store.transaction import Writer
+
+Candidate: TypeAlias = tuple[int, int, str]
+"""The time of its last use, its storage and its name."""
+
+_LENGTHS = (16_381, 131_071, 1_048_573)  # primes, since ids advance in even steps
+_PLACES_PER_PAGE = 4
+_QUEUE_LENGTH = 1 << 16
+_PASSED_OVER = 32
+"""So many names that may not go keep their turn. Any others wait until the next sort."""
+
+
+class Recency:
+    def __init__(self, database: Database, index: Index, writer: Writer) -> None:
+        self._directory, self._header = database.directory, database.header
+        self._index = index
+        self._accounts: Accounts = index.accounts
+        self._writer = writer
+        self._seen = 0
+        self._times: memoryview[int] | None = None
+        self._queues: dict[str, deque[Candidate]] = {}
+
+    def touch(self, storage_id: int) -> None:
+        if self._seen != self._header.limits:
+            self.catch_up()
+        if (times := self._times) is not None:
+            times[storage_id % len(times)] = time_ns()
+
+    def catch_up(self) -> None:
+        seen = self._header.limits
+        if not any(quota.evict for quota in self._accounts.quotas().values()):
+            self._times = None
+        elif self._times is None:
+            self._times = self._map()
+        self._queues, self._seen = {}, seen
+
+    def oldest(self, prefix: str, needed: int, frees: Callable[[Entry], int]) -> list[Entry]:
+        """In a transaction: names that together free `needed` bytes, or else all that free any."""
+        if self._seen != self._header.limits:
+            self.catch_up()
+        self._writer.on_rollback.append((self._queues.pop, prefix, None))
+        queue, length, is_whole = self._queues.get(prefix), _QUEUE_LENGTH, False
+        while True:
+            chosen, freed = self._take(queue, needed, frees) if queue else ([], 0)
+            if freed >= needed or is_whole:
+                return chosen
+            queue = self._queues[prefix] = self._sort(prefix, length)
+            is_whole, length = len(queue) < length, 4 * length
+
+    def _take(
+        self, queue: deque[Candidate], needed: int, frees: Callable[[Entry], int]
+    ) -> tuple[list[Entry], int]:
+        times = self._mapped()
+        chosen, passed_over, freed = [], [], 0
+        while queue and freed < needed:
+            used, storage_id, name = candidate = queue.popleft()
+            entry = self._index.name(name) if times[storage_id % len(times)] == used else None
+            if entry is None or entry.storage.id != storage_id:
+                continue
+            if nbytes := frees(entry):
+                chosen.append(entry)
+                freed += nbytes
+            else:
+                passed_over.append(candidate)
+        if passed_over:
+            queue.extendleft(reversed(passed_over[:_PASSED_OVER]))
+        return chosen, freed
+
+    def _sort(self, prefix: str, length: int) -> deque[Candidate]:
+        rows, times = self._accounts.candidates(prefix), np.asarray(self._mapped())
+        ids = np.array([row[0] for row in rows], np.int64)
+        used = times[ids % len(times)]
+        order = np.lexsort((ids, used))[:length]
+        oldest = zip(used[order].tolist(), order.tolist(), strict=True)
+        return deque((time, *rows[position]) for time, position in oldest)
+
+    def _mapped(self) -> "memoryview[int]":
+        return self._times or self._map()
+
+    def _map(self) -> "memoryview[int]":
+        """The first to come makes the file, for as many storages as the capacity has room for."""
+        wanted = _PLACES_PER_PAGE * self._header.capacity // PAGESIZE
+        size = 8 * next((length for length in _LENGTHS if length >= wanted), _LENGTHS[-1])
+        with (
+            pages.reporting_full(self._directory.path, size),
+            descriptors.open_file(self._directory.make_file("recency")) as file,
+        ):
+            size = file_size(file.fileno()) or size
+            os.posix_fallocate(file.fileno(), 0, size)
+            region = Region(file.fileno(), size, shared=True)
+        return region.bytes(0, size, writable=True).data.cast("q")
