@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from mmap import PAGESIZE
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import msgspec
@@ -11,7 +12,6 @@ import msgspec
 from tensorwell_core.errors import NotFound
 from tensorwell_core.handle import Handle
 from tensorwell_core.limits import MAX_PAGE_LENGTH
-from tensorwell_core.memory import pages
 from tensorwell_core.names import CLUSTER_PREFIX, FIRST_BLOB_ID, reaches_cluster
 from tensorwell_core.operations import entries
 from tensorwell_core.operations import fields as f
@@ -171,4 +171,4 @@ def _leaf(handle: Handle) -> Leaf:
 
 def _older(version: Handle) -> Leaf:
     end = version.storage.end
-    return _leaf(version)._replace(size=end if version.storage.file else pages.round_up(end))
+    return _leaf(version)._replace(size=end if version.storage.file else end + -end % PAGESIZE)
