@@ -1,4 +1,4 @@
-"""A state or records as JSON, which needs no torch and loses the types that JSON lacks."""
+"""A state or records for REST and the command line: as stored, or as JSON, with no torch."""
 
 import base64
 import json
@@ -10,19 +10,39 @@ import numpy as np
 
 from tensorwell._codec import Decoder, Tag
 from tensorwell._codec.decoder import MALFORMED, explained
+from tensorwell_core.backend import Backend
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument
-from tensorwell_core.handle import GroupHandle
-from tensorwell_core.limits import MAX_JSON_BYTES, MAX_JSON_ELEMENTS
-from tensorwell_core.operations.records import OFFSETS
+from tensorwell_core.handle import GroupHandle, Handle
+from tensorwell_core.limits import MAX_BATCH_READ_BYTES, MAX_JSON_BYTES, MAX_JSON_ELEMENTS
+from tensorwell_core.operations.records import OFFSETS, STATE, ReadRecords, count_records, positions
 from tensorwell_core.rules import literals, scalars
+
+
+def packed_state(backend: Backend, group: GroupHandle) -> bytes:
+    if STATE not in group.members:
+        raise InvalidArgument(f"{group.whole.name!r} is a plain group, not a state")
+    return backend.read(group.member(STATE), None, None).tobytes()
+
+
+def packed_records(backend: Backend, data: Handle, offsets: Handle, index: str | None) -> bytes:
+    """All that the index picks, as one MessagePack array."""
+    read = ReadRecords.of(tensor=data, offsets=offsets, index=index)
+    packed = backend.run(read).tobytes()
+    wanted = positions(read.index, count_records(data.layout, offsets.layout))
+    if int.from_bytes(packed[1:5]) < len(wanted):
+        raise InvalidArgument(
+            f"one call reads at most {MAX_BATCH_READ_BYTES} bytes of records; ask for fewer with "
+            f"an index, or read the bytes of the tensor {data.name!r}"
+        )
+    return packed
 
 
 def to_json(data: bytes, name: str, group: GroupHandle | None = None) -> bytes:
     if len(data) > MAX_JSON_BYTES:
         raise InvalidArgument(
-            f"JSON is limited to {MAX_JSON_BYTES} bytes, and this has {len(data)}; use "
-            "format=msgpack"
+            f"JSON is limited to {MAX_JSON_BYTES} bytes, and this has {len(data)}; ask for "
+            "less, or in REST for format=msgpack"
         )
     decoder = _JsonDecoder(group)
     value = decoder.decode(data, repr(name))
@@ -73,6 +93,6 @@ class _JsonDecoder(Decoder):
         if self._room < 0:
             raise InvalidArgument(
                 f"JSON holds at most {MAX_JSON_ELEMENTS} elements of arrays; ask for fewer "
-                "records, or use format=msgpack"
+                "records, or in REST for format=msgpack"
             )
         return literals.to_json(array)

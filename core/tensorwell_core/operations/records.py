@@ -28,6 +28,7 @@ RECORDS = "/~records"
 OFFSETS = "/~offsets"
 
 _ARRAY_32 = b"\xdd"  # in MessagePack, followed by the length
+_WORK_OF_A_RECORD = 512  # as much as copying this many bytes
 
 
 class ReadRecords(queries.Read, op="read_records"):
@@ -45,6 +46,7 @@ class ReadRecords(queries.Read, op="read_records"):
         picked = positions(self.index, count_records(data.layout, offsets.layout))
         engine.expect_work(len(picked) * data.layout.nbytes // offsets.layout.numel)
         read: Callable[[slice], memoryview]
+        engine.expect_work(len(picked) * _WORK_OF_A_RECORD)
         try:
             bounds, memory = engine.array(offsets, "read"), engine.array(data, "read").data
             starts, ends, read = bounds[picked], bounds[picked + 1], memory.__getitem__
@@ -53,6 +55,7 @@ class ReadRecords(queries.Read, op="read_records"):
             read = partial(_read_span, engine, data)
         if np.any((starts < 0) | (starts >= ends) | (ends > data.layout.numel)):
             raise InvalidArgument("a record cannot be decoded: its offsets are wrong")
+        engine.expect_work(int((ends - starts).sum()))
         count = int(np.cumsum(ends - starts).searchsorted(MAX_BATCH_READ_BYTES - 5, "right"))
         spans = map(slice, starts[:count].tolist(), ends[:count].tolist())
         head = _ARRAY_32 + count.to_bytes(4, "big")

@@ -1,5 +1,6 @@
 """`ls`, `info` and `usage`."""
 
+import json
 import math
 import sys
 import time
@@ -137,6 +138,7 @@ def _statistics(tensor: tw.Tensor) -> Document:
 def _readable(record: Document) -> Document:
     sizes = {label: _size(record[label]) for label in ("nbytes", "capacity") if label in record}
     fields: Document = record | sizes | {"expires": _time_left(record["expires"]) or None}
+    fields["attrs"] = json.dumps(record["attrs"], ensure_ascii=False) if record["attrs"] else None
     stats: Document = fields.pop("stats", {})
     return fields | stats
 

@@ -17,6 +17,7 @@ COMMANDS = {
     "info": ("browsing", "Describe a tensor or a group."),
     "put": ("writing", "Store one tensor from a file or standard input."),
     "get": ("reading", "Print a tensor, or a part of it."),
+    "attrs": ("attributes", "Print or replace the attributes of a name."),
     "rm": ("removing", "Delete tensors and groups."),
     "load": ("writing", "Store a checkpoint or another file."),
     "save": ("reading", "Write a tensor or a group to a file."),

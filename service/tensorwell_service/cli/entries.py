@@ -83,6 +83,7 @@ def _of_either(entry: tw.TensorInfo) -> Document:
         "file": entry.file,
         "version": entry.version,
         "expires": entry.expires,
+        "attrs": entry.attrs or None,
     }
 
 

@@ -24,9 +24,11 @@ from tensorwell_core.layout import Layout, contiguous
 from tensorwell_core.limits import MAX_JSON_ELEMENTS, MiB
 from tensorwell_core.members import group_contents
 from tensorwell_core.names import check_name
+from tensorwell_core.operations.records import OFFSETS, RECORDS, STATE
 from tensorwell_core.rules import indexing, literals
 from tensorwell_core.sizes import format_size
 from tensorwell_core.stream import Chunk, Stream
+from tensorwell_service import values
 from tensorwell_service.cli import entries, output
 from tensorwell_service.cli.commands import Misuse
 from tensorwell_service.cli.entries import Name
@@ -60,7 +62,7 @@ def get(
     as_json: AsJson = False,
 ) -> None:
     """A terminal gets text, with the middle of a large tensor left out. Anything else gets .npy,
-    unless --format says otherwise.
+    unless --format says otherwise. A state, and records, are printed as JSON.
     """
     if as_json and format not in (None, "json"):
         raise Misuse("give --json or --format, not both")
@@ -70,6 +72,10 @@ def get(
     with target.open(check_name(name)) as store:
         if file != "-" and index is None:
             store.save(name, file)
+            return
+        is_printed = file == "-" and format in (None, "json")
+        if is_printed and (text := _values_as_json(store, name, index)):
+            sys.stdout.write(text.decode())
             return
         found = entries.find(store, name)
         if isinstance(found, tw.Group):
@@ -114,6 +120,19 @@ def save(
         output.print_json({"name": name, "file": file, "nbytes": nbytes})
     else:
         print(f"{output.printable(file)}: {format_size(nbytes)}")
+
+
+def _values_as_json(store: tw.Store, name: str, index: str | None) -> bytes | None:
+    """None unless the name is a state's, or that of records."""
+    if name + RECORDS in store:
+        data, offsets = store[name + RECORDS]._handle, store[name + OFFSETS]._handle
+        if data.bound != offsets.bound:
+            raise tw.Conflict(f"{name!r} was replaced while it was read")
+        return values.to_json(values.packed_records(store._backend, data, offsets, index), name)
+    if index is None and f"{name}/{STATE}" in store:
+        group = store.get_group(name)._handle
+        return values.to_json(values.packed_state(store._backend, group), name, group)
+    return None
 
 
 def _send(store: tw.Store, selection: Selection, name: str, format: Format) -> None:

@@ -20,6 +20,7 @@ from tensorwell_core.operations.fields import integers
 from tensorwell_core.sizes import format_size
 from tensorwell_core.stream import Stream
 from tensorwell_service.cli import entries, output
+from tensorwell_service.cli.attributes import Attrs, parse
 from tensorwell_service.cli.commands import Misuse
 from tensorwell_service.cli.entries import IfVersion, Name
 from tensorwell_service.cli.output import AsJson
@@ -45,6 +46,7 @@ def put(
     device: Device = "shm",
     ttl: Ttl = None,
     if_version: IfVersion = None,
+    attrs: Attrs = None,
     as_json: AsJson = False,
 ) -> None:
     """It reads .npy, JSON lists, safetensors with one tensor, or raw row-major bytes, and replaces
@@ -53,7 +55,7 @@ def put(
     wanted = None if dtype is None else dtypes.resolve(dtype)
     raw = None if shape is None else _raw_layout(shape, wanted)
     with contents_of(file, raw, wanted) as contents:
-        options = {"device": device, "ttl": ttl, "if_version": if_version}
+        options = {"device": device, "ttl": ttl, "if_version": if_version, "attrs": parse(attrs)}
         _store(target, name, _one_tensor(contents, wanted), file, as_json, options)
 
 
@@ -65,13 +67,14 @@ def load(
     device: Device = "shm",
     ttl: Ttl = None,
     if_version: IfVersion = None,
+    attrs: Attrs = None,
     as_json: AsJson = False,
 ) -> None:
     """An .npy file becomes a tensor. Safetensors, an .npz, a torch checkpoint, the index of
     shards or a model's folder becomes a group, whose members are named NAME/key.
     """
     with contents_of(file, None, None) as contents:
-        options = {"device": device, "ttl": ttl, "if_version": if_version}
+        options = {"device": device, "ttl": ttl, "if_version": if_version, "attrs": parse(attrs)}
         _store(target, name, contents, file, as_json, options)
 
 

@@ -8,17 +8,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tensorwell import protocol
-from tensorwell_core.errors import InvalidArgument, NotFound
+from tensorwell_core.errors import NotFound
 from tensorwell_core.handle import Handle
-from tensorwell_core.limits import MAX_BATCH_READ_BYTES
 from tensorwell_core.operations import entries, groups
 from tensorwell_core.operations.records import (
     OFFSETS,
     RECORDS,
-    STATE,
-    ReadRecords,
-    count_records,
-    positions,
 )
 from tensorwell_service import schemas, values
 from tensorwell_service.context import engine_of, in_thread, run
@@ -52,11 +47,9 @@ async def get_state(
 ) -> Response:
     """What `put_state` stored, with the name of a tensor in place of each array."""
     group = await run(request, groups.GetGroup, prefix=name)
-    if STATE not in group.members:
-        raise InvalidArgument(f"{name!r} is a plain group, not a state: read it from /v1/groups")
 
     def render() -> bytes:
-        data = engine_of(request).read(group.member(STATE), None, None).tobytes()
+        data = values.packed_state(engine_of(request), group)
         return data if query.format == "msgpack" else values.to_json(data, name, group)
 
     return _response(await in_thread(request, render), query, group.whole)
@@ -68,20 +61,13 @@ async def get_records(
 ) -> Response:
     """A list of the records at `index`, or of all. The name is their group's and their key."""
     data, offsets = await _members(request, name)
-    read = ReadRecords.of(tensor=data, offsets=offsets, index=query.index)
-    length = count_records(data.layout, offsets.layout)
 
     def render() -> bytes:
-        packed = engine_of(request).run(read).tobytes()
-        if int.from_bytes(packed[1:5]) < len(positions(read.index, length)):
-            raise InvalidArgument(
-                f"one request reads at most {MAX_BATCH_READ_BYTES} bytes of records; ask for "
-                f"fewer with ?index=, or read the bytes of {name + RECORDS!r} from /v1/data"
-            )
+        packed = values.packed_records(engine_of(request), data, offsets, query.index)
         return packed if query.format == "msgpack" else values.to_json(packed, name)
 
     response = _response(await in_thread(request, render), query, data)
-    response.headers[protocol.SHAPE] = str(length)
+    response.headers[protocol.SHAPE] = str(offsets.layout.numel - 1)
     return response
 
 
