@@ -63,7 +63,7 @@ class OverHttp(Tensorwell):
 def empty_out(store: tw.Store) -> None:
     for group in store.list_groups():
         store.delete_group(str(group.name))
-    for name in store:
+    for name in [*store, *(table.name for table in store.list_tables())]:
         store.delete(name)
 
 

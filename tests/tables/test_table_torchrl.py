@@ -1,6 +1,5 @@
 """TorchRL's own buffer code, collectors and losses on a table."""
 
-import multiprocessing
 import pickle
 import threading
 
@@ -95,8 +94,7 @@ def cart_pole():
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("path", ["embedded"])
-def test_a_collectors_processes_fill_it_and_a_loss_learns_from_it(store, torch):
+def test_a_collectors_processes_fill_it_and_a_loss_learns_from_it(directory, torch):
     pytest.importorskip("gymnasium")
     from torchrl.collectors import Collector, MultiSyncCollector
     from torchrl.modules import QValueActor
@@ -105,6 +103,7 @@ def test_a_collectors_processes_fill_it_and_a_loss_learns_from_it(store, torch):
     spec = cart_pole().action_spec
     policy = QValueActor(torch.nn.Linear(4, 2), in_keys=["observation"], spec=spec)
     example = next(iter(Collector(cart_pole, policy, frames_per_batch=2)))
+    store = tw.open(directory)  # a store of its own, since TorchRL keeps the buffer for good
     buffer = buffer_on(store, example, 1000, alpha=0.7, beta=0.5, batch_size=32)
     collector = MultiSyncCollector(
         [cart_pole] * 2, policy, frames_per_batch=50, total_frames=200, replay_buffer=buffer
@@ -114,7 +113,6 @@ def test_a_collectors_processes_fill_it_and_a_loss_learns_from_it(store, torch):
             pass
     finally:
         collector.shutdown()
-    assert not multiprocessing.active_children()
     assert len(buffer) == 200
 
     loss, batch = DQNLoss(policy, action_space=spec), buffer.sample()

@@ -45,6 +45,10 @@ def _copy_members(s: Scene) -> dict[str, Array]:
     return {key: member.copy() for key, member in s.members.items()}
 
 
+def _make_table(s: Scene) -> None:
+    s.store.table("table", {"x": "float32"}, rows=1)
+
+
 def _put_members(s: StoreScene) -> None:
     s.store.put_group("group", s.members)
 
@@ -218,6 +222,18 @@ GROUPS = (
     Operation(
         "list_groups",
         Way(lambda s: s.lib.list_groups(), _put_members, outcome=lambda s, found: len(found)),
+        Way(lambda s: len([each.stat() for each in os.scandir(s.place.memory)]), _save),
+        inputs=(TINY,),
+    ),
+    Operation(
+        "table",
+        Way(lambda s: s.lib.table("table"), _make_table, outcome=lambda s, found: found.rows),
+        _MAP._replace(outcome=lambda s, _: 1),
+        inputs=(TINY,),
+    ),
+    Operation(
+        "list_tables",
+        Way(lambda s: s.lib.list_tables(), _make_table, outcome=lambda s, found: len(found)),
         Way(lambda s: len([each.stat() for each in os.scandir(s.place.memory)]), _save),
         inputs=(TINY,),
     ),
