@@ -11,6 +11,7 @@ from tensorwell_core import arrays, devices
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.formats.contents import Contents, Notes
 from tensorwell_core.kernels import copying
+from tensorwell_core.memory import host
 from tensorwell_core.stream import Stream
 from tensorwell_core.table import operations
 
@@ -20,11 +21,14 @@ _MANIFEST = "tensorwell.table"
 def dump(table: Table) -> Contents:
     """One version: its rows, ids, priorities, readers and attributes."""
     table._check_open()
-    manifest, members = table._access.dump()
-    streams = {
-        key: Stream(arrays.layout_of(array), partial(copying.chunks, array))
-        for key, array in members.items()
-    }
+    if table._mapping and 2 * table.nbytes > host.memory_room().free:
+        manifest, streams = table._mapping.table.dump_in_place()
+    else:
+        manifest, members = table._access.dump()
+        streams = {
+            key: Stream(arrays.layout_of(array), partial(copying.chunks, array))
+            for key, array in members.items()
+        }
     return Contents(streams, Notes(table.attrs | {_MANIFEST: manifest.to_json()}))
 
 

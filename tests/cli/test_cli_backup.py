@@ -2,6 +2,7 @@
 
 import json
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -182,7 +183,7 @@ def test_what_has_expired_stays_away(cli, store, tmp_path, new_store, monkeypatc
     later = time.time() + 200
     with monkeypatch.context() as patch:
         patch.setattr(
-            "tensorwell_service.backup.building.time", type("", (), {"time": lambda: later})
+            "tensorwell_service.backup.building.time", SimpleNamespace(time=lambda: later)
         )
         assert other_cli("restore", tmp_path / "b", "--json").json["names"] == 2
     assert {name: other[name].tolist() for name in other} == {
@@ -286,4 +287,52 @@ def test_tokens_work_again_and_only_their_hashes_are_kept(serve, directory, tmp_
     assert manifests[0]["tokens"] == manifests[1]["tokens"]
     assert (
         "token" in invoke("backup", tmp_path / "b", "--url", server.url, "--token", token).refusal()
+    )
+
+
+@on_one_path
+def test_limits_hold_again(cli, store, tmp_path, directory):
+    limits = {"cache/": (4 * MiB, True), "team/": (8 * MiB, False)}
+    try:
+        for prefix, (size, evict) in limits.items():
+            store.set_limit(prefix, size, evict=evict)
+            for n in range(4):
+                store.zeros(MiB, dtype="uint8", name=f"{prefix}{n}")
+        cli("backup", tmp_path)
+    finally:
+        for prefix in limits:
+            store.set_limit(prefix, None)
+    invoke("restore", tmp_path, "--dir", directory)
+    with tw.open(directory) as other:
+        assert {it.prefix: (it.size, it.evict) for it in other.limits()} == limits
+        assert list(other) == list(store)
+        with pytest.raises(tw.OutOfMemory, match="team/"):
+            other.zeros(5 * MiB, dtype="uint8", name="team/more")
+
+
+@on_one_path
+def test_a_table_that_there_is_no_room_to_copy(cli, store, tmp_path, new_store, monkeypatch):
+    no_room = SimpleNamespace(memory_room=lambda: SimpleNamespace(free=0))
+    monkeypatch.setattr("tensorwell._table_files.host", no_room)
+    table = store.table("t", {"n": "int64", "frame": ("uint8", (MiB,))}, rows=10)
+    store.table("empty", {"n": "int64", "none": ("uint8", (0,))}, rows=1)
+
+    def add(n):
+        table.add({"n": n, "frame": np.full(MiB, n, "uint8")}, priority=n)
+
+    for n in range(14):
+        add(n)
+    assert cli("backup", tmp_path / "b").status == 0
+
+    checksum = files.zlib.crc32
+    busy = SimpleNamespace(crc32=lambda *given: add(0) or checksum(*given))
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "zlib", busy)
+        assert "pause its writers" in cli("backup", tmp_path / "b").refusal()
+
+    other, other_cli = new_store
+    other_cli("restore", tmp_path / "b")
+    rows = other.table("t").latest(10)
+    assert (
+        rows.ids.tolist() == rows["n"].tolist() == rows["frame"][:, -1].tolist() == [*range(4, 14)]
     )

@@ -81,3 +81,14 @@ def test_in_rest(http):
     assert http.get("/v1/groups/g").content.count(b'"__metadata__":{"epoch":"3"}') == 1
     replaced = http.put("/v1/groups/g", params={"attrs": '{"step": 1}'}, content=body)
     assert replaced.json()["attrs"] == {"step": 1}
+
+
+def test_a_tensors_files_in_rest(http, server, tmp_path):
+    with server.connect() as store:
+        store.put("x", GRID, attrs={"step": 1})
+        store.save("x", tmp_path / "x.npy")
+        store.save("x", tmp_path / "x.safetensors")
+    stored = http.put("/v1/data/y", content=(tmp_path / "x.npy").read_bytes())
+    assert stored.json()["attrs"] == {"step": 1}
+    file = http.get("/v1/data/x?format=safetensors").content
+    assert file == (tmp_path / "x.safetensors").read_bytes()

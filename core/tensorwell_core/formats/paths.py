@@ -57,10 +57,14 @@ def replacing(path: Path, mode: int | None) -> Iterator[BinaryIO]:
         temporary.unlink(missing_ok=True)
 
 
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def sync_directory(directory: Path) -> None:
     if os.access(directory, os.R_OK):  # a drop box can be written to, but not opened
-        descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        sync(directory)

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from io import FileIO
 from typing import Any, TypeVar
@@ -12,8 +12,10 @@ import numpy as np
 from tensorwell_core import arrays, fibers
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import Conflict, NotFound
+from tensorwell_core.kernels import copying
 from tensorwell_core.kernels.bits import Bits
 from tensorwell_core.limits import KiB, MiB
+from tensorwell_core.stream import Chunk, Stream
 from tensorwell_core.table.bell import Bell
 from tensorwell_core.table.locks import Seat, TableLock
 from tensorwell_core.table.manifest import Dump, Manifest
@@ -227,6 +229,36 @@ class MappedTable:
             return Dump(manifest, dict(members))
 
         return self._long_locked(len(early), catch_up, (), None)
+
+    def dump_in_place(self) -> tuple[Manifest, dict[str, Stream]]:
+        """`dump` with no whole copy. Its streams raise if a row is dropped before they read it."""
+        ring = self._ring
+
+        def describe() -> tuple[Manifest, Array]:
+            held, highest = ring.held(), ring.floats[HIGHEST_PRIORITY]
+            manifest = Manifest(self.spec, held.start, len(held), highest, self._readers.progress())
+            return manifest, ring.priorities(held)
+
+        manifest, priorities = self._locked(describe)
+        ids = range(manifest.first_id, manifest.first_id + manifest.length)
+
+        def chunks(column: Array) -> Iterator[Chunk]:
+            step = max(MiB // max(column[:1].nbytes, 1), 1)
+            for slab in (ids[start : start + step] for start in range(0, len(ids), step)):
+                copies = [bytes(arrays.as_bytes(column[at])) for at, _ in ring.pieces(slab)]
+                if self._locked(ring.held).start > slab.start:
+                    raise Conflict(
+                        "a table dropped rows while it was being saved, and this process has no "
+                        "room to copy it first: pause its writers"
+                    )
+                yield from copies
+
+        *fields, (last_key, last) = manifest.layouts().items()
+        streams = {
+            key: Stream(layout, partial(chunks, column))
+            for (key, layout), column in zip(fields, ring.columns, strict=True)
+        }
+        return manifest, streams | {last_key: Stream(last, partial(copying.chunks, priorities))}
 
     def wake_all(self) -> None:
         """So that this process's sleepers look again."""

@@ -11,15 +11,17 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 from tensorwell_core.errors import Conflict
-from tensorwell_core.formats.paths import sync_directory
+from tensorwell_core.formats.paths import sync, sync_directory
 
 _WHOLE = re.compile(r"backup-(\d{6,18})", re.ASCII)
 _PARTIAL = ".partial"
 _STORES = "stores"
+_SYNCS_AT_ONCE = 32
 
 
 @contextmanager
@@ -85,10 +87,6 @@ def _number(backup: Path) -> int:
 
 
 def _sync(backup: Path) -> None:
-    """All at the end, by when the kernel has written most of it, and no writer waits for it."""
-    for path in (*backup.rglob("*"), backup):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    """All at the end, and many at once, so that they share the file system's commits."""
+    with ThreadPoolExecutor(_SYNCS_AT_ONCE) as threads:
+        list(threads.map(sync, [*backup.rglob("*"), backup]))

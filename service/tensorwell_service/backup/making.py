@@ -2,12 +2,13 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import cast
 
 import tensorwell as tw
-from tensorwell import _one_version, _saving
+from tensorwell import _one_version, _table_files
 from tensorwell_core import attributes, dtypes
 from tensorwell_core.devices import DISK
 from tensorwell_core.errors import Conflict, NotFound
@@ -41,6 +42,7 @@ def back_up(subject: Subject, folder: Path, *, skip_disk: bool) -> tuple[Path, m
         ):
             manifest = _Backup(store, Writer(partial, advance)).take(listed)
             manifest.tokens = subject.token_hashes()
+            manifest.limits = [m.Limit(it.prefix, it.size, it.evict) for it in store.limits()]
             manifest.write(partial)
     return whole, manifest
 
@@ -75,11 +77,10 @@ class _Backup:
             if found.role not in ("group", "table"):
                 self._tensors[found.storage.id].append(found)
         for found in listed:
-            with suppress(NotFound):
-                if found.role == "group":
-                    self._add_group(str(found.name))
-                elif found.role == "table":
-                    self._add_table(found)
+            if found.role == "group":
+                self._add_group(str(found.name))
+            elif found.role == "table":
+                self._add_table(str(found.name))
         for sharers in self._tensors.values():
             for handles in self._by_storage(sharers):
                 self._add_tensors(handles)
@@ -87,8 +88,12 @@ class _Backup:
         return self._manifest
 
     def _add_group(self, name: str) -> None:
-        versions = [current := self._backend.run(groups.GetGroup(prefix=name))]
-        for earlier in self._backend.run(groups.History(prefix=name)) if current.keep > 1 else ():
+        try:
+            versions = [current := self._backend.run(groups.GetGroup(prefix=name))]
+            history = self._backend.run(groups.History(prefix=name)) if current.keep > 1 else []
+        except NotFound:
+            return
+        for earlier in history:
             if earlier.version < current.whole.version:
                 with suppress(NotFound):
                     get = groups.GetGroup(prefix=name, version=earlier.version)
@@ -126,12 +131,14 @@ class _Backup:
                     m.MemberLink(link_name, file, key, storage.device.name)
                 )
 
-    def _add_table(self, found: Handle) -> None:
-        name = str(found.name)
-        with _saving.contents_of(self._store, name) as (members, notes):
-            if not isinstance(members, Stream):  # or else a tensor has taken its name
-                [file] = self._writer.add_members(name, members, notes)
-                self._manifest.tables.append(m.Table(name, file, found.expires))
+    def _add_table(self, name: str) -> None:
+        try:
+            table = self._store.table(name)
+        except NotFound:
+            return
+        members, notes = _table_files.dump(table)
+        [file] = self._writer.add_members(name, cast("Mapping[str, Stream]", members), notes)
+        self._manifest.tables.append(m.Table(name, file, table._handle.expires))
 
     def _by_storage(self, sharers: list[Handle]) -> list[list[Handle]]:
         """These names as they are now. Some may have been replaced since they were listed."""

@@ -103,6 +103,12 @@ class Table(Struct, omit_defaults=True):
     expires: float | None = None
 
 
+class Limit(Struct):
+    prefix: str
+    size: int
+    evict: bool
+
+
 class Manifest(Struct, tag_field="format", tag=2):
     created: float
     files: dict[FileName, File] = {}
@@ -110,6 +116,7 @@ class Manifest(Struct, tag_field="format", tag=2):
     groups: list[Group] = []
     member_links: list[MemberLink] = []
     tables: list[Table] = []
+    limits: list[Limit] = []
     tokens: dict[str, Grant] = {}
     """By their hashes."""
 

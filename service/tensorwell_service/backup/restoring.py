@@ -61,6 +61,8 @@ def restore(subject: Subject, backup: Path) -> Restored:
             _build(subject, backup, manifest, progress)
             store.put(UNFINISHED, 0, attrs=progress | {"is_built": True})
         restored, kept = _publish(store, manifest)
+        for limit in manifest.limits:  # after the names, which must not evict each other
+            store.set_limit(limit.prefix, limit.size, evict=limit.evict)
         subject.add_token_hashes(manifest.tokens)
         with suppress(OSError):  # a folder that is read-only gets no later backup either
             folders.note_store(backup, backend.store_id)

@@ -14,10 +14,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tensorwell import protocol
-from tensorwell_core import arrays, dtypes
+from tensorwell_core import arrays, attributes, dtypes
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument, Timeout, quote
 from tensorwell_core.formats import npy, safetensors
+from tensorwell_core.formats.contents import NO_NOTES, Notes
 from tensorwell_core.formats.reading import json_object
 from tensorwell_core.handle import Handle
 from tensorwell_core.kernels import copying
@@ -127,25 +128,30 @@ async def _upload(
     body = Body(request)
 
     def apply() -> Response:
-        arguments[operand] = body.at_hand(contents(body, query))
+        stream, notes = contents(body, query)
+        arguments[operand] = body.at_hand(stream)
+        if notes.attrs and operation is copies.Put and arguments["attrs"] is None:
+            arguments["attrs"] = notes.attrs
         built = operation.of(if_version=if_version(request), **arguments)
         return metadata(apply_once(request, built))
 
     return await body.feed(apply, json_bytes=0)
 
 
-def contents(body: Body, query: RawQuery) -> Stream:
+def contents(body: Body, query: RawQuery) -> tuple[Stream, Notes]:
+    notes = NO_NOTES
     if query.shape is not None and query.dtype is not None:
         stream = body.stream(contiguous(dtypes.resolve(query.dtype), _shape(query.shape)), 0)
     elif query.shape is None and query.dtype is None:
         try:
-            stream = npy.stream(npy.read_header(body.read), body.rest)
+            header = npy.read_header(body.read)
+            stream, notes = npy.stream(header, body.rest), header.notes
         except InvalidArgument as error:
             raise InvalidArgument(f"{error} (raw bytes need both ?shape= and ?dtype=)") from None
     else:
         raise InvalidArgument("raw bytes need both ?shape= and ?dtype=, and an .npy file neither")
     body.expect(stream.layout.nbytes, f"shape {stream.layout.shape} of {stream.layout.dtype}")
-    return stream
+    return stream, notes
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -199,7 +205,8 @@ def _headers(handle: Handle, layout: Layout, format: Format) -> dict[str, str]:
 def _file_header(snapshot: Snapshot, format: Format) -> bytes:
     layout = snapshot.layout
     if format == "safetensors":
-        return safetensors.header({str(snapshot.handle.name): layout}, {}, extended=False)[0]
+        notes = Notes(attributes.from_text(snapshot.handle.attrs))
+        return safetensors.header({str(snapshot.handle.name): layout}, {}, notes, extended=False)[0]
     return npy.header(layout.dtype, layout.shape) if format == "npy" else b""
 
 
