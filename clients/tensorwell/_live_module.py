@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 Module = TypeVar("Module", bound="torch.nn.Module")
 
-# While the store is out of reach, a thread asks this often, and no request waits for it.
+# Once catching up has failed, a thread tries this often, and no request waits for it.
 _RETRY_SECONDS = 1.0
 
 _innermost: ContextVar["Use[Any] | None"] = ContextVar("innermost", default=None)
@@ -47,7 +47,7 @@ class LiveModule(Generic[Module]):
         self._is_near = store.shared_memory and not name.startswith(CLUSTER_PREFIX)
         self._swapping = threading.Lock()
         self._misfit: TensorwellError | None = None
-        self._outage: TensorwellError | None = None
+        self._outage: Exception | None = None
         self._retry_at = 0.0
         self._retrying = threading.Thread()
 
@@ -81,7 +81,7 @@ class LiveModule(Generic[Module]):
         return self._in_use().attrs
 
     @property
-    def error(self) -> TensorwellError | None:
+    def error(self) -> Exception | None:
         """Why it is not on the newest version, if it is not."""
         return self._outage or self._misfit
 
@@ -117,7 +117,7 @@ class LiveModule(Generic[Module]):
             if (version := self._newest_version()) > self._seen:
                 with self._swapping:
                     self._swap(version)
-        except TensorwellError as error:
+        except Exception as error:  # the store is out of reach, or `build` has failed
             if self._outage is None:
                 self._report(error)
             self._outage = error.with_traceback(None)

@@ -152,5 +152,7 @@ def test_mistakes_are_named(store):
     with pytest.raises(tw.InvalidArgument, match="need use_collectives"):
         checkpoint.save({"a": 1}, storage_writer=dcp.Writer(store, "run"), use_collectives=False)
     assert "Conflict" in cause_of(lambda: save(store, {"a": 1}, if_version=0))
+    with pytest.raises(tw.InvalidArgument, match="keep: a name keeps 1 to"):
+        dcp.Writer(store, "run", keep=0)
     with pytest.raises(tw.InvalidArgument, match="expected a store, not str"):
         dcp.Writer("/tmp", "run")

@@ -279,6 +279,25 @@ def test_a_module_that_cannot_be_copied_may_be_built_on_meta(store):
 
 
 @embedded
+def test_a_build_that_fails_for_a_later_version_is_tried_again(store):
+    def build():
+        if failures:
+            raise failures.pop()
+        return Entangled("lock")
+
+    def version_served():
+        with live.current():
+            return live.version
+
+    failures = []
+    live = store.follow_module("m", build)
+    first, second = live.version, store.publish_module("m", build()).version
+    failures.append(OSError("the disk is gone"))
+    assert (version_served(), str(live.error)) == (first, "the disk is gone")
+    eventually(lambda: version_served() == second and live.error is None)
+
+
+@embedded
 def test_classes_flags_and_the_mode_are_builds(store):
     def build():
         model = Tied().eval()

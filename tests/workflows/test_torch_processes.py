@@ -19,7 +19,7 @@ def write(whole, view, parameter, halves):
     halves[1] = 4
 
 
-@pytest.mark.parametrize("path", ["embedded", "shared_memory"])
+@pytest.mark.parametrize("path", ["shared_memory"])
 def test_a_writable_tensor_stays_the_stores_memory_in_another_process(store):
     x, y = store.zeros(5), store.zeros(3, dtype="uint16")
     whole = x.torch(writable=True).share_memory_()

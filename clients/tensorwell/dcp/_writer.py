@@ -47,6 +47,7 @@ class Writer(NamedStorage, checkpoint.StorageWriter):  # type: ignore[misc]
         self, store: Store | AsyncStore, name: str, **options: Unpack[GroupOptions]
     ) -> None:
         super().__init__(store, name)
+        groups.PutGroup.of(prefix=name, members={}, **options)  # so that a mistake shows now
         self._options = options
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
