@@ -10,6 +10,7 @@ from tensorwell import _interop, _table_files, _torch_files
 from tensorwell._group import Group
 from tensorwell._table import Table
 from tensorwell._tensor import Tensor
+from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.formats import checkpoints
 from tensorwell_core.formats.contents import NO_NOTES, Contents, Notes, with_valid_keys
 from tensorwell_core.formats.loading import open_file
@@ -52,6 +53,10 @@ def put(
     store: "Store", name: str, contents: Contents | Value, label: str, **options: Any
 ) -> Tensor | Group | Table:
     data, notes = contents
+    if options.get("keep") is None:
+        options.pop("keep", None)
+    elif isinstance(data, Stream) or _is_array(data) or _table_files.is_table(notes):
+        raise InvalidArgument(f"only a group keeps versions, and {label} is not one")
     if options.get("attrs") is None:
         options["attrs"] = notes.attrs or None
     if isinstance(contents, Contents):

@@ -25,7 +25,7 @@ assert run(["ls"]) == 1
 assert not {"fastapi", "httpx", "pydantic_settings", "rich"} & sys.modules.keys()
 """
     output = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert output.endswith(f"ls\nload\nleave\ntensorwell {version('tensorwell')}\n")
+    assert output.endswith(f"ls\nlink\nload\nleave\ntensorwell {version('tensorwell')}\n")
 
 
 def test_get_pipes_into_put(flags, store):

@@ -16,6 +16,9 @@ IfVersion = Annotated[
     int | None,
     typer.Option(metavar="N", min=0, help="Fail unless the name has this version; 0 is none."),
 ]
+Keep = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="Keep the group's last N versions.")
+]
 
 
 def find(store: tw.Store, name: str) -> tw.Tensor | tw.Group:

@@ -67,6 +67,7 @@ def load(
     device: Device = "shm",
     ttl: Ttl = None,
     if_version: IfVersion = None,
+    keep: entries.Keep = None,
     attrs: Attrs = None,
     as_json: AsJson = False,
 ) -> None:
@@ -75,7 +76,7 @@ def load(
     """
     with contents_of(file, None, None) as contents:
         options = {"device": device, "ttl": ttl, "if_version": if_version, "attrs": parse(attrs)}
-        _store(target, name, contents, file, as_json, options)
+        _store(target, name, contents, file, as_json, options | {"keep": keep})
 
 
 def _raw_layout(shape: str, dtype: tw.DType | None) -> Layout:
