@@ -40,7 +40,7 @@ from tensorwell_core.operations import groups, queries
 class Writer(NamedStorage, checkpoint.StorageWriter):  # type: ignore[misc]
     """For `dcp.save` and `dcp.async_save`. Every rank gives it the same store, by any path.
 
-    It takes `put_group`'s keywords, and the coordinator's count.
+    It takes `put_group`'s keywords. Only those that the coordinator gives are used.
     """
 
     def __init__(
