@@ -57,9 +57,10 @@ class Store(StoreMethods[Tensor]):
         """Remove the name. Handles and arrays that exist stay valid."""
         self._backend.run(entries.Delete.of(name=name, if_version=if_version))
 
-    def set_attrs(self, name: str, attrs: Attrs) -> TensorInfo:
+    def set_attrs(self, name: str, attrs: Attrs, *, if_version: int | None = None) -> TensorInfo:
         """Replace the attributes of a tensor or a table, which gets a new version."""
-        return TensorInfo(self._backend.run(entries.SetAttrs.of(tensor=name, attrs=attrs)))
+        operation = entries.SetAttrs.of(tensor=name, attrs=attrs, if_version=if_version)
+        return TensorInfo(self._backend.run(operation))
 
     def delete_prefix(self, prefix: str) -> int:
         """Remove every name that starts with `prefix` at once, and count them. A group is one."""

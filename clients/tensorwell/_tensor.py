@@ -18,14 +18,18 @@ from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.handle import Handle
 from tensorwell_core.kernels.summary import Stats
-from tensorwell_core.limits import MAX_LIST_ITEMS
+from tensorwell_core.layout import contiguous
+from tensorwell_core.limits import MAX_LIST_ITEMS, KiB
 from tensorwell_core.operations import queries
 from tensorwell_core.operations.base import TensorOperation
 from tensorwell_core.operations.views import ViewOperation
 from tensorwell_core.rules import literals
+from tensorwell_core.rules.views import row
 
 if TYPE_CHECKING:
     import torch
+
+_COPIED_BYTES = 256 * KiB
 
 
 class Tensor(TensorInfo, Reference, TensorMethods["Tensor", "Tensor"]):
@@ -66,9 +70,9 @@ class Tensor(TensorInfo, Reference, TensorMethods["Tensor", "Tensor"]):
         return self.numpy(copy=True).tolist()
 
     def item(self) -> Any:
-        if self.numel() != 1:
+        if self._handle.layout.numel != 1:
             raise InvalidArgument(f"item() needs exactly one element, not {self.numel()}")
-        return self.numpy(copy=True).item()
+        return self._session.backend.read(self._handle, None, None).item()
 
     def digest(self) -> str:
         """A hash of dtype, shape and values, computed where the tensor lives."""
@@ -77,6 +81,16 @@ class Tensor(TensorInfo, Reference, TensorMethods["Tensor", "Tensor"]):
     def stats(self) -> Stats:
         """Minimum, maximum, mean and the count of never-written elements."""
         return self._session.backend.run(queries.Summarize(tensor=self._handle))
+
+    def __getitem__(self, index: Any) -> "Tensor":
+        """A dataset comes here for each item, so one integer takes the shortest way."""
+        if type(index) is not int:
+            if not isinstance(index, np.integer):
+                return super().__getitem__(index)
+            index = int(index)
+        handle, view = self._handle, Tensor.__new__(Tensor)
+        view._session, view._handle = self._session, handle.view(row(handle.layout, index))
+        return view
 
     def __setitem__(self, index: Any, value: Number | DataLike) -> None:
         self.assign_(index, value)
@@ -124,7 +138,7 @@ class Tensor(TensorInfo, Reference, TensorMethods["Tensor", "Tensor"]):
         return self.clone()
 
     def _array(self, access: Access, *, copy: bool) -> Array:
-        if not copy:
+        if not (copy or (access == "copy_on_write" and _is_small_part_of_a_member(self._handle))):
             return self._session.backend.array(self._handle, access)
         if access == "write":
             raise InvalidArgument("choose writable=True, the shared memory, or copy=True, not both")
@@ -141,6 +155,13 @@ class Tensor(TensorInfo, Reference, TensorMethods["Tensor", "Tensor"]):
     def _apply(self, operation: type[TensorOperation], /, **arguments: Any) -> "Tensor":
         arguments["tensor"] = self
         return apply(self._session, operation, arguments)
+
+
+def _is_small_part_of_a_member(handle: Handle) -> bool:
+    """Nobody can tell a copy of it from a private mapping, which takes far longer to make."""
+    layout = handle.layout
+    is_small = handle.storage.frozen and handle.role == "view" and layout.nbytes < _COPIED_BYTES
+    return is_small and layout.strides == contiguous(layout.dtype, layout.shape).strides
 
 
 def apply(session: Session, operation: type[TensorOperation], arguments: dict[str, Any]) -> Tensor:

@@ -57,7 +57,9 @@ def test_set_attrs(store):
     assert (store["x"].attrs, store["x"].expires) == (ATTRS, tensor.expires)
     assert (tensor.refresh().attrs, other.refresh().attrs) == (ATTRS, {"mine": 1})
     assert tensor.fill_(5).tolist() == [5]
-    assert store.set_attrs("x", {}).version == store["x"].version
+    with pytest.raises(tw.Conflict):
+        store.set_attrs("x", {}, if_version=before)
+    assert store.set_attrs("x", {}, if_version=store["x"].version).version == store["x"].version
     assert store["x"].attrs == tensor.refresh().attrs == {}
     with pytest.raises(tw.NotFound):
         store.set_attrs("nothing", {})

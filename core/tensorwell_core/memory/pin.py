@@ -8,14 +8,15 @@ Note [Pins]
 """
 
 import os
+from collections import deque
 from collections.abc import Callable
 from io import FileIO
 from mmap import PAGESIZE
-from typing import TypeVar
+from typing import Any, TypeVar
 from weakref import ref
 
 from tensorwell_core.dtypes import Array
-from tensorwell_core.errors import InvalidArgument, NotFound
+from tensorwell_core.errors import InvalidArgument, NotFound, OutOfMemory
 from tensorwell_core.handle import Handle
 from tensorwell_core.limits import MiB
 from tensorwell_core.memory import descriptors
@@ -27,8 +28,11 @@ R = TypeVar("R", bound=Region)
 # Past this, a new mapping is quicker than looking at each page of the old one.
 _INSPECTED_BYTES = 8 * MiB
 _SPARE_MAPPINGS = 64
+# A dataset reads a few groups again and again, so this many pins keep a descriptor for that.
+_READERS = 8
 
 _with_a_spare: list[Callable[[], "Pin | None"]] = [lambda: None]
+_readers: "deque[ref[Pin]]" = deque()
 
 
 class Pin:
@@ -39,6 +43,7 @@ class Pin:
     _private: PrivateRegion | None = None
     _lent: tuple[Region, set[str]] | None = None
     _declared: "ref[Region] | None" = None
+    _reader: FileIO | None = None
 
     def __init__(self, path: str, pinned: FileIO, length: int) -> None:
         descriptors.bequeath(pinned)
@@ -112,6 +117,20 @@ class Pin:
         region, members = self._lent
         members.add(member)
         return region.bytes(start, length, writable=True, owner=self, unit=unit)
+
+    def read_into(self, array: Array, start: int) -> bool:
+        """Unlike a mapping's, this copy takes no page fault, and a file cut short only fails it."""
+        file = self._reader
+        if file is None or file.closed:  # as it is after a fork
+            try:
+                file = self._reader = descriptors.open_file(self.path, mode="r")
+            except (OSError, OutOfMemory):
+                return False
+            _readers.append(ref(self))
+            if len(_readers) > _READERS and (oldest := _readers.popleft()()):
+                oldest._reader = None
+        buffers: list[Any] = [array]
+        return os.preadv(file.fileno(), buffers, start) == array.nbytes
 
     def aliases(self, array: Array) -> bool:
         """Whether `array` shows this storage. NumPy cannot tell across mappings."""

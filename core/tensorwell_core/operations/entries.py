@@ -63,13 +63,14 @@ class SetAttrs(TensorOperation, op="set_attrs"):
 
     tensor: f.Name
     attrs: f.Attrs
+    if_version: f.Version | None = None
 
     @property
     def target(self) -> str:
         return self.tensor
 
     def run(self, engine: Context) -> Handle:
-        return engine.set_attrs(self.tensor, self.attrs)
+        return engine.set_attrs(self.tensor, self.attrs, self.if_version)
 
 
 class Delete(Operation[None], op="delete"):

@@ -216,6 +216,17 @@ def select(layout: Layout, dim: int, index: int) -> Layout:
     return Layout(dtype, shape, strides, offset, numel // size, end)
 
 
+def row(layout: Layout, index: int) -> Layout:
+    """`select` in the first dimension, which a dataset does for each item."""
+    dtype, shape, strides, offset, numel, end = layout
+    if not (numel and shape and 0 <= index < shape[0]):
+        return select(layout, 0, index)
+    size, stride = shape[0], strides[0]
+    end -= (size - 1 - index) * stride * dtype.itemsize
+    offset += index * stride
+    return Layout._make((dtype, shape[1:], strides[1:], offset, numel // size, end))
+
+
 def diagonal(layout: Layout, offset: int, dim1: int, dim2: int) -> Layout:
     dtype, shape, strides, start, _, _ = layout
     rows, columns = _distinct((dim1, dim2), len(shape))

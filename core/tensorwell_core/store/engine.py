@@ -132,6 +132,10 @@ class Engine(Context):
         return Request(self, operations, request, lease).run()
 
     def read(self, source: Handle | str, index: Index | None, out: Array | None) -> Array:
+        if index is None and out is None and type(source) is Handle and source.storage.frozen:
+            self.check_open()
+            if (copy := mapping.frozen_copy(self.store, source, _BRIEF_BYTES)) is not None:
+                return copy
         return self._call(self._read, source, index, out)
 
     @contextmanager
@@ -236,9 +240,9 @@ class Engine(Context):
         linked = self._own.link(self, whole, binding, group)
         return replace(group, whole=linked, keep=self._own.keep_of(linked))
 
-    def set_attrs(self, name: str, attrs: str | None) -> Handle:
+    def set_attrs(self, name: str, attrs: str | None, if_version: int | None = None) -> Handle:
         self._check_own(name, "set_attrs")
-        return self._change(partial(self.store.naming.set_attrs, name, attrs), name)
+        return self._change(partial(self.store.naming.set_attrs, name, attrs, if_version), name)
 
     def rename(self, name: str, new_name: str) -> Handle:
         self._check_own(name, "rename")

@@ -1,10 +1,13 @@
 """From a handle to its memory: pinning one that came from elsewhere, and arrays with no copy."""
 
+import numpy as np
+
 from tensorwell_core import arrays
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.handle import Handle
-from tensorwell_core.memory.pin import pin_of
+from tensorwell_core.layout import contiguous
+from tensorwell_core.memory.pin import Pin, pin_of
 from tensorwell_core.operations.context import Access
 from tensorwell_core.store import drafts
 from tensorwell_core.store.lifetime import gone
@@ -64,3 +67,17 @@ def array(store: LocalStore, handle: Handle, access: Access) -> Array:
     else:
         memory = pin.writable(start, length, unit)
     return arrays.view(memory, layout, -skip)
+
+
+def frozen_copy(store: LocalStore, handle: Handle, below: int) -> Array | None:
+    """What never changes needs no lock and no look-up. None says to take a snapshot after all."""
+    dtype, shape, strides, offset, numel, _ = handle.layout
+    pin, itemsize = handle.storage.keeper, dtype.itemsize
+    if type(pin) is not Pin or not 0 < numel * itemsize < below or dtype.kind == "opaque":
+        return None
+    if numel > 1 and strides != contiguous(dtype, shape).strides:
+        return None
+    if store.header.limits:
+        store.recency.touch(handle.storage.id)
+    copy = np.empty(shape, dtype.numpy)
+    return copy if pin.read_into(copy, handle.storage.start + offset * itemsize) else None

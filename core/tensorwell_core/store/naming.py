@@ -162,10 +162,11 @@ class Naming:
             self._unsettle(new_name, moved.storage)
         return self._versions.handle(replace(entry, name=new_name, record=record))
 
-    def set_attrs(self, name: str, attrs: str | None) -> Handle:
+    def set_attrs(self, name: str, attrs: str | None, if_version: int | None) -> Handle:
         entry = self._existing(name)
         if entry.record.role in ("group", "member"):
             raise Conflict(f"the attributes of a group never change: put {name!r} anew")
+        check_version(name, self._versions.handle(entry).version, if_version)
         self._budget.admit(0, len(attrs or ""))
         self._index.set_attrs(entry, attrs)
         storage = self._index.update_storage(entry.storage, written=self._header.next_number())
