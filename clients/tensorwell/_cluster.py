@@ -195,6 +195,9 @@ class FarSnapshot(Snapshot):
     def stream(self) -> Stream:
         return self._stream
 
+    def as_source(self) -> Stream:
+        return self._stream
+
     def copy_to(self, out: Array) -> Array:
         """By way of a private array: a transfer can break off, and must leave `out` as it was."""
         packed = arrays.private(self.layout)

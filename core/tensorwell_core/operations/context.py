@@ -33,6 +33,9 @@ class Snapshot(AbstractContextManager["Snapshot", None], Protocol):
 
     def stream(self) -> Stream: ...
 
+    def as_source(self) -> Array | Stream:
+        """Its array, unless the elements are on another node."""
+
     def copy_to(self, out: Array) -> Array: ...
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, Self
 
-from tensorwell_core import blueprint, dtypes
+from tensorwell_core import dtypes
 from tensorwell_core.devices import SHM, Device
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.handle import Handle
@@ -32,9 +32,8 @@ class _Copying(Creation):
         target = layout if same_shape else contiguous(layout.dtype, source_layout.shape)
         if isinstance(source, Handle):
             with engine.snapshot(source) as snapshot:
-                return self.create(
-                    engine, layout, device, blueprint.copy_of(target, snapshot.array)
-                )
+                contents = engine.contents_from(target, snapshot.as_source())
+                return self.create(engine, layout, device, contents)
         return self.create(engine, layout, device, engine.contents_from(target, source))
 
 

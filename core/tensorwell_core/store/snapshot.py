@@ -82,6 +82,9 @@ class Snapshot:
     def stream(self) -> Stream:
         return Stream(self.layout, self._chunks, blocks_a_writer=self.blocks_a_writer)
 
+    def as_source(self) -> Array | Stream:
+        return self.array
+
     def copy_to(self, out: Array) -> Array:
         if self._gather is None:
             copying.copy(out, self.array)

@@ -27,7 +27,7 @@ MAX_CLAUSES = 128
 _PATIENCE_SECONDS = 3.0
 _ATTEMPT_SECONDS = 1.5
 _OUTAGE_SECONDS = 0.1
-_PAGE_LENGTH = 2000
+_PAGE_LENGTH = 500
 # etcd says nothing on a quiet watch, so only a new one proves that its member is still there.
 _QUIET_WATCH_SECONDS = 5.0
 # gRPC's codes for what another attempt may not meet: canceled, unknown, deadline exceeded,

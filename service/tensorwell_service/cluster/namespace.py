@@ -31,7 +31,7 @@ from tensorwell_service.cluster.blobs import Blob
 from tensorwell_service.cluster.member import Member
 from tensorwell_service.cluster.placement import Placement
 from tensorwell_service.cluster.pulling import Lost, Superseded
-from tensorwell_service.cluster.records import Manifest, Record
+from tensorwell_service.cluster.records import MAX_ATTRS_BYTES, Manifest, Record
 from tensorwell_service.cluster.registry import receipt_key
 
 T = TypeVar("T")
@@ -210,6 +210,11 @@ def _latest(attempt: Callable[[], T]) -> T:
 
 
 def _new_record(binding: Binding, kind: Kind, layout: Layout, **more: Any) -> Record:
+    if (size := len((binding.attrs or "").encode())) > MAX_ATTRS_BYTES:
+        raise InvalidArgument(
+            f"a cluster name's attributes take at most {MAX_ATTRS_BYTES} bytes of JSON, not "
+            f"{size}; put the rest in the data, as put_state does"
+        )
     blob, dtype = FIRST_BLOB_ID + secrets.randbelow(FIRST_BLOB_ID), layout.dtype
     return Record(
         binding.name, kind, blob, dtype.name, dtype.itemsize, layout.shape, binding.attrs, **more

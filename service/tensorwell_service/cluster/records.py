@@ -16,6 +16,9 @@ from tensorwell_core.layout import contiguous
 from tensorwell_core.limits import KiB
 from tensorwell_service.cluster.etcd import Entry
 
+MAX_ATTRS_BYTES = 256 * KiB
+"""A put writes them twice, escaped, and etcd takes requests of 1.5 MiB."""
+
 # Room for over a thousand members. Every node hears of every record, and etcd keeps a history.
 _INLINE_MANIFEST_BYTES = 16 * KiB
 

@@ -71,10 +71,8 @@ class Repairer:
     def _strike_off_the_departed(self) -> None:
         """Those that shut down and have stayed away, and one whose address this node took over."""
         member, roster = self._member, self._member.mirror.roster()
-        goodbyes, long_ago = (
-            member.mirror.state.goodbyes,
-            time.monotonic() - member.settings.node_seconds,
-        )
+        goodbyes = member.mirror.state.goodbyes
+        long_ago = time.monotonic() - member.settings.node_seconds
         for silent in roster.silent():
             is_succeeded = silent.url == member.itself.url and silent.id != member.id
             if is_succeeded or goodbyes.get(silent.id, math.inf) < long_ago:

@@ -17,7 +17,7 @@ from tensorwell_service.cluster import PEER_PATH
 from tensorwell_service.cluster.blobs import Blob, Verifier
 from tensorwell_service.cluster.keys import Node
 from tensorwell_service.cluster.membership import Silent
-from tensorwell_service.context import engine_of, in_thread, service_of, threads_for
+from tensorwell_service.context import check_owner, in_thread, service_of, threads_for
 from tensorwell_service.downloads import Download, etag
 from tensorwell_service.routes import data
 from tensorwell_service.routes.paths import StrictRoute
@@ -50,9 +50,7 @@ async def remove_node(
     request: Request, id: Annotated[str, Path(description="The member's id.")]
 ) -> None:
     """Stop counting a silent member that is gone for good; 409 if it is running."""
-    rights = engine_of(request).rights
-    rights.check_write()
-    rights.check("")  # a token for some names does not govern the cluster
+    check_owner(request, "remove a node")
     await in_thread(request, _member(request).remove, id)
 
 
