@@ -189,6 +189,15 @@ def test_a_step_that_fails_in_a_shared_commit_keeps_those_before_it(store):
     assert [result.name for result in outcome.results] == list(store) == ["a", "b"]
 
 
+def test_later_steps_of_one_commit_end_what_is_remembered_of_earlier_ones(store):
+    link = entries.Link.of(tensor="b", name="alias")
+    store._backend.run_batch([put("a"), entries.Delete.of(name="a"), put("b"), link])
+    assert "a" not in store
+    store.delete("b")
+    store.put("other", -ONE)
+    assert store.read("alias") == ONE
+
+
 def test_awaited_writes_wait_for_a_reader_without_a_thread(store):
     async def scenario():
         with engine.reading("x"):

@@ -271,7 +271,7 @@ class Edit:
         )
         store.index.replace_storage(entry.storage, updated)
         after = Entry(store.header.sequence + 1, updated, layout, entry.name, record, entry.attrs)
-        store.writer.on_commit.append((store.index.remember, after))
+        store.writer.on_commit.append(store.index.expect(after))
         self._engine.record(current)
 
     def _make_good(self, error: TensorwellError) -> None:

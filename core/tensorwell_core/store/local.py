@@ -244,6 +244,7 @@ class LocalStore:
 
     def make_room(self, shed_for: int | None = None) -> bool:
         """Says whether a cached copy gave way, as one may for `shed_for` bytes."""
+        self.writer.locked(self.budget.measure)  # this raises in a transaction, which cannot retry
         self.tidy()
         was_shed = shed_for is not None and self.copies.shed(shed_for)
         self._give_back(0)

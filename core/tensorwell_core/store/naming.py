@@ -120,7 +120,7 @@ class Naming:
             storage = self._quotas.named(storage, path_of(name, handle.role))
         if is_only_name:
             entry = Entry(self._header.sequence + 1, storage, handle.layout, name, record, attrs)
-            self._writer.on_commit.append((self._index.remember, entry))
+            self._writer.on_commit.append(self._index.expect(entry))
 
     def delete(self, name: str, kind: Kind, if_version: int | None) -> Handle:
         """Tensors and tables go by the same call."""

@@ -1,18 +1,19 @@
 """Names and storages, and the one cache of them. Whatever changes one runs in a transaction."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 
 from msgspec.structs import replace
 
 from tensorwell_core import fibers
 from tensorwell_core.binding import Kind, kind_of_role
+from tensorwell_core.errors import TensorwellError
 from tensorwell_core.handle import Member
 from tensorwell_core.limits import MAX_GROUP_MEMBERS
 from tensorwell_core.store.header import CHANGED, slot_of
 from tensorwell_core.store.index.accounts import Accounts
-from tensorwell_core.store.index.database import Database, Row
+from tensorwell_core.store.index.database import DAMAGED, Database, Row
 from tensorwell_core.store.index.schema import (
     Entry,
     NameRecord,
@@ -60,6 +61,7 @@ class Index:
         self._slots, self._totals = database.header.slots, database.header.totals
         self._cache: dict[str | int, Entry] = database.remembered
         self._cached_bytes = 0
+        self._expected: dict[int, Entry] = {}
         self._manifests: dict[tuple[int, int | None], Manifest] = {}
 
     # Look-ups. See Note [Slots].
@@ -80,6 +82,13 @@ class Index:
             self._cache.clear()
             self._cached_bytes = 0
         self._cache[entry.name or entry.storage.id] = entry
+
+    def expect(self, entry: Entry) -> tuple[Callable[[Entry], None], Entry]:
+        """What to do on commit, so that the writer need not look up what it has just written."""
+        if len(self._expected) > _ROWS_AT_A_TIME:  # of transactions that were rolled back
+            self._expected.clear()
+        self._expected[entry.storage.id] = entry
+        return self._confirm, entry
 
     def name(self, name: str) -> Entry | None:
         """Also one that has expired, but no member of a group."""
@@ -128,6 +137,8 @@ class Index:
         if record.has_attrs:
             found = self._rows("SELECT attrs FROM attributes WHERE bound = ?", (record.bound,))
             if not found:
+                if row in self._rows(_BY_NAME, (row[0],)) and seen == self._header.sequence:
+                    raise TensorwellError(DAMAGED)
                 return None
             attrs = found[0][0]
         storage = _storage(row[2], row[3])
@@ -156,6 +167,8 @@ class Index:
             if len(self._manifests) >= _CACHED_MANIFESTS or cached > MAX_GROUP_MEMBERS // 4:
                 self._manifests.clear()
             self._manifests[key] = manifest
+        if not manifest and storage.members is not None and self.storage(storage.id):
+            raise TensorwellError(DAMAGED)
         return manifest
 
     def expired(self, length: int) -> list[str]:
@@ -269,7 +282,12 @@ class Index:
         self._change("UPDATE history SET name = ? WHERE name = ?", (new, old))
 
     def touch(self, storage_id: int) -> None:
+        self._expected.pop(storage_id, None)  # a later step of the same transaction
         self._slots[slot_of(storage_id) + CHANGED] = self._header.sequence + 1
+
+    def _confirm(self, entry: Entry) -> None:
+        if self._expected.get(entry.storage.id) is entry:
+            self.remember(self._expected.pop(entry.storage.id))
 
     def _drop_attrs(self, entry: Entry) -> None:
         if entry.record.has_attrs:
