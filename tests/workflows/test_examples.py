@@ -60,10 +60,17 @@ def test_publish_weights(run):
     assert run("publish_weights.py").count("reached step 50") == 3
 
 
+@needs("gymnasium")
 def test_replay_buffer(run):
-    output = run("replay_buffer.py")
-    assert "3 actors appended 3000 rows" in output
-    assert output.endswith("average 1.00\n")
+    before, killed_at, last, after = map(int, re.findall(r"\d+", run("replay_buffer.py")))
+    assert last > killed_at + 5000
+    assert after > 5 * before
+
+
+def test_camera_pipeline(run):
+    output = run("camera_pipeline.py")
+    assert "in the right place in 120 of 120 frames" in output
+    assert "another got its frames: [0]" in output
 
 
 @needs("torch")
