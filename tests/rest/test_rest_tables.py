@@ -9,6 +9,7 @@ import safetensors.numpy
 
 SPEC = {"fields": {"obs": ["float64", [2]], "n": "uint8"}, "rows": 3, "when_full": "wait"}
 TABLE = "/v1/tables/a/t"
+MEBIBYTE = {"x": np.zeros((1, 1 << 20), np.uint8)}
 
 
 @pytest.fixture
@@ -110,3 +111,12 @@ def test_a_take_waits_and_is_held_until_it_is_finished_given_back_or_its_lease_e
     call("take", 408, reader="r", timeout=0)
     call("remove_reader", reader="r")
     call("remove_reader", 404, reader="r")
+
+
+def test_the_rows_of_a_batch_count_against_what_it_may_read(http):
+    http.put(TABLE, json={"fields": {"x": ["uint8", [1 << 20]]}, "rows": 1})
+    http.post(f"{TABLE}:extend?format=safetensors", content=safetensors.numpy.save(MEBIBYTE))
+    answer = http.post(
+        "/v1/batch", json={"operations": [{"op": "sample", "table": "a/t", "n": 65}] * 99}
+    )
+    assert (answer.status_code, answer.json()["results"]) == (400, [])

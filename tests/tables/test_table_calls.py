@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import tensorwell as tw
-from harness import MiB, eventually, run_python
+from harness import ROOT, GiB, MiB, eventually, run_python
 from tabular import fields, held, keys_of, row, rows
 from tensorwell_core import dtypes
+from tensorwell_core.table import limits
 
 
 @pytest.fixture
@@ -262,3 +263,16 @@ def test_a_seed_gives_the_same_rows_on_every_path_and_machine(store):
     assert table.sample(4, seed=7).ids.tolist() == [6922, 6704, 3916, 3109]
     assert table.sample(4, seed=7, prioritized=True).ids.tolist() == [6722, 5000, 7912, 6719]
     assert table.sample(9).ids.tolist() != table.sample(9).ids.tolist()
+
+
+def test_the_manual_states_every_limit():
+    section = (ROOT / "docs/tables.md").read_text().partition("## Limits")[2].partition("## ")[0]
+    stated = [line.split("|")[2].split() for line in section.splitlines() if line[:2] == "| "][1:]
+    values = [
+        2 ** int(number[2:]) if "^" in number else float(number.replace(",", ""))
+        for number, *_ in stated
+    ]
+    values = [
+        value * (GiB if "GiB" in words else 1) for value, words in zip(values, stated, strict=True)
+    ]
+    assert sorted(values) == sorted(v for name, v in vars(limits).items() if name[:4] == "MAX_")

@@ -141,7 +141,7 @@ class Request:
                     continue
             operation.replace_operands(self._earlier_result)
             result = self._run_alone(engine, step, operation)
-            if isinstance(result, np.ndarray):
+            if operation.gives_arrays and (self._length > 1 or isinstance(result, np.ndarray)):
                 queries.check_batch_read(read_bytes := read_bytes + result.nbytes)
             results.append(None if operation.is_discarded else result)
         if self._undecodable:

@@ -78,3 +78,7 @@ class Dump(NamedTuple):
     manifest: Manifest
     members: dict[str, Array]
     """As `Manifest.layouts` describes them."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.members.values())

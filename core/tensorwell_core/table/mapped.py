@@ -40,6 +40,7 @@ T = TypeVar("T")
 # Up to this, a copy is made under the lock. A longer one would hold up the others.
 _BRIEF_BYTES = 128 * KiB
 _LONG_BYTES = MiB  # too many to copy on an event loop
+_ROW_COST_BYTES = 128  # finding a row takes about as long as copying so many
 _IDLE_SEATS = 8
 _UINT64 = np.dtype(np.uint64)
 
@@ -61,8 +62,9 @@ class MappedTable:
         self._words = self._ring.words
         self._readers = Readers(parts, lock.is_taken)
         self._waits = self.spec.when_full == "wait"
-        self._brief_rows = _BRIEF_BYTES // (self.spec.row_bytes or 1)
-        self._long_rows = _LONG_BYTES // (self.spec.row_bytes or 1) + 1
+        row_cost = self.spec.row_bytes + _ROW_COST_BYTES
+        self._brief_rows = _BRIEF_BYTES // row_cost
+        self._long_rows = _LONG_BYTES // row_cost + 1
         self._idle_seats: deque[Seat] = deque(maxlen=_IDLE_SEATS)
         self._lent = [arrays.read_only(column) for column in parts.columns]
 
@@ -146,7 +148,7 @@ class MappedTable:
         bits = source.words(count, _UINT64)
         if count <= self._brief_rows:
             return self._locked(self._sample, (bits, prioritized, out))
-        ids, probabilities = self._locked(self._ring.draw, (bits, prioritized))
+        ids, probabilities = self._long_locked(count, self._ring.draw, (bits, prioritized), None)
         columns = self._long(count, self._ring.copy, ids, out)
 
         def replace_overwritten() -> None:
@@ -157,7 +159,8 @@ class MappedTable:
                 for column, values in zip(columns, fresh.columns, strict=True):
                     column[stale] = values
 
-        self._long_locked(count, replace_overwritten, (), None)
+        if self._locked(self._ring.held).start > ids.min():
+            self._long_locked(count, replace_overwritten, (), None)
         return Picked(columns, ids, probabilities)
 
     def create_reader(self, name: str) -> None:

@@ -20,6 +20,10 @@ class Picked(NamedTuple):
     missed: int = 0
     """Of a take: the rows that were overwritten before the reader had them."""
 
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in (*self.columns, self.ids))
+
 
 @dataclass(frozen=True, slots=True)
 class ReaderStatus:

@@ -18,6 +18,7 @@ from tensorwell_core.operations import OPERATIONS, Operation, entries, groups
 from tensorwell_core.operations.base import Waiting
 from tensorwell_core.store.request import Request as Steps
 from tensorwell_core.stream import Stream
+from tensorwell_core.table.operations import OnTable
 from tensorwell_core.wire import Decoder, Encoder, attached_bytes
 from tensorwell_service import problems, schemas
 from tensorwell_service.context import (
@@ -132,6 +133,8 @@ def _run(request: Request, steps: Steps) -> Response:
             check_token_again(request)
         elif type(step.target) is Handle and fibers.is_awaited():
             service_of(request).keep_mapped(result)
+        if isinstance(step, OnTable) and type(step.table) is Handle and fibers.is_awaited():
+            service_of(request).keep_mapped(step.table)
     answer = {"results": results}
     if not outcome.error:
         return with_arrays(answer)
