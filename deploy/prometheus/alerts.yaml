@@ -32,7 +32,17 @@ groups:
         annotations:
           summary: >-
             {{ $value | humanizePercentage }} of the capacity has no name.
-            Look for a process that keeps handles of replaced or deleted tensors.
+            `tensorwell holders` shows who keeps it.
+
+      # A cache is meant to be full.
+      - alert: TensorwellNearLimit
+        expr: tensorwell_limit_used_bytes{evict="false"} / (tensorwell_limit_bytes > 0) > 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.prefix }} uses {{ $value | humanizePercentage }} of its limit.
+            `tensorwell du` shows what is large.
 
       # A route's counter can appear with a refusal already counted, which increase() cannot see.
       - alert: TensorwellOutOfMemory

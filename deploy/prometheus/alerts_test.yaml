@@ -57,7 +57,22 @@ tests:
             exp_annotations:
               summary: >-
                 60% of the capacity has no name.
-                Look for a process that keeps handles of replaced or deleted tensors.
+                `tensorwell holders` shows who keeps it.
+
+  - name: a team near its limit is noticed, and a full cache is not
+    interval: 1m
+    input_series:
+      - {series: 'tensorwell_limit_bytes{prefix="team/", evict="false"}', values: 100x15}
+      - {series: 'tensorwell_limit_used_bytes{prefix="team/", evict="false"}', values: 95x15}
+      - {series: 'tensorwell_limit_bytes{prefix="cache/", evict="true"}', values: 100x15}
+      - {series: 'tensorwell_limit_used_bytes{prefix="cache/", evict="true"}', values: 100x15}
+    alert_rule_test:
+      - alertname: TensorwellNearLimit
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, prefix: team/, evict: "false"}
+            exp_annotations:
+              summary: team/ uses 95% of its limit. `tensorwell du` shows what is large.
 
   - name: a single refusal is noticed, also as a counter's first sample, and then forgotten
     interval: 1m

@@ -12,6 +12,7 @@ from tensorwell_service.metrics.tally import Tally
 from tensorwell_service.middleware import Reception
 from tensorwell_service.openapi.document import complete
 from tensorwell_service.routes import (
+    accounting,
     batch,
     dashboard,
     data,
@@ -19,6 +20,7 @@ from tensorwell_service.routes import (
     groups,
     health,
     leases,
+    names,
     nodes,
     operations,
     state,
@@ -44,7 +46,9 @@ _ROUTERS = (
     drafts,
     state,
     store,
+    accounting,
     tables,
+    names,
     leases,
     tokens,
     nodes,

@@ -119,6 +119,7 @@ def alerts():
 def test_the_alerts_use_series_that_a_node_exports(serve):
     absent_etcd = f"http://127.0.0.1:{free_port()}"
     with serve("--etcd", absent_etcd, "--advertise", "http://127.0.0.1:8470").http() as http:
+        http.put("/v1/limits", json={"prefix": "team/", "size": 1}).raise_for_status()
         assert http.post("/v1/tensors", json={"shape": [1 << 45]}).status_code == 507
         eventually(lambda: 'status="507"' in http.get("/metrics").text)
         exported = http.get("/metrics").text

@@ -36,6 +36,8 @@ def valid_request(method, path, route, draft):
     is_group = area in ("groups", "state", "history")
     name = "g" if is_group else {"records": "g/r", "tables": "t", "drafts": "w"}.get(area, "x")
     request = {"method": method, "url": path.format(name=name, lease="lease", draft=draft)}
+    if path == "/v1/names":
+        request["params"] = {"prefix": "x"}
     content = route.get("requestBody", {}).get("content", {})
     if "application/json" in content:
         example = content["application/json"]["schema"].get("examples", [{}])[0]
@@ -130,10 +132,12 @@ def test_the_read_only_token_is_refused_on_exactly_the_routes_that_write(guarded
             is_about_a_take = path.endswith((":finish", ":give_back", ":renew"))  # there is none
             assert as_writer.is_success or is_about_a_take, (method, path, as_writer.text)
             writes = contents(owner) != before or path.endswith((":reserve", "/check"))
+            writes = writes or (method, path) == ("put", "/v1/limits")
             if path.startswith(("/v1/tables/", "/v1/drafts")):  # `contents` does not look at these
                 only_reads = path.endswith((":read", ":latest", ":sample"))
                 writes = method not in ("get", "put") and not only_reads
             assert as_reader.status_code == (403 if writes else as_writer.status_code), path
+        owner.set_limit("team/", None)
         assert http.post("/v1/claims/x", headers=READER).status_code == 403
         assert http.get(TOKENS, headers=READER).status_code == 403
         for method, path in OUTSIDE_THE_DOCUMENT:

@@ -3,6 +3,8 @@
 import itertools
 import math
 import os
+import re
+import socket
 import threading
 import time
 from contextlib import suppress
@@ -73,7 +75,7 @@ class Lease:
 
     def new_key(self) -> str:
         """An Idempotency-Key that no other request of any client has."""
-        return f"{self._id}{next(self._requests):x}"
+        return f"{self._unique}{next(self._requests):x}"
 
     def note_answer(self, request: str) -> None:
         """Let the service forget a request that will never be retried."""
@@ -110,7 +112,9 @@ class Lease:
             self._thread.join(2 * _TIMEOUT_SECONDS)
 
     def _begin(self) -> None:
-        self._id = os.urandom(12).hex()
+        self._unique = os.urandom(12).hex()
+        host = re.sub(r"[^\w.-]", "-", socket.gethostname()[:63], flags=re.ASCII)
+        self._id = f"{host}:{os.getpid()}:{self._unique}"  # so that `holders` can tell whose it is
         self._requests = itertools.count()
         self._released: dict[str, None] = {}
         self._answered: dict[str, None] = {}

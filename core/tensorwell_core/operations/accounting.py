@@ -13,6 +13,7 @@ from tensorwell_core.operations.context import Context
 class SetLimit(Operation[int], op="set_limit"):
     """Limit the memory of the names that start with a prefix, and count the names this evicts."""
 
+    example: ClassVar[dict[str, Any]] = {"prefix": "team/", "size": "8GiB"}
     has_route: ClassVar[bool] = False
 
     prefix: f.Prefix

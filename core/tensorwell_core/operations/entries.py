@@ -103,6 +103,7 @@ class DeletePrefix(Operation[int], op="delete_prefix"):
 class Rename(TensorOperation, op="rename"):
     """Move a tensor, group or table to a name that is free, with a new version and all else."""
 
+    example: ClassVar[dict[str, Any]] = {"to": "renamed"}
     has_route: ClassVar[bool] = False
     keeps_result: ClassVar[bool] = False
 

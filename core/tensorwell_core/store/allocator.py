@@ -128,13 +128,15 @@ class Allocator:
                 else:
                     may_retry, is_retry = not is_retry, True
                 if not may_retry:
-                    raise OutOfMemory(str(error), error.requested, error.free) from None
+                    refusal = (str(error), error.requested, error.free)
+                    break
                 self._make_room(None)  # what has expired, or was let go, may still count
             except OutOfMemory as error:
                 needed = (error.requested or 0) if is_retry and shed else None
                 if not self._make_room(needed) and is_retry:  # it also frees what this attempt left
                     raise
                 is_retry = True
+        raise OutOfMemory(*refusal)  # with no context, whose frames would keep tensors
 
     def _create_inline(
         self,

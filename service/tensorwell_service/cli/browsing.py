@@ -1,4 +1,4 @@
-"""`ls`, `info` and `usage`."""
+"""`ls` and `info`."""
 
 import json
 import math
@@ -80,29 +80,6 @@ def info(
     if tensors:
         print()
         _print_rows(tensors)
-
-
-@on_target
-def usage(target: Target, as_json: AsJson = False) -> None:
-    with target.open() as store:
-        found = store.usage()
-    if as_json:
-        output.print_json(asdict(found))
-        return
-    share = f" ({found.used / found.capacity:.0%})" if found.capacity else ""
-    output.print_fields(
-        {
-            "capacity": format_size(found.capacity),
-            "used": format_size(found.used) + share,
-            "  named": format_size(found.named),
-            "  held": format_size(found.held),
-            "free": format_size(found.free),
-            "  pooled": format_size(found.pooled),
-            "disk": format_size(found.disk),
-            "tensors": f"{found.tensors:,}",
-            "groups": f"{found.groups:,}",
-        }
-    )
 
 
 def _records(store: tw.Store, prefix: str, with_members: bool) -> list[Document]:

@@ -1,6 +1,5 @@
-"""`rm`."""
+"""`rm` and `mv`."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated
 
@@ -10,7 +9,7 @@ import tensorwell as tw
 from tensorwell_core.names import ancestors, check_name
 from tensorwell_service.cli import entries, output
 from tensorwell_service.cli.commands import Misuse
-from tensorwell_service.cli.entries import IfVersion
+from tensorwell_service.cli.entries import IfVersion, Name
 from tensorwell_service.cli.output import AsJson
 from tensorwell_service.cli.target import Target, on_target
 
@@ -37,8 +36,9 @@ def rm(
         for name in names:
             try:
                 if recursive:
-                    for gone in _remove_tree(store, name):
-                        removed.append(gone)
+                    doomed = _names_in_tree(store, name) if as_json else []
+                    _remove_tree(store, name)
+                    removed += doomed
                 else:
                     _remove(store, name, if_version)
                     removed.append(name)
@@ -52,6 +52,17 @@ def rm(
         raise typer.Exit(1)
 
 
+@on_target
+def mv(
+    target: Target,
+    name: Name,
+    new_name: Annotated[str, typer.Argument(metavar="NEW", help="A name that is free.")],
+) -> None:
+    """Nothing is copied, and no process finds both names or neither."""
+    with target.open(name, new_name) as store:
+        store.rename(name, new_name)
+
+
 def _remove(store: tw.Store, name: str, if_version: int | None = None) -> None:
     with suppress(tw.NotFound):
         return store.delete(name, if_version=if_version)
@@ -60,8 +71,20 @@ def _remove(store: tw.Store, name: str, if_version: int | None = None) -> None:
     raise entries.missing(name)
 
 
-def _remove_tree(store: tw.Store, top: str) -> Iterator[str]:
+def _remove_tree(store: tw.Store, top: str) -> None:
     """As with a directory, `a` covers `a/b` and not `ab`. A tensor `a` is not under `a/`."""
+    root = check_name(top.removesuffix("/"))
+    count = 0
+    with suppress(tw.NotFound):
+        (_remove if top == root else tw.Store.delete_group)(store, root)
+        count = 1
+    with output.working(top):
+        count += store.delete_prefix(f"{root}/")
+    if not count:
+        raise tw.NotFound(f"no tensor or group is at or under {top!r}")
+
+
+def _names_in_tree(store: tw.Store, top: str) -> list[str]:
     root = check_name(top.removesuffix("/"))
 
     def within(found: list[tw.TensorInfo] | list[tw.TableInfo]) -> list[str]:
@@ -70,12 +93,4 @@ def _remove_tree(store: tw.Store, top: str) -> Iterator[str]:
 
     groups = set(within(store.list_groups(root)))
     tensors = [name for name in within(store.list(top)) if groups.isdisjoint(ancestors(name))]
-    doomed = [*sorted(groups), *within(store.list_tables(top)), *tensors]
-    if not doomed:
-        raise tw.NotFound(f"no tensor or group is at or under {top!r}")
-    with output.working(top, len(doomed)) as advance:
-        for name in doomed:
-            with suppress(tw.NotFound):  # it has expired, or another process was quicker
-                _remove(store, name)
-                yield name
-            advance(1)
+    return [*sorted(groups), *within(store.list_tables(top)), *tensors]

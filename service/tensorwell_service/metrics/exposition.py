@@ -12,7 +12,7 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.utils import floatToGoString
 
 from tensorwell_core.errors import OutOfMemory, TensorwellError
-from tensorwell_core.handle import Usage
+from tensorwell_core.handle import Limit, Usage
 from tensorwell_service.metrics.tables import TableTotals
 from tensorwell_service.metrics.tally import BOUNDS, Totals
 
@@ -25,6 +25,7 @@ _BUCKETS = [floatToGoString(bound) for bound in (*BOUNDS, np.inf)]  # type: igno
 @dataclass(frozen=True)
 class Scrape:
     usage: Usage
+    limits: list[Limit]
     tables: TableTotals
     totals: Totals
     cluster: "Status | None"
@@ -36,6 +37,7 @@ class Scrape:
 
     def collect(self) -> Iterator[Metric]:
         yield from _of_store(self.usage)
+        yield from _of_limits(self.limits)
         yield from _of_tables(self.tables)
         yield from _of_requests(self.totals)
         if self.cluster:
@@ -55,6 +57,21 @@ def _of_store(usage: Usage) -> Iterator[Metric]:
     yield GaugeMetricFamily("tensorwell_disk_bytes", "Tensors on the disk device.", usage.disk)
     yield GaugeMetricFamily("tensorwell_tensors", "Names, with groups' members.", usage.tensors)
     yield GaugeMetricFamily("tensorwell_groups", "Groups.", usage.groups)
+
+
+def _of_limits(limits: list[Limit]) -> Iterator[Metric]:
+    labels = ["prefix", "evict"]
+    size = GaugeMetricFamily("tensorwell_limit_bytes", "What a prefix may take.", labels=labels)
+    used = GaugeMetricFamily("tensorwell_limit_used_bytes", "What it takes.", labels=labels)
+    evictions = CounterMetricFamily(
+        "tensorwell_evictions_total", "Names that its limit has evicted.", labels=["prefix"]
+    )
+    for limit in limits:
+        values = [limit.prefix, str(limit.evict).lower()]
+        size.add_metric(values, limit.size)
+        used.add_metric(values, limit.used)
+        evictions.add_metric([limit.prefix], limit.evictions)
+    yield from (size, used, evictions)
 
 
 def _of_tables(totals: TableTotals) -> Iterator[Metric]:

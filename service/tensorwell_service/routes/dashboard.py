@@ -12,6 +12,7 @@ from starlette.responses import FileResponse, JSONResponse, Response
 from tensorwell_core.errors import Timeout, Unavailable
 from tensorwell_core.limits import MAX_NAME_BYTES
 from tensorwell_core.names import CLUSTER_PREFIX, check_name
+from tensorwell_core.operations import tree
 from tensorwell_core.store.engine import Engine
 from tensorwell_service import dashboard, schemas
 from tensorwell_service.context import engine_of, in_thread, service_of
@@ -53,9 +54,11 @@ class PreviewQuery(schemas.Parameters):
 
 @router.get("/v1/dashboard/overview")
 async def overview(request: Request) -> Response:
-    cluster = service_of(request).cluster
+    engine, cluster = engine_of(request), service_of(request).cluster
+    is_scoped = bool(engine.rights.prefix)
+    usage = await (in_thread(request, engine.usage) if is_scoped else meter_of(request).usage())
     answer = {
-        "usage": asdict(await meter_of(request).usage()),
+        "usage": asdict(usage),
         "cluster": cluster and asdict(cluster.status()),
     }
     return JSONResponse(answer, headers=_NEVER_CACHED)
@@ -65,10 +68,10 @@ async def overview(request: Request) -> Response:
 async def names(request: Request, query: Annotated[NamesQuery, Query()]) -> Response:
     def page(engine: Engine) -> dict[str, Any]:
         if query.search or query.kind:
-            rows, every = listing.matches(engine, query.search, query.kind)
+            found = listing.matches(engine, query.search, query.kind)
         else:
-            rows, every = listing.children(engine, query.prefix)
-        return listing.page(engine, rows, every, query.order, query.page, query.limit)
+            found = tree.survey(engine, query.prefix)
+        return listing.page(engine, found, query.order, query.page, query.limit)
 
     def with_the_cluster() -> dict[str, Any]:
         """Losing etcd must not hide the local names. The page says so beside the members."""

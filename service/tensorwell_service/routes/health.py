@@ -58,8 +58,7 @@ def _scrape(request: Request, usage: Usage, tables: TableTotals) -> Response:
     from tensorwell_service.metrics.exposition import Scrape  # it would slow every start
 
     cluster = service_of(request).cluster
-    scrape = Scrape(
-        usage, tables, request.app.tally.totals(), cluster.status() if cluster else None
-    )
+    limits, totals = service_of(request).store.limits(), request.app.tally.totals()
+    scrape = Scrape(usage, limits, tables, totals, cluster.status() if cluster else None)
     body, content_type = scrape.encode(request.headers.get("accept", ""))
     return Response(body, media_type=content_type)

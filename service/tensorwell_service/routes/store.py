@@ -4,10 +4,8 @@ from fastapi import APIRouter
 from pydantic import BaseModel, Field
 from starlette.requests import Request
 
-from tensorwell_core.handle import Usage
-from tensorwell_core.operations import queries
 from tensorwell_core.store import fsck
-from tensorwell_service.context import check_owner, engine_of, in_thread, run, service_of
+from tensorwell_service.context import check_owner, engine_of, in_thread, service_of
 from tensorwell_service.routes.paths import StrictRoute
 
 router = APIRouter(tags=["store"], route_class=StrictRoute)
@@ -31,12 +29,6 @@ async def describe_store(request: Request) -> StoreInfo:
         prefix=engine_of(request).rights.prefix,
         lease_seconds=service.settings.lease_seconds,
     )
-
-
-@router.get("/v1/usage")
-async def usage(request: Request) -> Usage:
-    """Bytes, counted in whole pages."""
-    return await run(request, queries.Measure)
 
 
 @router.post("/v1/check")

@@ -10,14 +10,13 @@ Note [Accounts]
 import time
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.limits import MAX_LIMITS
 from tensorwell_core.names import beyond
 from tensorwell_core.store.index.database import Database, Row
 from tensorwell_core.store.index.schema import Charges, StorageRecord, decode_storage
-from tensorwell_core.store.transaction import Writer
 
 NAMED, HELD, PASSING, EVICTIONS = range(4)
 _WORDS = 4
@@ -37,13 +36,18 @@ class Quota(NamedTuple):
     """Where its words begin in `Header.accounts`."""
 
 
+class Transaction(Protocol):
+    on_commit: list[tuple[Any, ...]]
+    on_rollback: list[tuple[Any, ...]]
+
+
 def path_of(name: str, role: str) -> str:
     """What a limit's prefix must begin, to cover the name."""
     return f"{name}/" if role == "group" else name
 
 
 class Accounts:
-    def __init__(self, database: Database, writer: Writer) -> None:
+    def __init__(self, database: Database, writer: Transaction) -> None:
         self._rows, self._change = database.rows, database.change
         self._header, self._mutex = database.header, database.mutex
         self._writer = writer
