@@ -12,7 +12,7 @@ pytest.importorskip("torch")
 
 # Each worker is a fork, so that it has a heap of its own without importing torch again.
 MEASURE = """
-    import json, os, pathlib, traceback
+    import ctypes, gc, json, os, pathlib, traceback
     import torch
     sys.path.insert(0, sys.argv[1])
     from workflows.peers import status
@@ -31,6 +31,9 @@ MEASURE = """
 
     def measure(build, call):
         store = tw.open(sys.argv[2])
+        build()  # a first load imports and caches things, which are no copy of the weights
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
         before = status("RssAnon")
         model = store.share_module(name, build)
         kept = status("RssAnon") - before
@@ -46,7 +49,7 @@ def assert_one_copy(program, directory, folder):
     assert workers
     for name, kept, is_equal in workers:
         assert is_equal, name
-        assert kept < 0.25, name
+        assert kept < 0.05, name
 
 
 def test_no_worker_keeps_a_private_copy(directory, tmp_path):
