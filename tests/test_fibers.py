@@ -100,3 +100,27 @@ def test_fibers_that_are_not_kept_are_freed():
     asyncio.run(main())
     gc.collect()
     assert sum(fiber() is not None for fiber in seen) <= 16
+
+
+def test_calls_that_never_wait_still_let_other_tasks_run():
+    async def main():
+        other = asyncio.create_task(asyncio.sleep(0))
+        for _ in range(1000):
+            await fibers.call(int)
+        assert other.done()
+
+    asyncio.run(main())
+
+
+def test_each_wait_has_its_own_deadline_whatever_came_before():
+    def wait(seconds, ended_after=None):
+        future = Future()
+        if ended_after is not None:
+            asyncio.get_running_loop().call_later(ended_after, future.set_result, None)
+        return fibers.wait_for(future, seconds)
+
+    for _ in range(2):  # the same fiber, on another loop
+        assert asyncio.run(fibers.call(partial(wait, 5, 0)))
+        assert asyncio.run(
+            fibers.call(lambda: [wait(600, 0), wait(0.01), wait(600, 0.03), wait(0.01)])
+        ) == [True, False, True, False]

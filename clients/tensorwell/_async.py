@@ -162,7 +162,7 @@ class AsyncTensor(TensorInfo, Reference, TensorMethods["AsyncTensor", Later["Asy
         return AsyncTensor(self.blocking._view(operation, **arguments))
 
     async def _apply(self, operation: type[TensorOperation], /, **arguments: Any) -> "AsyncTensor":
-        result: AsyncTensor = await _call(_applying(operation), self.blocking, (), arguments)
+        result: AsyncTensor = await _call(self.blocking._apply, operation, (), arguments)
         return _same(result, arguments.get("out", self))
 
 
@@ -351,7 +351,7 @@ class AsyncStore(StoreMethods[Later[AsyncTensor]]):
         return AsyncStore, (self.blocking,)
 
     async def _apply(self, operation: type[TensorOperation], /, **arguments: Any) -> AsyncTensor:
-        result: AsyncTensor = await _call(_applying(operation), self.blocking, (), arguments)
+        result: AsyncTensor = await _call(self.blocking._apply, operation, (), arguments)
         return _same(result, arguments.get("out"))
 
 
@@ -362,10 +362,6 @@ _TWINS: dict[type, Callable[[Any], Any]] = {
     Records: AsyncRecords,
     Draft: AsyncDraft,
 }
-
-
-def _applying(operation: type[TensorOperation]) -> Callable[..., Any]:
-    return lambda owner, **arguments: owner._apply(operation, **arguments)
 
 
 def _same(result: AsyncTensor, given: object) -> AsyncTensor:

@@ -11,14 +11,18 @@ Note [Fibers]
     others, which might never end, is broken off.
 """
 
+import math
 import os
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from contextvars import copy_context
 from functools import cache
+from types import coroutine
 from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import ref
 
 from greenlet import getcurrent, greenlet
 
@@ -31,6 +35,9 @@ T = TypeVar("T")
 
 _WORKER_THREADS = 32
 _MOST_IDLE = 16
+_CALLS_PER_TURN = 32
+# uvloop counts in milliseconds, and would spin through a shorter wait.
+_SHORTEST_TIMER_SECONDS, _LONGEST_TIMER_SECONDS = 0.001, 120.0
 
 
 class Interrupted(BaseException):
@@ -45,16 +52,35 @@ class Fiber(greenlet):
     failure: BaseException | None = None
     is_interrupted = False
     finished: "LoopFuture[None] | None" = None
+    calls = 0
+    _timer: "tuple[AbstractEventLoop, float] | None" = None
+    """Where and when it will be resumed."""
 
     @property
     def is_busy(self) -> bool:
         return self.work is not None
 
-    def park(self, *, interruptible: bool) -> None:
-        """Until `resume`, which may also come for no reason."""
+    def park(self, deadline: float, *, interruptible: bool) -> bool:
+        """Until `resume`, which may also come for no reason. False once the deadline has passed.
+
+        Most waits end long before it, so one timer serves many: an early one only resumes it.
+        """
         if interruptible and self.is_interrupted:
             raise Interrupted
+        if (left := deadline - time.monotonic()) <= 0:
+            return False
+        loop, timer = _running_loop(), self._timer
+        if left < math.inf and not (timer and timer[0] is loop and timer[1] <= deadline):
+            self._timer = timer = loop, deadline
+            seconds = min(max(left, _SHORTEST_TIMER_SECONDS), _LONGEST_TIMER_SECONDS)
+            loop.call_later(seconds, _ring, ref(self), timer)
         self.parent.switch()  # type: ignore[union-attr]
+        return True
+
+    def ring(self, timer: object) -> None:
+        if timer is self._timer:
+            self._timer = None
+            self.resume()
 
     def resume(self) -> None:
         if self.is_busy:
@@ -87,6 +113,11 @@ class Fiber(greenlet):
                 until.remove_done_callback(self.interrupt)
 
 
+def _ring(reference: "ref[Fiber]", timer: object) -> None:
+    if (fiber := reference()) is not None:
+        fiber.ring(timer)
+
+
 def _serve() -> None:
     """An idle fiber that referred to itself could never be collected."""
     while True:
@@ -115,6 +146,9 @@ async def call(function: Callable[[], T], until: "LoopFuture[Any] | None" = None
     """See Note [Fibers]. Once `until` is done, a wait for others raises `Interrupted`."""
     idle = _idle.fibers
     fiber = idle.pop() if idle else Fiber(_serve)
+    fiber.calls += 1
+    if not fiber.calls % _CALLS_PER_TURN:  # or a loop of calls that never wait would stop all else
+        await _next_turn()
     fiber.work, fiber.parent, fiber.gr_context = function, getcurrent(), copy_context()
     fiber.switch()
     if fiber.is_busy:
@@ -129,6 +163,11 @@ async def call(function: Callable[[], T], until: "LoopFuture[Any] | None" = None
         raise error
     finally:
         del error  # a cycle through the traceback would keep the operands alive
+
+
+@coroutine
+def _next_turn() -> Generator[None, None, None]:
+    yield
 
 
 def is_awaited() -> bool:
@@ -158,61 +197,52 @@ def wait_for(future: "Future[Any]", seconds: float | None) -> bool:
 
 
 def sleep(seconds: float, *, interruptible: bool = False) -> None:
-    if is_awaited():
-        from concurrent.futures import Future
-
-        _park_until(Future(), seconds, interruptible)
-    else:
+    if not is_awaited():
         time.sleep(seconds)
+        return
+    fiber: Any = getcurrent()
+    deadline = time.monotonic() + seconds
+    _running_loop().call_soon(fiber.resume)  # however short it is, others get a turn
+    fiber.park(math.inf, interruptible=interruptible)
+    while fiber.park(deadline, interruptible=interruptible):
+        pass
 
 
 def wait_for_socket(descriptor: int, seconds: float, *, writing: bool, interruptible: bool) -> bool:
     """In a fiber: whether the socket became ready in time."""
     fiber: Any = getcurrent()
-    loop, verdicts = _running_loop(), list[bool]()
+    loop, deadline, is_ready = _running_loop(), time.monotonic() + seconds, False
 
-    def wake(is_ready: bool) -> None:
-        verdicts.append(is_ready)
+    def wake() -> None:
+        nonlocal is_ready
+        is_ready = True
         fiber.resume()
 
-    (loop.add_writer if writing else loop.add_reader)(descriptor, wake, True)
-    timer = loop.call_later(seconds, wake, False)
+    (loop.add_writer if writing else loop.add_reader)(descriptor, wake)
     try:
-        while not verdicts:
-            fiber.park(interruptible=interruptible)
+        while not is_ready and fiber.park(deadline, interruptible=interruptible):
+            pass
     finally:
-        timer.cancel()
         (loop.remove_writer if writing else loop.remove_reader)(descriptor)
-    return verdicts[0]
+    return is_ready
 
 
 def _park_until(future: "Future[Any]", seconds: float | None, interruptible: bool) -> None:
     fiber: Any = getcurrent()
-    loop, is_late = _running_loop(), False
+    loop, deadline = _running_loop(), math.inf if seconds is None else time.monotonic() + seconds
 
     def wake_from_a_thread(_: object) -> None:
         with suppress(RuntimeError):  # the loop is closed
             loop.call_soon_threadsafe(fiber.resume)
 
-    def give_up() -> None:
-        nonlocal is_late
-        is_late = True
-        fiber.resume()
-
     future.add_done_callback(wake_from_a_thread)
-    timer = None if seconds is None else loop.call_later(min(seconds, 1e9), give_up)
-    try:
-        while not (future.done() or is_late):
-            fiber.park(interruptible=interruptible)
-    finally:
-        if timer:
-            timer.cancel()
+    while not future.done() and fiber.park(deadline, interruptible=interruptible):
+        pass
 
 
 def _running_loop() -> "AbstractEventLoop":
-    import asyncio  # slow to import, and loaded already if this runs
-
-    return asyncio.get_running_loop()
+    loop: AbstractEventLoop = sys.modules["asyncio"].get_running_loop()  # it is slow to import
+    return loop
 
 
 @cache

@@ -36,6 +36,13 @@ _LINGER_SECONDS = 2.0
 _UNREAD_BYTES = 256 * KiB
 
 
+class Connections(set["Connection"]):
+    """A worker's, each until its work is done."""
+
+    queued = 0
+    """Requests that have arrived, and whose turn has not come."""
+
+
 class Connection(asyncio.Protocol):
     transport: asyncio.Transport
     task: asyncio.Task[None]
@@ -53,9 +60,9 @@ class Connection(asyncio.Protocol):
     _reader_timer: asyncio.TimerHandle | None = None
 
     def __init__(
-        self, app: ASGIApp, scope: Scope, stall_seconds: float, siblings: set["Connection"]
+        self, app: ASGIApp, scope: Scope, stall_seconds: float, siblings: Connections
     ) -> None:
-        """`scope` has what all requests share. It is among `siblings` until its work is done."""
+        """`scope` has what all requests share."""
         self.loop = asyncio.get_running_loop()
         self.closed: asyncio.Future[None] = self.loop.create_future()
         self.ending: asyncio.Future[None] = self.loop.create_future()
@@ -136,6 +143,7 @@ class Connection(asyncio.Protocol):
             "exchange": exchange,
         }
         self._queue.append(exchange)
+        self._siblings.queued += 1
         return exchange
 
     async def _serve(self) -> None:
@@ -156,10 +164,12 @@ class Connection(asyncio.Protocol):
             await self.closed
         finally:
             self._siblings.discard(self)
+            self._siblings.queued -= len(self._queue)
 
     async def _answer(self, exchange: Exchange) -> bool:
         """Says whether another request may follow."""
         self.serving, self._deadline = exchange, math.inf
+        self._siblings.queued -= 1
         if self.is_paused:
             self.regulate()
         try:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from starlette.requests import Request
 from starlette.types import Scope
@@ -18,7 +18,7 @@ from tensorwell_core.operations.base import Waiting
 from tensorwell_core.rights import ALL, Rights
 from tensorwell_core.store.engine import Engine
 from tensorwell_service.cluster import PEER_PATH
-from tensorwell_service.connection import Connection, Draining, connection_of
+from tensorwell_service.connection import Connections, Draining, connection_of
 from tensorwell_service.settings import Settings
 from tensorwell_service.tokens import Tokens
 
@@ -45,7 +45,7 @@ class Service:
         self.store = self.engine.store
         self.tokens = Tokens(self.store)
         self.engine_for = lru_cache(maxsize=256)(self._new_engine)
-        self.connections: set[Connection] = set()
+        self.connections = Connections()
         self.mapped: dict[int, object] = {}
         """Pins by storage id. See `keep_mapped`."""
         self.cluster: Member | None = None
@@ -56,9 +56,10 @@ class Service:
         self.peer_calls = ThreadPoolExecutor(_THREADS, "tensorwell-peer")
 
     def keep_mapped(self, handle: Handle) -> None:
-        """For a moment, since a client that has written through a handle often does so again.
+        """For a moment, since a storage that was just written is often written again.
 
-        Its lease holds the storage anyway. Whoever lets a hold go must first clear `mapped`.
+        Nobody may notice: so only while its writer's lease holds it anyway, or more requests are
+        in the queue. Whatever could free a storage first clears `mapped`.
         """
         if not self.mapped:
             asyncio.get_running_loop().call_later(_MAPPED_SECONDS, self.mapped.clear)
@@ -139,6 +140,9 @@ def apply_once(request: Request, operation: Operation[T]) -> T:
     engine = engine_of(request)
     if isinstance(operation, Waiting):
         bound_wait(operation)
+    service, is_in_place = service_of(request), operation.target is not None
+    if not is_in_place and service.mapped:
+        service.mapped.clear()
     if key is None:
         result: T = engine.run(operation)
     else:
@@ -146,6 +150,10 @@ def apply_once(request: Request, operation: Operation[T]) -> T:
         result = engine.run_batch([operation], f"{key} {target}").only()
     if isinstance(operation, Waiting):
         check_token_again(request)
+    elif service.connections.queued and is_in_place and fibers.is_awaited():
+        service.keep_mapped(cast(Handle, result))
+    elif service.mapped:
+        service.mapped.clear()
     return result
 
 

@@ -48,8 +48,8 @@ class Patience:
         return left
 
     def pause(self, longest: float = 1e-3) -> None:
-        self.left()
-        fibers.sleep(self._pause)
+        waited = self._seconds - self.left()
+        fibers.sleep(max(self._pause, min(waited / 50, 0.02)))  # a long wait needs no haste
         self._pause = min(self._pause * 1.5, longest)
 
     def until(self, attempt: Callable[[], bool]) -> None:

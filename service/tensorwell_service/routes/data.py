@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -16,7 +16,7 @@ from starlette.responses import Response
 from tensorwell import protocol
 from tensorwell_core import arrays, attributes, dtypes
 from tensorwell_core.dtypes import Array
-from tensorwell_core.errors import InvalidArgument, Timeout, quote
+from tensorwell_core.errors import InvalidArgument, WouldBlock, quote
 from tensorwell_core.formats import npy, safetensors
 from tensorwell_core.formats.contents import NO_NOTES, Notes
 from tensorwell_core.formats.reading import json_object
@@ -31,7 +31,7 @@ from tensorwell_core.store.snapshot import Snapshot
 from tensorwell_core.stream import Chunk, Stream
 from tensorwell_core.wire import Decoder
 from tensorwell_service import schemas
-from tensorwell_service.context import apply_once, engine_of, in_thread
+from tensorwell_service.context import apply_once, engine_of, in_thread, on_loop
 from tensorwell_service.downloads import SMALL_BYTES, Download, etag, is_unconditional
 from tensorwell_service.responses import Reply
 from tensorwell_service.routes.operations import metadata
@@ -128,8 +128,7 @@ async def _upload(
     body = Body(request)
 
     def apply() -> Response:
-        stream, notes = contents(body, query)
-        arguments[operand] = body.at_hand(stream)
+        arguments[operand], notes = contents(body, query)
         if notes.attrs and operation is copies.Put and arguments["attrs"] is None:
             arguments["attrs"] = notes.attrs
         built = operation.of(if_version=if_version(request), **arguments)
@@ -138,20 +137,30 @@ async def _upload(
     return await body.feed(apply, json_bytes=0)
 
 
-def contents(body: Body, query: RawQuery) -> tuple[Stream, Notes]:
-    notes = NO_NOTES
+def contents(body: Body, query: RawQuery) -> tuple[Array | Stream, Notes]:
     if query.shape is not None and query.dtype is not None:
-        stream = body.stream(contiguous(dtypes.resolve(query.dtype), _shape(query.shape)), 0)
-    elif query.shape is None and query.dtype is None:
-        try:
-            header = npy.read_header(body.read)
-            stream, notes = npy.stream(header, body.rest), header.notes
-        except InvalidArgument as error:
-            raise InvalidArgument(f"{error} (raw bytes need both ?shape= and ?dtype=)") from None
-    else:
+        layout, described = _raw_layout(query.dtype, query.shape)
+        body.expect(layout.nbytes, described)
+        return body.data(layout, 0), NO_NOTES
+    if query.shape is not None or query.dtype is not None:
         raise InvalidArgument("raw bytes need both ?shape= and ?dtype=, and an .npy file neither")
-    body.expect(stream.layout.nbytes, f"shape {stream.layout.shape} of {stream.layout.dtype}")
-    return stream, notes
+    try:
+        header = npy.read_header(body.read)
+        stream = npy.stream(header, body.rest)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{error} (raw bytes need both ?shape= and ?dtype=)") from None
+    body.expect(stream.layout.nbytes, _described(stream.layout))
+    return body.at_hand(stream), header.notes
+
+
+@lru_cache(maxsize=256)
+def _raw_layout(dtype: str, shape: str) -> tuple[Layout, str]:
+    layout = contiguous(dtypes.resolve(dtype), _shape(shape))
+    return layout, _described(layout)
+
+
+def _described(layout: Layout) -> str:
+    return f"shape {layout.shape} of {layout.dtype}"
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -172,10 +181,11 @@ async def download(request: Request, read: queries.Read, format: Format) -> Resp
             plain = [(name.encode(), value.encode()) for name, value in headers.items()]
             return Reply(array.tobytes(), 200, *plain)
         return Download(request, array.nbytes, arrays.as_bytes(array).data, headers)
+    take = partial(engine.snapshot, read.tensor, read.index, engine.lock_timeout)
     try:
-        snapshot = engine.snapshot(read.tensor, read.index, wait=0)
-    except Timeout:  # a writer is at work, and the event loop must not wait for it
-        snapshot = await in_thread(request, engine.snapshot, read.tensor, read.index)
+        snapshot = await on_loop(request, take)  # it parks while a writer is at work
+    except WouldBlock:
+        snapshot = await in_thread(request, take)
     try:
         layout = snapshot.layout
         headers = _headers(snapshot.handle, layout, format)

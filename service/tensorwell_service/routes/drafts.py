@@ -93,7 +93,7 @@ async def write_member(
         found = _find(request, draft)
         if name not in found.members:
             raise NotFound(f"the draft has no member {quote(name)}")
-        source = body.at_hand(data.contents(body, query)[0])
+        source = data.contents(body, query)[0]
         write = in_place.Copy.of(tensor=found.member(name), index=query.index, source=source)
         apply_once(request, write)
         _keep(request, found)

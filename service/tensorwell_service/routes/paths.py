@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Coroutine
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Annotated, Any, get_type_hints
 from urllib.parse import parse_qsl
 from urllib.parse import quote as quote_url
@@ -45,7 +45,8 @@ class StrictRoute(APIRoute):
         handle = super().get_route_handler()
 
         async def checked(request: Request) -> Response:
-            self._checked_query(request)
+            _check_store(request)
+            self._checked_query(request.scope["query_string"])
             return await handle(request)
 
         return checked
@@ -58,13 +59,12 @@ class StrictRoute(APIRoute):
         return signature.parameters.keys() <= simple and signature.return_annotation is Response
 
     def call_directly(self, request: Request) -> Awaitable[Response]:
-        arguments, query = request.scope["path_params"], self._checked_query(request)
-        if model := self._query_model:
-            try:
-                arguments = arguments | {"query": model.model_validate(query)}
-            except ValidationError as error:
-                causes = [item | {"loc": ("query", *item["loc"])} for item in error.errors()]
-                raise RequestValidationError(causes) from None
+        _check_store(request)
+        arguments, text = request.scope["path_params"], request.scope["query_string"]
+        if self._query_model:
+            arguments = {**arguments, "query": self._parsed_query(text)}
+        elif text:
+            self._checked_query(text)
         response: Awaitable[Response] = self.endpoint(request=request, **arguments)
         return response
 
@@ -73,10 +73,23 @@ class StrictRoute(APIRoute):
         model = get_type_hints(self.endpoint).get("query")
         return model if isinstance(model, type) and issubclass(model, BaseModel) else None
 
-    def _checked_query(self, request: Request) -> dict[str, str]:
-        _check_store(request)
+    @cached_property
+    def _parsed_query(self) -> Callable[[bytes], BaseModel | None]:
+        """Most clients send the same few again and again. Routes leave the model as it is."""
+
+        def parse(text: bytes) -> BaseModel | None:
+            model = self._query_model
+            try:
+                return model.model_validate(self._checked_query(text)) if model else None
+            except ValidationError as error:
+                causes = [item | {"loc": ("query", *item["loc"])} for item in error.errors()]
+                raise RequestValidationError(causes) from None
+
+        return lru_cache(maxsize=32)(parse)
+
+    def _checked_query(self, text: bytes) -> dict[str, str]:
         query: dict[str, str] = {}
-        if text := request.scope["query_string"]:
+        if text:
             for name, value in parse_qsl(text.decode(), keep_blank_values=True):
                 if not self.dependant.query_params:
                     raise InvalidArgument(
