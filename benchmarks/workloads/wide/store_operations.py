@@ -45,7 +45,7 @@ def _copy_members(s: Scene) -> dict[str, Array]:
     return {key: member.copy() for key, member in s.members.items()}
 
 
-def _make_table(s: Scene) -> None:
+def _make_table(s: StoreScene) -> None:
     s.store.table("table", {"x": "float32"}, rows=1)
 
 
