@@ -19,7 +19,8 @@ from tensorwell._group import Group
 from tensorwell._live_module import LiveModule
 from tensorwell._metadata import TensorInfo
 from tensorwell._reader import Reader
-from tensorwell._records import Records, records
+from tensorwell._record_packing import records
+from tensorwell._records import Records
 from tensorwell._rows import Rows
 from tensorwell._store import Store, connect, open
 from tensorwell._table import Table, TableInfo

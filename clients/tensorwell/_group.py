@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorwell import _operands
 from tensorwell._contents import Contents
-from tensorwell._records import Records, with_records_packed
+from tensorwell._record_packing import with_records_packed
+from tensorwell._records import Records
 from tensorwell._session import Session
 from tensorwell._tensor import Tensor
 from tensorwell._transit import Parcel
@@ -130,13 +131,14 @@ class Group(GroupMapping[Tensor | Any]):
         return Contents(backend, self._handle, skipped)
 
 
-def putting(session: Session, arguments: dict[str, Any]) -> PutGroup:
-    """The operation for a caller's arguments, whose members may include records."""
-    members = arguments["members"]
-    if isinstance(members, GroupMapping):
-        members = members._members()
-    arguments = arguments | {"members": with_records_packed(session, members)}
-    return _operands.build(session.backend, PutGroup, arguments)
+def put(session: Session, arguments: dict[str, Any]) -> Group:
+    """`PutGroup` with a caller's arguments, whose members may include records."""
+    given = arguments["members"]
+    with with_records_packed(
+        given._members() if isinstance(given, GroupMapping) else given
+    ) as members:
+        operation = _operands.build(session.backend, PutGroup, arguments | {"members": members})
+        return Group(session, session.backend.run(operation))
 
 
 def linking(session: Session, name: str, group: Group, options: dict[str, Any]) -> LinkGroup:

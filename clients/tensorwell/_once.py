@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from tensorwell._group import Group, putting
+from tensorwell._group import Group, put
 from tensorwell._types import Attrs, DataLike
 from tensorwell_core.errors import Conflict, InvalidArgument, NotFound, Timeout, quote
 from tensorwell_core.operations import fields
@@ -87,9 +87,8 @@ def replace(
 ) -> Group | None:
     """Publish in place of that version, or of none. None if someone else has published since."""
     arguments = {"prefix": prefix, "members": members, "key": key, "if_version": version}
-    operation = putting(store._session, arguments | {"attrs": attrs, "by_once": True})
     try:
-        return Group(store._session, store._backend.run(operation))
+        return put(store._session, arguments | {"attrs": attrs, "by_once": True})
     except Conflict:
         if version_of(current(store, prefix)) == version:  # so other names are in the way
             raise

@@ -10,13 +10,13 @@ from msgspec.msgpack import Ext
 
 from tensorwell import _interop
 from tensorwell._codec import Decoder, Encoder, Path, Tag
-from tensorwell._codec.encoder import at, keys_of
+from tensorwell._codec.encoder import at, keys_of, refusal
 from tensorwell._group import Group
 from tensorwell._operands import Reference
-from tensorwell._records import is_records
+from tensorwell._record_packing import is_records
 from tensorwell_core import dtypes
 from tensorwell_core.dtypes import Array
-from tensorwell_core.limits import MAX_NAME_BYTES
+from tensorwell_core.limits import MAX_GROUP_MEMBERS, MAX_NAME_BYTES
 from tensorwell_core.names import check_name
 from tensorwell_core.operations.records import RECORDS, STATE
 
@@ -68,6 +68,8 @@ class _StateEncoder(Encoder):
         return super().other(value, path)
 
     def _member(self, tag: Tag, value: Any, path: Path) -> Ext:
+        if len(self.members) >= MAX_GROUP_MEMBERS - 1:
+            raise refusal(path, f"a state has fewer than {MAX_GROUP_MEMBERS} arrays")
         key = "/".join(map(part_of_name, keys_of(path)[1])) or _LONE_VALUE
         text = key.encode()
         if key in self.members or len(text) > self._key_bytes:  # as for the keys 0 and "0"

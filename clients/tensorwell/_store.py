@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 from tensorwell import _interop, _once, _transit
 from tensorwell._batch import Batch
 from tensorwell._draft import Draft
-from tensorwell._group import Group, linking, putting
+from tensorwell._group import Group, linking, put
 from tensorwell._live_module import LiveModule
 from tensorwell._metadata import TensorInfo
 from tensorwell._session import Session
@@ -112,8 +112,7 @@ class Store(StoreMethods[Tensor]):
         self, prefix: str, mapping: Mapping[str, DataLike], **options: Unpack[GroupOptions]
     ) -> Group:
         """Publish tensors as `prefix/key`, replacing the group atomically. Ties stay tied."""
-        operation = putting(self._session, {"prefix": prefix, "members": mapping, **options})
-        return Group(self._session, self._backend.run(operation))
+        return put(self._session, {"prefix": prefix, "members": mapping, **options})
 
     def draft(
         self,

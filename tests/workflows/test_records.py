@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import pickle
+import tempfile
 import tracemalloc
 
 import numpy as np
@@ -93,6 +94,22 @@ def test_packing_takes_the_private_memory_of_a_few_chunks(store):
     finally:
         tracemalloc.stop()
     assert peak < 10 << 20 < group.nbytes / 4
+
+
+def test_they_need_room_in_the_store_once_and_none_for_the_disk_device(directory, tmp_path):
+    with tw.open(directory, capacity="16 MiB", disk_dir=tmp_path) as store:
+        for device, count in (("shm", 12), ("disk", 24)):
+            members = {"r": tw.records([bytes(1 << 20)] * count), "s": tw.records([count])}
+            group = store.put_group(device, members, device=device)
+            assert (len(group["r"][-1]), list(group["s"])) == (1 << 20, [count])
+
+
+def test_a_temporary_folder_that_cannot_take_them_is_named(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    assert list(store.put_group("data", {"r": tw.records([1])})["r"]) == [1]
+    with pytest.raises(tw.OutOfMemory, match="set TMPDIR"):
+        store.put_group("data", {"r": tw.records([bytes(2 << 20)])})
+    assert list(store.get_group("data")["r"]) == [1]
 
 
 def test_a_record_that_cannot_be_stored_is_named_and_changes_nothing(store):
