@@ -1,12 +1,13 @@
 """The suites. Each lists its cases, or in a quick run a few smaller ones."""
 
-from benchmarks.suites import models, scale, spine, tables, targets, wide
+from benchmarks.suites import files, models, scale, spine, tables, targets, wide
 
 SUITES = {
     "targets": targets.cases,
     "spine": spine.cases,
     "models": models.cases,
     "tables": tables.cases,
+    "files": files.cases,
     "wide": wide.cases,
     "scale": scale.cases,
 }

@@ -2,6 +2,8 @@
 
 import json
 import time
+from contextlib import suppress
+from itertools import count
 from types import SimpleNamespace
 
 import numpy as np
@@ -336,3 +338,18 @@ def test_a_table_that_there_is_no_room_to_copy(cli, store, tmp_path, new_store, 
     assert (
         rows.ids.tolist() == rows["n"].tolist() == rows["frame"][:, -1].tolist() == [*range(4, 14)]
     )
+
+
+def test_a_full_store_fits_again(tmp_path, directory):
+    with tw.open(directory, capacity="16MiB") as store:
+        store.link("turned", store.ones(1024, 2048).t())
+        for size in (MiB, 4096):
+            with suppress(tw.OutOfMemory):
+                for n in count():
+                    store.ones(size, dtype="uint8", name=f"{size}/{n}")
+        names = list(store)
+    invoke("backup", tmp_path, "--dir", directory)
+    other = directory.with_name("other")
+    assert invoke("restore", tmp_path, "--dir", other, "--capacity", "16MiB").status == 0
+    with tw.open(other) as store:
+        assert list(store) == names

@@ -241,3 +241,12 @@ def test_a_group_goes_through_a_pipe(cli, store):
         assert list(copy) == list(members)
         assert copy["in"] is copy["out"]
         np.testing.assert_equal(copy, members)
+
+
+@on_one_path
+def test_attributes_go_through_a_pipe(cli, store):
+    store.put("x", GRID, attrs={"step": 1})
+    store.put_group("g", {"a": GRID}, attrs={"step": 1})
+    for name in ("x", "g"):
+        cli("load", "-", f"{name}2", stdin=cli("save", name, "-").data)
+    assert store["x2"].attrs == store.get_group("g2").attrs == {"step": 1}

@@ -9,7 +9,9 @@ from typing import Any
 
 import tensorwell as tw
 from tensorwell import _table_files
+from tensorwell_core import arrays
 from tensorwell_core.devices import DISK
+from tensorwell_core.dtypes import Array
 from tensorwell_core.formats.contents import Contents
 from tensorwell_core.formats.loading import open_file
 from tensorwell_core.formats.progress import Advance, counted
@@ -86,10 +88,11 @@ class Builder:
 
     def _add_version(self, version: m.Version, **naming: Any) -> GroupHandle:
         first = version.files[0]
+        naming |= {"attrs": version.attrs, "key": version.key, "by_once": version.by_once}
         if first in self._shared:
+            naming["attrs"] = version.attrs or {}  # with none, a link would inherit them
             return self._run(groups.LinkGroup.of(group=self._shared[first].whole, **naming))
         with self._opened(version.files) as (members, _):
-            naming |= {"attrs": version.attrs, "key": version.key, "by_once": version.by_once}
             group = self._run(groups.PutGroup.of(members=members, device=version.device, **naming))
         if self._uses[first] > 1:
             self._shared[first] = group
@@ -130,7 +133,10 @@ class Builder:
         first, *others = names
         is_plain = first.role == "tensor" and first.geometry.layout() == stream.layout
         naming = self._naming(first) if is_plain else {}
-        storage = self._run(copies.FromData.of(data=stream, **placement, **naming))
+        data: Array | Stream = stream
+        if stream.layout.nbytes < MiB:  # an array takes one transaction, and a stream several
+            stream.pour(arrays.as_bytes(data := arrays.private(stream.layout)))
+        storage = self._run(copies.FromData.of(data=data, **placement, **naming))
         for name in others if is_plain else names:
             self._link(storage, name)
 

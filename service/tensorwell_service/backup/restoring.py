@@ -59,7 +59,7 @@ def restore(subject: Subject, backup: Path) -> Restored:
         if "is_built" not in progress:
             progress = {"backup": str(backup.absolute()), "created": manifest.created}
             _build(subject, backup, manifest, progress)
-            store.put(UNFINISHED, 0, attrs=progress | {"is_built": True})
+            store.set_attrs(UNFINISHED, progress | {"is_built": True})
         restored, kept = _publish(store, manifest)
         for limit in manifest.limits:  # after the names, which must not evict each other
             store.set_limit(limit.prefix, limit.size, evict=limit.evict)
@@ -72,7 +72,7 @@ def restore(subject: Subject, backup: Path) -> Restored:
 
 def _build(subject: Subject, backup: Path, manifest: m.Manifest, progress: dict[str, Any]) -> None:
     store, backend = subject.store, subject.store._backend
-    store.put(UNFINISHED, 0, attrs=progress)
+    store.put(UNFINISHED, [], attrs=progress)  # with no elements, so that a full store fits again
     try:
         backend.run(entries.DeletePrefix(prefix=f"{UNFINISHED}/"))
         with progress_bar("checking", manifest.nbytes) as advance:

@@ -16,7 +16,7 @@ import tensorwell as tw
 from tensorwell_core import dtypes
 from tensorwell_core.dtypes import Array
 from tensorwell_core.formats import npy, safetensors
-from tensorwell_core.formats.contents import Contents
+from tensorwell_core.formats.contents import NO_NOTES, Contents, Notes
 from tensorwell_core.formats.progress import Streams, with_progress
 from tensorwell_core.formats.saving import save_file
 from tensorwell_core.kernels import copying
@@ -112,7 +112,7 @@ def save(
             if isinstance(found, tw.Group):
                 _send_group(store, found)
             else:
-                _send(store, found, name, "npy")
+                _send(store, found, name, "npy", Notes(found.attrs))
             return
         store.save(name, file, shard_size=shard_size)
     nbytes = os.path.getsize(os.path.expanduser(file))
@@ -135,7 +135,9 @@ def _values_as_json(store: tw.Store, name: str, index: str | None) -> bytes | No
     return None
 
 
-def _send(store: tw.Store, selection: Selection, name: str, format: Format) -> None:
+def _send(
+    store: tw.Store, selection: Selection, name: str, format: Format, notes: Notes = NO_NOTES
+) -> None:
     if format == "text":
         print(_as_text(store, selection, name))
     elif format == "json":
@@ -143,7 +145,7 @@ def _send(store: tw.Store, selection: Selection, name: str, format: Format) -> N
         print(json.dumps(literals.to_json(_private(selection))))
     else:
         with _sending(_stream(selection), name) as stream:
-            sys.stdout.buffer.writelines(_encoded(stream, name, format))
+            sys.stdout.buffer.writelines(_encoded(stream, name, format, notes))
 
 
 def _send_group(store: tw.Store, group: tw.Group) -> None:
@@ -161,12 +163,12 @@ def _sending(contents: Streams, label: str) -> AbstractContextManager[Streams]:
     return nullcontext(contents) if is_piped else with_progress(contents, label)
 
 
-def _encoded(stream: Stream, name: str, format: Format) -> Iterator[Chunk]:
+def _encoded(stream: Stream, name: str, format: Format, notes: Notes) -> Iterator[Chunk]:
     if format == "safetensors":
-        yield from safetensors.write({name: stream})[1]
+        yield from safetensors.write({name: stream}, notes)[1]
         return
     if format == "npy":
-        yield npy.header(stream.layout.dtype, stream.layout.shape)
+        yield npy.header(stream.layout.dtype, stream.layout.shape, notes)
     yield from stream.chunks()
 
 
