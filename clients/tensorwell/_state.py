@@ -21,6 +21,7 @@ from tensorwell_core.names import check_name
 from tensorwell_core.operations.records import RECORDS, STATE
 
 _LONE_VALUE = "~value"
+_SHORTENED_BYTES = 200  # it leaves room for a longer name, should the group be renamed
 # Keys that a name cannot have as a part, or that safetensors keeps for itself.
 _RESERVED = {"": "~", ".": "~2E", "..": "~2E~2E", "__metadata__": "~5F_metadata__"}
 _SUSPECT = re.compile(r"[^ -.0-}]")
@@ -45,12 +46,7 @@ class _StateEncoder(Encoder):
     def __init__(self, key_bytes: int) -> None:
         super().__init__()
         self._key_bytes = key_bytes
-        self.members: dict[str, Any] = {}
         self._converted: dict[object, tuple[Any, Array]] = {}
-
-    def encode(self, value: Any, path: Path) -> bytes:
-        self.members = {}
-        return super().encode(value, path)
 
     def array(self, array: Array, path: Path) -> Ext:
         at(path, dtypes.of_numpy, array.dtype)
@@ -74,7 +70,8 @@ class _StateEncoder(Encoder):
         text = key.encode()
         if key in self.members or len(text) > self._key_bytes:  # as for the keys 0 and "0"
             number = f"~n{len(self.members)}"
-            key = text[: max(self._key_bytes - len(number), 0)].decode(errors="ignore") + number
+            room = min(self._key_bytes, _SHORTENED_BYTES) - len(number)
+            key = text[: max(room, 0)].decode(errors="ignore") + number
         self.members[key] = value
         return Ext(tag.value, key.encode())
 

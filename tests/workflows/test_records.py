@@ -50,6 +50,16 @@ def test_any_value_is_a_record(store):
     assert swapped.tolist() == [0, 1, 2]
 
 
+def test_a_generator_may_reuse_its_objects(store):
+    def reusing():
+        record = {"long": [0] * 2_000}
+        for record["long"][0] in range(3):
+            yield record
+
+    records = store.put_group("data", {"r": tw.records(reusing())})["r"]
+    assert [record["long"][0] for record in records] == [0, 1, 2]
+
+
 def test_a_records_arrays_are_private_and_aligned(store):
     records = store.put_group("data", {"r": tw.records([["x", np.ones(3), np.ones((1, 3))]])})["r"]
     for array in records[0][1:]:

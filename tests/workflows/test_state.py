@@ -188,6 +188,15 @@ def test_the_limit_of_size_holds_for_lists_that_repeat_an_item(item):
         _codec.encode([[item] * 4096] * 4096)
 
 
+def test_a_list_that_doubles_at_each_level_is_refused_or_kept_whole():
+    levels = [[0]]
+    for level in range(60):
+        levels.append([levels[-1]] * 2 if level % 2 else {"a": levels[-1], "b": (levels[-1],)})
+    assert _codec.decode(_codec.encode(levels[13])) == levels[13]
+    with pytest.raises(tw.InvalidArgument, match="at most 1073741824 bytes"):
+        _codec.encode(levels[60])
+
+
 def ext(tag, contents):
     return msgpack.encode(msgpack.Ext(int(tag), msgpack.encode(contents)))
 

@@ -18,7 +18,7 @@ from tensorwell._codec.tags import VECTORS, Tag
 from tensorwell_core import dtypes
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument, quote
-from tensorwell_core.limits import MAX_VALUE_BYTES, MAX_VALUE_DEPTH, VALUE_OVERHEAD_BYTES
+from tensorwell_core.limits import MAX_VALUE_BYTES, MAX_VALUE_DEPTH, VALUE_OVERHEAD_BYTES, KiB
 
 Path: TypeAlias = "str | tuple[Path, str | int]"
 """What the outermost value is called, or a container's path and a key in it."""
@@ -26,6 +26,7 @@ Path: TypeAlias = "str | tuple[Path, str | int]"
 _pack = msgpack.Encoder().encode
 _VECTOR_CODES = {dtype: code for code, dtype in VECTORS.items()}
 _NUMBERS = frozenset((type(None), bool, int, float))
+_REMEMBERED_BYTES = 64 * KiB
 _STORABLE = (
     "dicts, lists, tuples, None, bools, ints, floats, strs, bytes, NumPy arrays and scalars, torch "
     "tensors and TensorDicts"
@@ -38,9 +39,14 @@ class Encoder:
     def __init__(self) -> None:
         self._room = MAX_VALUE_BYTES
         self._checks_leaves = False
+        self._large: dict[tuple[int, int], tuple[Any, Any, int]] = {}
+        self.members: dict[str, Any] = {}
+        """The arrays that a state has outside the encoding."""
 
     def encode(self, value: Any, path: Path) -> bytes:
         self._room = MAX_VALUE_BYTES
+        if self._large or self.members:
+            self._large, self.members = {}, {}
         try:
             if type(value) is dict:
                 return _pack(self._dict(value, path, 1))
@@ -76,14 +82,27 @@ class Encoder:
             return _text(value) if kind is str and self._checks_leaves else value
         if kind in _NUMBERS:
             return self._integer(value, path) if kind is int else value
-        if kind is dict:
-            return self._dict(value, path, depth + 1)
-        if kind is list:
-            return self._list(value, path, depth + 1)
         if kind is np.ndarray:
             return self.array(value, path)
         if _interop.is_torch(value):
             return self.tensor(value, path)
+        # What occurs again is charged again but not walked, so that too much is soon refused.
+        if self._large and (id(value), depth) in self._large:
+            _, lowered, nbytes = self._large[id(value), depth]
+            self._charge(nbytes, path)
+            return lowered
+        room, members = self._room, len(self.members)
+        lowered = self._compound(value, path, depth)
+        if room - self._room > _REMEMBERED_BYTES and len(self.members) == members:
+            self._large[id(value), depth] = value, lowered, room - self._room
+        return lowered
+
+    def _compound(self, value: Any, path: Path, depth: int) -> Any:
+        kind = type(value)
+        if kind is dict:
+            return self._dict(value, path, depth + 1)
+        if kind is list:
+            return self._list(value, path, depth + 1)
         if kind is tuple:
             return _nested(Tag.TUPLE, self._list(value, path, depth + 1))
         if kind is OrderedDict:
