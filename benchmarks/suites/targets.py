@@ -9,10 +9,19 @@ from benchmarks.suites import small_requests, state
 from benchmarks.systems.cluster import CLUSTER
 from benchmarks.systems.flight import FLIGHTS
 from benchmarks.systems.local import NUMPY, TORCH
-from benchmarks.systems.ours import HTTP, SERVICE, SHARED_MEMORY
+from benchmarks.systems.ours import EMBEDDED, HTTP, SERVICE, SHARED_MEMORY
 from benchmarks.systems.redis import REDIS_ON_HOST, REDIS_TCP
 from benchmarks.systems.vineyard import VINEYARD, VINEYARD_PICKLING
-from benchmarks.workloads import appending, creating, crowds, pulling, serving, storing, streaming
+from benchmarks.workloads import (
+    appending,
+    caching,
+    creating,
+    crowds,
+    pulling,
+    serving,
+    storing,
+    streaming,
+)
 from tensorwell_core.limits import GiB, KiB, MiB
 from tensorwell_core.sizes import format_size
 
@@ -42,6 +51,7 @@ def cases(quick: bool) -> Iterator[Case]:
     yield from _pulls((16 * MiB,) if quick else (64 * MiB, 256 * MiB))
     yield from _memory(256 * MiB if quick else 4 * GiB)
     yield from state.cases(quick)
+    yield from _caches((100,) if quick else (100, 100_000))
     yield from _start()
 
 
@@ -123,6 +133,17 @@ def _factories(nbytes: int) -> Iterator[Case]:
         ours = SHARED_MEMORY.doing(creating.in_store, factory, nbytes)
         theirs = TORCH.doing(creating.in_torch, factory, nbytes)
         yield race(f"host {factory} {format_size(nbytes)}", ours, [theirs], speedup, pace=Pace(7))
+
+
+def _caches(lengths: tuple[int, ...]) -> Iterator[Case]:
+    """Each contestant has a store of its own, so that the ordinary one has no limit at all."""
+    host = EMBEDDED.unstarted()
+    for entries in lengths:
+        for work, workload, slowdown in (("hit", caching.get, 1.2), ("miss", caching.put, 1.5)):
+            cache = host.doing(workload, KiB, entries, limited=True).called("cache")
+            ordinary = host.doing(workload, KiB, entries, limited=False).called("no limit")
+            name = f"host cache {work} 1 KiB, {entries:,} entries"
+            yield race(name, cache, [ordinary], 1 / slowdown, memory=entries * 16 * KiB)
 
 
 def _pulls(sizes: tuple[int, ...]) -> Iterator[Case]:

@@ -137,10 +137,11 @@ def test_links_renames_and_drafts_make_room_too(store):
 
 def test_what_has_expired_goes_before_what_is_old(store):
     fill(store, "ab")
-    store.put("c/b", pages(1), ttl=0.01)
-    time.sleep(0.02)
     store.put("c/c", pages(1))
-    assert (names(store, "c/"), store.limits()[0].evictions) == (["a", "c"], 0)
+    store.put("c/c", pages(1), ttl=0.01)
+    time.sleep(0.02)
+    store.put("c/d", pages(1), ttl=1e300)
+    assert (names(store, "c/"), store.limits()[0].evictions) == (["b", "d"], 1)
 
 
 def test_setting_a_limit_evicts_the_oldest_at_once(store):

@@ -27,6 +27,7 @@ from tensorwell_core.memory.region import Region
 from tensorwell_core.store.directory import Directory
 
 POOL_LENGTH = 64
+ACCOUNT_WORDS = 5
 CHANGED, OWNER, WRITTEN, PENDING = range(4)
 SLOTS = 2039  # a prime, since ids advance in even steps
 
@@ -109,7 +110,7 @@ class Header(ctypes.Structure):
         ("pool_bytes", c_int64),
         ("_totals", Totals),
         ("_pool", PooledFile * POOL_LENGTH),
-        ("_accounts", c_int64 * (4 * MAX_LIMITS)),
+        ("_accounts", c_int64 * (ACCOUNT_WORDS * MAX_LIMITS)),
         ("_slots", c_int64 * (4 * SLOTS)),
     )
 

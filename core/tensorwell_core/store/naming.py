@@ -117,7 +117,7 @@ class Naming:
         self._unsettle(name, storage)
         is_only_name = storage.names == 1  # or else dropping the predecessor may change the count
         if self._header.limits:
-            storage = self._quotas.named(storage, path_of(name, handle.role))
+            storage = self._quotas.named(storage, path_of(name, handle.role), handle.expires)
         if is_only_name:
             entry = Entry(self._header.sequence + 1, storage, handle.layout, name, record, attrs)
             self._writer.on_commit.append(self._index.expect(entry))

@@ -5,17 +5,24 @@ So a replacement is charged the difference, racing writers cannot pass a limit t
 rollback of a step that is refused also brings back whatever was evicted for it.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 
 from tensorwell_core.errors import OutOfMemory
 from tensorwell_core.handle import Limit, Usage
 from tensorwell_core.memory import pages
 from tensorwell_core.sizes import format_size
 from tensorwell_core.store.header import Header
-from tensorwell_core.store.index.accounts import EVICTIONS, HELD, PASSING, Quota, path_of
+from tensorwell_core.store.index.accounts import (
+    EVICTIONS,
+    FIRST_EXPIRY,
+    HELD,
+    PASSING,
+    Quota,
+    path_of,
+)
 from tensorwell_core.store.index.entries import Index
 from tensorwell_core.store.index.schema import Charges, Entry, StorageRecord
 from tensorwell_core.store.lifetime import Lifetime
@@ -61,7 +68,7 @@ class Quotas:
             if self._words[quota.account + PASSING] > quota.size:
                 raise Crowded(f"out of memory: other uploads fill the limit on {quota.prefix!r}")
 
-    def named(self, storage: StorageRecord, path: str) -> StorageRecord:
+    def named(self, storage: StorageRecord, path: str, expires: float | None) -> StorageRecord:
         """Charge a new name, unless the storage was made with it, and enforce the limits."""
         if storage.file is None and not (storage.names == 1 and storage.charges):
             if storage.names > 1:  # dropping the predecessor may have changed the record
@@ -69,6 +76,8 @@ class Quotas:
             charges = self._accounts.charges(storage.charges, path, 1)
             if charges != storage.charges or storage.passing:
                 storage = self._index.update_storage(storage, charges=charges, passing=False)
+        if expires:
+            self._accounts.note_expiry(path, expires)
         self.enforce(storage.id)
         return storage
 
@@ -81,15 +90,19 @@ class Quotas:
                 charges = accounts.charges(storage.charges, path_of(old_name, role), -1)
                 charges = accounts.charges(charges, path_of(new_name, role), 1)
                 self._index.update_storage(storage, charges=charges)
+        if expires := versions[0].record.expires:
+            accounts.note_expiry(path_of(new_name, role), expires)
         self.enforce(versions[0].storage.id)
 
     def enforce(self, storage_id: int, *, may_evict: bool = True) -> None:
         """At the end of a step that has made, grown or named that storage."""
         accounts = self._accounts
         self._recency.touch(storage_id)
-        for quota in accounts.exceeded():
-            if quota.evict and may_evict:
-                self._make_room(quota, storage_id)
+        for quota in accounts.grown():
+            if accounts.excess(quota) <= 0 or accounts.growth(quota) <= 0:
+                continue  # an inner limit may have evicted for it
+            if quota.evict and may_evict and self._evict(quota, storage_id):
+                continue
             if (excess := accounts.excess(quota)) > 0:
                 size = self._lifetime.record_of(storage_id).size
                 asked = min(accounts.growth(quota), size) if accounts.growth(quota) > 0 else size
@@ -109,10 +122,7 @@ class Quotas:
         if not known:
             self._recharge(quota, is_lifted=False)
         self._recency.catch_up()
-        evicted = 0
-        if evict and accounts.excess(quota) > 0:
-            self._drop_expired(quota, 0)
-            evicted = self._evict(quota, self._victims(quota, 0))
+        evicted = self._evict(quota, 0) if evict and accounts.excess(quota) > 0 else 0
         accounts.end_step()
         return evicted
 
@@ -169,32 +179,27 @@ class Quotas:
             if size > max(free, replaced):
                 raise _past(quota, size, free)
 
-    def _make_room(self, quota: Quota, spared: int) -> None:
-        """What is dead goes before what is merely old."""
-        accounts, held = self._accounts, self._words[quota.account + HELD]
-        if held and self._lifetime.sweep() and self._words[quota.account + HELD] < held:
+    def _evict(self, quota: Quota, spared: int) -> int:
+        """Returns how many names went. What is dead goes before what is merely old.
+
+        `spared` is the storage that needs the room. Unless it gets all of that, nothing goes.
+        """
+        accounts, words, account = self._accounts, self._words, quota.account
+        held = words[account + HELD]
+        if held and self._lifetime.sweep() and spared and words[account + HELD] < held:
             # One transaction cannot take back so many: the allocator tidies up and tries again.
             raise _past(quota, accounts.excess(quota), 0)
-        self._drop_expired(quota, spared)
-        self._evict(quota, self._victims(quota, spared), all_or_none=True)
-
-    def _drop_expired(self, quota: Quota, spared: int) -> None:
-        for (name,) in self._accounts.expired(quota.prefix):
-            entry = self._index.name(name)
-            if entry and entry.storage.id != spared and entry.storage.file is None:
-                self.unbind(entry)
-
-    def _victims(self, quota: Quota, spared: int) -> list[Entry]:
-        excess = self._accounts.excess(quota)
-        frees = partial(_frees, quota.account, spared)
-        return self._recency.oldest(quota.prefix, excess, frees) if excess > 0 else []
-
-    def _evict(self, quota: Quota, victims: list[Entry], *, all_or_none: bool = False) -> int:
-        if all_or_none and sum(it.storage.size for it in victims) < self._accounts.excess(quota):
+        if words[account + FIRST_EXPIRY] <= time.time():
+            for entry in map(self._index.name, accounts.expired(quota)):
+                if entry and entry.storage.id != spared and entry.storage.file is None:
+                    self.unbind(entry)
+        excess = accounts.excess(quota)
+        victims, freed = self._recency.oldest(quota, excess, spared) if excess > 0 else ([], 0)
+        if spared and freed < excess:
             return 0
         for entry in victims:
             self.unbind(entry)
-        self._words[quota.account + EVICTIONS] += len(victims)
+        words[account + EVICTIONS] += len(victims)
         return len(victims)
 
     def _recharge(self, quota: Quota, *, is_lifted: bool) -> None:
@@ -203,12 +208,6 @@ class Quotas:
             if is_lifted:
                 del charges[quota.account]
             self._index.update_storage(storage, charges=charges or None)
-
-
-def _frees(account: int, spared: int, entry: Entry) -> int:
-    storage = entry.storage
-    is_last_name = storage.charges is not None and storage.charges.get(account) == 1
-    return storage.size if is_last_name and entry.record.keep == 1 and storage.id != spared else 0
 
 
 def _past(quota: Quota, requested: int, free: int) -> PastLimit:

@@ -9,7 +9,6 @@ the right order, since whatever is used or put later is newer than all that rema
 
 import os
 from collections import deque
-from collections.abc import Callable
 from mmap import PAGESIZE
 from time import time_ns
 from typing import TypeAlias
@@ -19,7 +18,7 @@ import numpy as np
 from tensorwell_core.memory import descriptors, pages
 from tensorwell_core.memory.pin import file_size
 from tensorwell_core.memory.region import Region
-from tensorwell_core.store.index.accounts import Accounts
+from tensorwell_core.store.index.accounts import Quota
 from tensorwell_core.store.index.database import Database
 from tensorwell_core.store.index.entries import Index
 from tensorwell_core.store.index.schema import Entry
@@ -39,7 +38,7 @@ class Recency:
     def __init__(self, database: Database, index: Index, writer: Writer) -> None:
         self._directory, self._header = database.directory, database.header
         self._index = index
-        self._accounts: Accounts = index.accounts
+        self._accounts = index.accounts
         self._writer = writer
         self._seen = 0
         self._times: memoryview[int] | None = None
@@ -59,32 +58,35 @@ class Recency:
             self._times = self._map()
         self._queues, self._seen = {}, seen
 
-    def oldest(self, prefix: str, needed: int, frees: Callable[[Entry], int]) -> list[Entry]:
-        """In a transaction: names that together free `needed` bytes, or else all that free any."""
+    def oldest(self, quota: Quota, needed: int, spared: int) -> tuple[list[Entry], int]:
+        """In a transaction: names that free `needed` bytes, or all that free any, and the bytes."""
+        prefix = quota.prefix
         if self._seen != self._header.limits:
             self.catch_up()
         self._writer.on_rollback.append((self._queues.pop, prefix, None))
         queue, length, is_whole = self._queues.get(prefix), _QUEUE_LENGTH, False
         while True:
-            chosen, freed = self._take(queue, needed, frees) if queue else ([], 0)
+            chosen, freed = self._take(queue, needed, quota.account, spared) if queue else ([], 0)
             if freed >= needed or is_whole:
-                return chosen
+                return chosen, freed
             queue = self._queues[prefix] = self._sort(prefix, length)
             is_whole, length = len(queue) < length, 4 * length
 
     def _take(
-        self, queue: deque[Candidate], needed: int, frees: Callable[[Entry], int]
+        self, queue: deque[Candidate], needed: int, account: int, spared: int
     ) -> tuple[list[Entry], int]:
-        times = self._mapped()
+        times = self._times or self._map()
         chosen, passed_over, freed = [], [], 0
         while queue and freed < needed:
             used, storage_id, name = candidate = queue.popleft()
             entry = self._index.name(name) if times[storage_id % len(times)] == used else None
             if entry is None or entry.storage.id != storage_id:
                 continue
-            if nbytes := frees(entry):
+            size, charges = entry.storage.size, entry.storage.charges
+            frees = size and charges and charges.get(account) == 1
+            if frees and entry.record.keep == 1 and storage_id != spared:
                 chosen.append(entry)
-                freed += nbytes
+                freed += size
             else:
                 passed_over.append(candidate)
         if passed_over:
@@ -92,15 +94,12 @@ class Recency:
         return chosen, freed
 
     def _sort(self, prefix: str, length: int) -> deque[Candidate]:
-        rows, times = self._accounts.candidates(prefix), np.asarray(self._mapped())
-        ids = np.array([row[0] for row in rows], np.int64)
+        storages, names = self._accounts.candidates(prefix)
+        ids, times = np.array(storages, np.int64), np.asarray(self._times or self._map())
         used = times[ids % len(times)]
         order = np.lexsort((ids, used))[:length]
-        oldest = zip(used[order].tolist(), order.tolist(), strict=True)
-        return deque((time, *rows[position]) for time, position in oldest)
-
-    def _mapped(self) -> "memoryview[int]":
-        return self._times or self._map()
+        in_order = map(names.__getitem__, order.tolist())
+        return deque(zip(used[order].tolist(), ids[order].tolist(), in_order, strict=True))
 
     def _map(self) -> "memoryview[int]":
         """The first to come makes the file, for as many storages as the capacity has room for."""

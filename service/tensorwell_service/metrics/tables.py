@@ -22,7 +22,8 @@ class Tables:
 
     def usage(self) -> TableTotals:
         totals, after = TableTotals(), ""
-        while page := self.engine.page("", after, MAX_PAGE_LENGTH, "table"):
+        local = Engine(self.engine.store)  # a cluster has no tables, and etcd may be away
+        while page := local.page("", after, MAX_PAGE_LENGTH, "table"):
             for handle in page:
                 totals.tables += 1
                 with suppress(NotFound, Timeout):  # it is gone, or a stopped process has its lock

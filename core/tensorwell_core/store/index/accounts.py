@@ -12,14 +12,17 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
+import msgspec
+
 from tensorwell_core.errors import InvalidArgument
-from tensorwell_core.limits import MAX_LIMITS
+from tensorwell_core.limits import MAX_INT64, MAX_LIMITS
 from tensorwell_core.names import beyond
+from tensorwell_core.store.header import ACCOUNT_WORDS
 from tensorwell_core.store.index.database import Database, Row
 from tensorwell_core.store.index.schema import Charges, StorageRecord, decode_storage
 
-NAMED, HELD, PASSING, EVICTIONS = range(4)
-_WORDS = 4
+NAMED, HELD, PASSING, EVICTIONS, FIRST_EXPIRY = range(ACCOUNT_WORDS)
+"""Three sums of bytes, a count, and a second before which none of its names expires."""
 
 # The members of a group lie under its name and a slash, so the group itself counts there.
 _UNDER = "(name >= ?1 AND name < ?2 OR name = ?3 AND {is_group})"
@@ -69,8 +72,11 @@ class Accounts:
 
     def covering(self, path: str) -> list[Quota]:
         """The innermost first."""
-        quotas = self.quotas()
-        return [q for n in self._lengths if n <= len(path) and (q := quotas.get(path[:n]))]
+        quotas, found = self.quotas(), []
+        for length in self._lengths:
+            if length <= len(path) and (quota := quotas.get(path[:length])):
+                found.append(quota)
+        return found
 
     def used(self, quota: Quota) -> int:
         return self.words[quota.account + NAMED] + self.words[quota.account + HELD]
@@ -96,20 +102,23 @@ class Accounts:
                 for quota in self.covering(new.scope):
                     self._outgoing[quota.account] = self._outgoing.get(quota.account, 0) + new.size
 
-    def exceeded(self) -> list[Quota]:
-        """Those that this step has taken past their size, or further past it. Innermost first."""
-        if self._sequence != self._header.sequence:
-            return []
-        touched = map(self._by_account.__getitem__, self._before)
-        found = [quota for quota in touched if self.growth(quota) > 0 and self.excess(quota) > 0]
-        return sorted(found, reverse=True) if len(found) > 1 else found
+    def grown(self) -> list[Quota]:
+        """Those that this step has added to, the innermost first."""
+        words, found = self.words, []
+        for account, before in self._before.items():
+            if words[account + NAMED] + words[account + HELD] > before:
+                found.append(self._by_account[account])
+        found.sort(reverse=True)
+        return found if self._sequence == self._header.sequence else []
 
     def growth(self, quota: Quota) -> int:
         return self.used(quota) - self._before[quota.account]
 
     def excess(self, quota: Quota) -> int:
         """What lost its name in this step and is still held counts only from the next step on."""
-        return self.used(quota) - self._outgoing.get(quota.account, 0) - quota.size
+        words, account = self.words, quota.account
+        used = words[account + NAMED] + words[account + HELD]
+        return used - self._outgoing.get(account, 0) - quota.size
 
     def end_step(self) -> None:
         self._before.clear()
@@ -125,7 +134,7 @@ class Accounts:
         self._change("INSERT OR REPLACE INTO limits VALUES (?, ?, ?, ?)", quota)
         self._announce()
         if not known:
-            for word in range(_WORDS):
+            for word in range(ACCOUNT_WORDS):
                 self.words[quota.account + word] = 0
             for storage in self.temporaries(prefix):
                 self.words[quota.account + (PASSING if storage.passing else HELD)] += storage.size
@@ -140,7 +149,7 @@ class Accounts:
         self._announce_outcome()
         if self.quotas():
             for account in self._by_account:
-                for word in (NAMED, HELD, PASSING):
+                for word in (NAMED, HELD, PASSING, FIRST_EXPIRY):
                     self.words[account + word] = 0
             for storage in self.storages():
                 self._add(storage, storage.size)
@@ -182,15 +191,26 @@ class Accounts:
         """Each with its lease, or None for the cluster, and its storage."""
         return self._rows("SELECT lease, storage FROM holds UNION SELECT NULL, storage FROM copies")
 
-    def candidates(self, prefix: str) -> list[Row]:
-        """The storage and the name of each tensor and group."""
-        sql = "SELECT storage, name FROM names WHERE name >= ? AND name < ? AND kind != 'table'"
-        return self._rows(sql, (prefix, beyond(prefix)))
+    def candidates(self, prefix: str) -> tuple[list[int], list[str]]:
+        """The storages and the names of the tensors and groups. Rows would take much longer."""
+        sql = """SELECT json_group_array(storage), json_group_array(name) FROM names
+                 WHERE name >= ? AND name < ? AND kind != 'table'"""
+        [(storages, names)] = self._rows(sql, (prefix, beyond(prefix)))
+        return msgspec.json.decode(storages), msgspec.json.decode(names)
 
-    def expired(self, prefix: str) -> list[Row]:
-        sql = """SELECT name FROM names INDEXED BY expiring
-                 WHERE expires > 0 AND expires <= ? AND name >= ? AND name < ?"""
-        return self._rows(sql, (time.time(), prefix, beyond(prefix)))
+    def expired(self, quota: Quota) -> list[str]:
+        """In a transaction, since it notes when to look again."""
+        rows = "FROM names INDEXED BY expiring WHERE name >= ? AND name < ? AND expires > 0"
+        bounds = (quota.prefix, beyond(quota.prefix))
+        first = self._rows(f"SELECT expires {rows} ORDER BY expires LIMIT 1", bounds)
+        self.words[quota.account + FIRST_EXPIRY] = _second(first[0][0]) if first else MAX_INT64
+        due = self._rows(f"SELECT name {rows} AND expires <= ?", (*bounds, time.time()))
+        return [name for (name,) in due]
+
+    def note_expiry(self, path: str, expires: float) -> None:
+        for quota in self.covering(path):
+            word = quota.account + FIRST_EXPIRY
+            self.words[word] = min(self.words[word], _second(expires))
 
     def _add(self, storage: StorageRecord, nbytes: int) -> None:
         words = self.words
@@ -219,7 +239,7 @@ class Accounts:
         self.words.cast("B")[: len(saved)] = saved
 
     def _vacant_account(self) -> int:
-        for account in range(0, _WORDS * MAX_LIMITS, _WORDS):
+        for account in range(0, ACCOUNT_WORDS * MAX_LIMITS, ACCOUNT_WORDS):
             if account not in self._by_account:
                 return account
         raise InvalidArgument(f"a store has at most {MAX_LIMITS} limits")
@@ -242,8 +262,12 @@ class Accounts:
         self._by_prefix = {quota.prefix: quota for quota in quotas}
         self._by_account = {quota.account: quota for quota in quotas}
         self._lengths = sorted({len(quota.prefix) for quota in quotas}, reverse=True)
-        self._extent = max(self._by_account, default=-_WORDS) + _WORDS
+        self._extent = max(self._by_account, default=-ACCOUNT_WORDS) + ACCOUNT_WORDS
         self._loaded = loaded
+
+
+def _second(moment: float) -> int:
+    return min(int(moment), MAX_INT64)
 
 
 def _range(prefix: str) -> tuple[str, str, str | None]:
