@@ -1,7 +1,6 @@
 """One version of a group."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorwell import _operands
@@ -16,6 +15,7 @@ from tensorwell_core.documents import Document
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument, NotFound, quote
 from tensorwell_core.handle import GroupHandle, Member
+from tensorwell_core.lazy import cached_attribute
 from tensorwell_core.operations.groups import LinkGroup, PutGroup
 from tensorwell_core.operations.records import OFFSETS, RECORDS, STATE
 
@@ -65,7 +65,7 @@ class GroupMapping(Mapping[str, T]):
             f"{type(self).__name__}({self.prefix!r}, version={self.version}, {len(self)} members)"
         )
 
-    @cached_property
+    @cached_attribute
     def _keys(self) -> dict[str, Member | None]:
         """Records have one key, and no member. See Note [Records]."""
         members = self._handle.members

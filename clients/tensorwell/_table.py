@@ -1,7 +1,7 @@
 """A fixed number of rows, which any number of processes add, sample and consume."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from tensorwell_core import attributes
 from tensorwell_core.dtypes import Array
 from tensorwell_core.handle import Handle
 from tensorwell_core.layout import Shape
+from tensorwell_core.lazy import cached_attribute, importing
 from tensorwell_core.limits import MAX_PAGE_LENGTH
 from tensorwell_core.operations import entries
 from tensorwell_core.operations import fields as f
@@ -196,25 +197,27 @@ class Table(TableInfo):
 
     # These are found on first use, so that a table which was lost on its way here raises then.
 
-    @cached_property
+    @cached_attribute
     def _access(self) -> "MappedTable | RemoteTable":
         if self._mapping:
             return self._mapping.table
-        from tensorwell._table_over_http import RemoteTable
+        with importing:
+            from tensorwell._table_over_http import RemoteTable
 
         return RemoteTable(self._session.backend, self._handle, self._checker)
 
-    @cached_property
+    @cached_attribute
     def _check_open(self) -> Callable[[], None]:
         return self._mapping.check_open if self._mapping else _left_to_the_service
 
-    @cached_property
+    @cached_attribute
     def _check_write(self) -> Callable[[], None]:
         return self._mapping.check_write if self._mapping else _left_to_the_service
 
-    @cached_property
+    @cached_attribute
     def _mapping(self) -> "TableMapping | None":
-        from tensorwell_core.table import operations
+        with importing:
+            from tensorwell_core.table import operations
 
         backend = self._session.backend
         return backend.run(operations.Map(table=self._handle)) if backend.maps_memory else None
@@ -228,7 +231,8 @@ class Table(TableInfo):
 def open_table(
     session: Session, name: str, fields: object, rows: object, when_full: object, **options: Any
 ) -> Table:
-    from tensorwell_core.table import operations
+    with importing:
+        from tensorwell_core.table import operations
 
     if fields is None and when_full == "overwrite":  # the default, which describes no table
         when_full = None

@@ -1,6 +1,7 @@
 """A table that this process cannot map. It has the calls of `MappedTable`, as requests."""
 
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -26,7 +27,8 @@ _LOCK_SECONDS = 30.0
 
 # Writers with no call in flight. All tables share them, so that each needs few receipts.
 _idle_writers: deque[Ticket] = deque()
-os.register_at_fork(after_in_child=_idle_writers.clear)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_idle_writers.clear)
 
 
 class LeasedSeat:

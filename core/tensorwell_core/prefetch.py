@@ -2,12 +2,12 @@
 
 from bisect import bisect_right
 from collections import Counter
-from functools import cached_property
 
 from tensorwell_core import arrays
 from tensorwell_core.backend import Backend
 from tensorwell_core.dtypes import Array
 from tensorwell_core.handle import GroupHandle, Handle
+from tensorwell_core.lazy import cached_attribute
 from tensorwell_core.limits import KiB, MiB
 from tensorwell_core.operations.records import OFFSETS, RECORDS
 
@@ -49,7 +49,7 @@ class Prefetcher:
             self._latest = latest = run, arrays.read_only(memory)
         return arrays.view(latest[1], layout, start - run.start)
 
-    @cached_property
+    @cached_attribute
     def _runs(self) -> list[range]:
         # Of records, only those that are asked for may move.
         alone = {it.start for key, it in self._members.items() if key.endswith((RECORDS, OFFSETS))}

@@ -8,6 +8,7 @@ from io import FileIO
 from typing import Any, TypeVar
 
 import numpy as np
+import numpy.random  # now, and not in a first `sample`, which another thread may fork during
 
 from tensorwell_core import arrays, fibers
 from tensorwell_core.dtypes import Array

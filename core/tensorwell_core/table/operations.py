@@ -11,6 +11,7 @@ from tensorwell_core.documents import Document
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument, Timeout
 from tensorwell_core.handle import Handle
+from tensorwell_core.lazy import importing
 from tensorwell_core.names import Binding
 from tensorwell_core.operations import fields as f
 from tensorwell_core.operations.base import Operation, Waiting
@@ -54,7 +55,8 @@ class Open(_GivesTable, op="table"):
     """Whether a new row displaces the oldest at once, or once every reader has done it."""
 
     def run(self, engine: Context) -> Handle:
-        from tensorwell_core.table import filling, placement
+        with importing:
+            from tensorwell_core.table import filling, placement
 
         when_full = self.when_full
         if self.fields is None:
@@ -82,7 +84,8 @@ class Put(_GivesTable, op="put_table"):
     if_version: f.Version | None = None
 
     def run(self, engine: Context) -> Handle:
-        from tensorwell_core.table import filling, placement
+        with importing:
+            from tensorwell_core.table import filling, placement
 
         spec, paint = self.manifest.spec, filling.restored(self.manifest, self.members)
         binding = Binding(self.name, self.ttl, True, self.if_version, attrs=self.attrs)
@@ -104,7 +107,8 @@ class Map(Operation[TableMapping]):
     table: Handle
 
     def run(self, engine: Context) -> TableMapping:
-        from tensorwell_core.table import mappings
+        with importing:
+            from tensorwell_core.table import mappings
 
         def check_write() -> None:
             engine.check_open()
@@ -123,7 +127,8 @@ class OnTable(Operation[T]):
     """A table's name or handle."""
 
     def run(self, engine: Context) -> T:
-        from tensorwell_core.table import mappings
+        with importing:
+            from tensorwell_core.table import mappings
 
         if self.writes:
             engine.rights.check_write()

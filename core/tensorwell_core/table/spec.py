@@ -3,12 +3,13 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, Literal, Self, TypeAlias, get_args
 
 from tensorwell_core.errors import Conflict, InvalidArgument, quote
 from tensorwell_core.handle import Handle
 from tensorwell_core.layout import Layout, contiguous
+from tensorwell_core.lazy import cached_attribute
 from tensorwell_core.names import check_name
 from tensorwell_core.operations.fields import integer, specs, specs_to_json
 from tensorwell_core.table.limits import (
@@ -52,7 +53,7 @@ class Spec:
         fields = specs_to_json(self.fields)
         return {"fields": fields, "rows": self.rows, "when_full": self.when_full}
 
-    @cached_property
+    @cached_attribute
     def row_bytes(self) -> int:
         return sum(layout.nbytes for layout in self.fields.values())
 
