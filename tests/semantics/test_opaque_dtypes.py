@@ -79,6 +79,9 @@ def test_the_fill(store):
 def test_values_are_written_as_python_has_them(store):
     names = store.empty(0, dtype="<U4").append_("ab").append_(["c", "nan"])
     assert names.append_(np.array(["d"])).tolist() == ["ab", "c", "nan", "d"]
+    with refused("with a dtype such as '<U8'"):
+        store.put("x", ["ab", "c"])
+    assert store.tensor(["ab", "c"], dtype="<U2").tolist() == ["ab", "c"]
     days = store.zeros(2, dtype="M8[D]").fill_(np.datetime64("2024-01"))
     days[1] = dt.date(2025, 2, 3)
     assert days.tolist() == [dt.date(2024, 1, 1), dt.date(2025, 2, 3)]

@@ -31,6 +31,9 @@ def widest(data: Any) -> Array:
         if array.dtype.kind == "O" or _lost_integers(data, array):
             array = _parsed(np.array(data, dtype=object))
     except (ValueError, TypeError, RuntimeError) as error:
+        if isinstance(error, InvalidArgument) and _has_text(data):
+            hint = "text is stored from a NumPy array, or with a dtype such as '<U8'"
+            raise InvalidArgument(f"{error}; {hint}") from None
         if isinstance(error, InvalidArgument):
             raise
         raise InvalidArgument(f"data must be numbers in lists of equal length: {error}") from error
