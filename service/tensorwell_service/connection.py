@@ -26,8 +26,8 @@ from starlette.types import ASGIApp, Scope
 
 from tensorwell_core.errors import InvalidArgument, Unavailable
 from tensorwell_core.limits import KiB
+from tensorwell_service.borrowed_socket import BorrowedSocket
 from tensorwell_service.exchange import Exchange
-from tensorwell_service.intake import Intake
 from tensorwell_service.parsing import RequestParser, refusal_of
 
 _KEEP_ALIVE_SECONDS = 75.0
@@ -197,21 +197,21 @@ class Connection(asyncio.Protocol):
 
     # See Note [Bypass].
 
-    def lend(self, nbytes: int) -> Intake | None:
+    def lend(self, nbytes: int) -> BorrowedSocket | None:
         """For the last `nbytes` of a body, right after all before them were received."""
         if self.scheme == "https" or self.transport.is_closing():
             return None
         descriptor = self.transport.get_extra_info("socket").fileno()
         try:
-            intake = Intake(descriptor, nbytes, self._stall_seconds)
+            borrowed = BorrowedSocket(descriptor, nbytes, self._stall_seconds)
         except OSError:  # no descriptor is left, and the slow way needs none
             return None
         self._is_lent = True
         self.regulate()
-        return intake
+        return borrowed
 
-    def take_back(self, intake: Intake) -> None:
-        self._is_lent, self._unwanted = False, intake.left
+    def take_back(self, borrowed: BorrowedSocket) -> None:
+        self._is_lent, self._unwanted = False, borrowed.left
         self._drop_unwanted(b"")
         self.regulate()
 

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tensorwell_service import problems
 from tensorwell_service.responses import Reply
-from tensorwell_service.routes.paths import StrictRoute
+from tensorwell_service.routes.conventions import StrictRoute
 
 
 class Dispatcher:

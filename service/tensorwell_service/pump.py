@@ -10,10 +10,10 @@ from starlette.requests import Request
 
 from tensorwell_core.errors import InvalidArgument, TensorwellError, Unavailable
 from tensorwell_core.limits import KiB, MiB
+from tensorwell_service.borrowed_socket import BorrowedSocket, cut_off, stalled
 from tensorwell_service.connection import connection_of
 from tensorwell_service.context import service_of
 from tensorwell_service.exchange import exchange_of
-from tensorwell_service.intake import Intake, cut_off, stalled
 
 T = TypeVar("T")
 
@@ -23,30 +23,32 @@ _BUFFERED_BYTES = 4 * MiB
 
 class Pump:
     def __init__(self, request: Request, length: int | None) -> None:
-        self.intake: Intake | None = None
+        self.borrowed: BorrowedSocket | None = None
         """The borrowed socket, once all that arrived before was read. See Note [Bypass]."""
         self._request = request
         self._connection = connection_of(request.scope)
         self._unreceived = length
         self._loop = asyncio.get_running_loop()
-        self._arrivals: SimpleQueue[bytes | Intake | TensorwellError] = SimpleQueue()
+        self._arrivals: SimpleQueue[bytes | BorrowedSocket | TensorwellError] = SimpleQueue()
         """An empty piece is the end."""
         self._demand = asyncio.Event()
-        self._lent: Intake | None = None
+        self._lent: BorrowedSocket | None = None
 
     async def feed(self, consume: Callable[[], T]) -> T:
-        work, pumping = _on_own_thread(consume), asyncio.create_task(self._pump())
+        work = _on_own_thread(consume)
+        pumping = None if self._hand_over() else asyncio.create_task(self._pump())
         try:
             return await asyncio.wrap_future(work)
         finally:
-            pumping.cancel()
+            if pumping:
+                pumping.cancel()
             self._arrivals.put(InvalidArgument("the request was cancelled"))
             if self._lent:
                 self._give_back(self._lent, work)
 
     def next_piece(self) -> memoryview:
         """For the consumer's thread. It is empty at the end."""
-        if not self.intake:
+        if not self.borrowed:
             if self._arrivals.empty():
                 self._loop.call_soon_threadsafe(self._demand.set)
             match arrival := self._arrivals.get():
@@ -55,9 +57,16 @@ class Pump:
                     raise type(arrival)(*arrival.args)
                 case bytes():
                     return memoryview(arrival)
-            self.intake = arrival
-        memory = memoryview(bytearray(min(self.intake.left, _PIECE_BYTES)))
-        return memory and memory[: self.intake.read_into(memory)]
+            self.borrowed = arrival
+        memory = memoryview(bytearray(min(self.borrowed.left, _PIECE_BYTES)))
+        return memory and memory[: self.borrowed.read_into(memory)]
+
+    def _hand_over(self) -> bool:
+        """What has arrived, and the socket for the rest. Says whether that leaves nothing to do."""
+        exchange = exchange_of(self._request.scope)
+        if b"expect" in self._request.scope["state"]["headers"] or self._connection.is_closed:
+            return False
+        return not self._queue(exchange.take(), not exchange.is_received) or self._borrow_socket()
 
     async def _pump(self) -> None:
         """Nothing is received until it is wanted, so that a refusal can precede 100 Continue."""
@@ -75,6 +84,9 @@ class Pump:
         except TensorwellError as error:
             self._arrivals.put(error.with_traceback(None))
             return False
+        return self._queue(piece, has_more)
+
+    def _queue(self, piece: bytes, has_more: bool) -> bool:
         if self._unreceived is not None:
             self._unreceived -= len(piece)
         if piece:
@@ -90,13 +102,13 @@ class Pump:
             self._arrivals.put(self._lent)
         return self._lent is not None
 
-    def _give_back(self, intake: Intake, work: Future[T]) -> None:
-        exchange_of(self._request.scope).bytes_in += intake.received
+    def _give_back(self, borrowed: BorrowedSocket, work: Future[T]) -> None:
+        exchange_of(self._request.scope).bytes_in += borrowed.received
         if work.done():
-            self._connection.take_back(intake)
+            self._connection.take_back(borrowed)
         else:  # the service is stopping
-            intake.interrupt()
-        work.add_done_callback(lambda _: intake.close())
+            borrowed.interrupt()
+        work.add_done_callback(lambda _: borrowed.close())
 
 
 async def receive_piece(request: Request) -> tuple[bytes, bool]:

@@ -15,9 +15,9 @@ from tensorwell_core.formats.reading import read_exactly
 from tensorwell_core.layout import Layout
 from tensorwell_core.limits import MAX_JSON_BYTES, KiB, MiB
 from tensorwell_core.stream import Chunk, Stream
+from tensorwell_service.borrowed_socket import cut_off
 from tensorwell_service.context import check_token_again, on_loop
 from tensorwell_service.exchange import exchange_of
-from tensorwell_service.intake import cut_off
 from tensorwell_service.pump import Pump, receive_piece
 
 T = TypeVar("T")
@@ -120,9 +120,9 @@ class Body:
     def read_into(self, memory: memoryview) -> None:
         """Fill it with the next bytes, which `expect` or the body's length has promised."""
         while memory:
-            intake = None if self._rest or not self._pump else self._pump.intake
-            if intake and intake.left and len(memory) > _DIRECT_BYTES:
-                count = intake.read_into(memory)
+            borrowed = None if self._rest or not self._pump else self._pump.borrowed
+            if borrowed and borrowed.left and len(memory) > _DIRECT_BYTES:
+                count = borrowed.read_into(memory)
             elif self._next():
                 count = min(len(memory), len(self._rest))
                 memory[:count], self._rest = self._rest[:count], self._rest[count:]

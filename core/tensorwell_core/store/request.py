@@ -30,7 +30,7 @@ from tensorwell_core.stream import Stream
 
 __all__ = ["Lease", "Request"]
 
-_STEPS_PER_COMMIT = 64
+_STEPS_PER_COMMIT = PROBES  # steps that each replace a tensor could not go on for longer
 _STEPS_PER_TURN = 256
 _ARRIVING = frozenset((Stream, dict))
 _READ_NO_ELEMENTS = (views.ViewOperation, queries.Attach)

@@ -14,7 +14,7 @@ from tensorwell_core.wire import Decoder
 from tensorwell_service import schemas
 from tensorwell_service.context import apply_once, engine_of, in_thread, run
 from tensorwell_service.responses import json_reply
-from tensorwell_service.routes.paths import StrictRoute
+from tensorwell_service.routes.conventions import StrictRoute
 from tensorwell_service.uploads import Body
 
 router = APIRouter(tags=["store"], route_class=StrictRoute)

@@ -31,8 +31,8 @@ from tensorwell_service.context import (
     service_of,
 )
 from tensorwell_service.responses import with_arrays
+from tensorwell_service.routes.conventions import StrictRoute, if_version
 from tensorwell_service.routes.leases import LeaseNews, Ticket, lease_of
-from tensorwell_service.routes.paths import StrictRoute, if_version
 from tensorwell_service.uploads import Body
 
 router = APIRouter(tags=["batch"], route_class=StrictRoute)

@@ -19,7 +19,7 @@ from tensorwell_service.context import engine_of, in_thread, service_of
 from tensorwell_service.dashboard import listing
 from tensorwell_service.dashboard.preview import preview
 from tensorwell_service.metrics.meter import meter_of
-from tensorwell_service.routes.paths import Name
+from tensorwell_service.routes.conventions import Name
 
 router = APIRouter(include_in_schema=False)
 

@@ -34,8 +34,8 @@ from tensorwell_service import schemas
 from tensorwell_service.context import apply_once, engine_of, in_thread, on_loop
 from tensorwell_service.downloads import SMALL_BYTES, Download, etag, is_unconditional
 from tensorwell_service.responses import Reply
+from tensorwell_service.routes.conventions import Name, StrictRoute, if_version
 from tensorwell_service.routes.operations import metadata
-from tensorwell_service.routes.paths import Name, StrictRoute, if_version
 from tensorwell_service.uploads import Body
 
 router = APIRouter(tags=["data"], route_class=StrictRoute)

@@ -18,7 +18,7 @@ from tensorwell_service import schemas
 from tensorwell_service.context import apply_once, engine_of, on_loop
 from tensorwell_service.responses import etag_header, json_reply
 from tensorwell_service.routes import data
-from tensorwell_service.routes.paths import Name, StrictRoute, if_version, location
+from tensorwell_service.routes.conventions import Name, StrictRoute, if_version, location
 from tensorwell_service.uploads import Body
 
 router = APIRouter(tags=["drafts"], route_class=StrictRoute)

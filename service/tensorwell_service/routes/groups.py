@@ -18,7 +18,7 @@ from tensorwell_service import schemas
 from tensorwell_service.context import apply_once, engine_of, in_thread, run
 from tensorwell_service.downloads import Download, etag
 from tensorwell_service.routes import tensors
-from tensorwell_service.routes.paths import Name, StrictRoute, if_version
+from tensorwell_service.routes.conventions import Name, StrictRoute, if_version
 from tensorwell_service.uploads import Body
 
 router = APIRouter(tags=["groups"], route_class=StrictRoute)

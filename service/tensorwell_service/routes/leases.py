@@ -17,7 +17,7 @@ from tensorwell_core.store.leases import Lease
 from tensorwell_service import schemas
 from tensorwell_service.connection import connection_of
 from tensorwell_service.context import engine_of, in_thread, service_of
-from tensorwell_service.routes.paths import Name, StrictRoute
+from tensorwell_service.routes.conventions import Name, StrictRoute
 from tensorwell_service.uploads import Body
 
 router = APIRouter(tags=["store"], route_class=StrictRoute)

@@ -13,7 +13,7 @@ from tensorwell_core.wire import Decoder
 from tensorwell_service import schemas
 from tensorwell_service.context import apply_once, engine_of, run
 from tensorwell_service.responses import etag_header, json_reply
-from tensorwell_service.routes.paths import Name, StrictRoute, if_version
+from tensorwell_service.routes.conventions import Name, StrictRoute, if_version
 from tensorwell_service.routes.tensors import Version
 from tensorwell_service.uploads import Body
 

@@ -20,7 +20,7 @@ from tensorwell_service.cluster.membership import Silent
 from tensorwell_service.context import check_owner, in_thread, service_of, threads_for
 from tensorwell_service.downloads import Download, etag
 from tensorwell_service.routes import data
-from tensorwell_service.routes.paths import StrictRoute
+from tensorwell_service.routes.conventions import StrictRoute
 from tensorwell_service.uploads import Body
 
 if TYPE_CHECKING:

@@ -18,7 +18,7 @@ from tensorwell_core.operations.records import (
 from tensorwell_service import schemas, values
 from tensorwell_service.context import engine_of, in_thread, run
 from tensorwell_service.downloads import etag
-from tensorwell_service.routes.paths import Name, StrictRoute
+from tensorwell_service.routes.conventions import Name, StrictRoute
 
 router = APIRouter(tags=["state"], route_class=StrictRoute)
 

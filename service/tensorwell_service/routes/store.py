@@ -6,7 +6,7 @@ from starlette.requests import Request
 
 from tensorwell_core.store import fsck
 from tensorwell_service.context import check_owner, engine_of, in_thread, service_of
-from tensorwell_service.routes.paths import StrictRoute
+from tensorwell_service.routes.conventions import StrictRoute
 
 router = APIRouter(tags=["store"], route_class=StrictRoute)
 

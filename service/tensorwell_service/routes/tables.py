@@ -33,7 +33,7 @@ from tensorwell_service import schemas
 from tensorwell_service.context import apply_once, engine_of, idempotency_key, on_loop, run
 from tensorwell_service.responses import BINARY, InPieces, etag_header, json_reply
 from tensorwell_service.routes import groups, tensors
-from tensorwell_service.routes.paths import Name, StrictRoute, if_version
+from tensorwell_service.routes.conventions import Name, StrictRoute, if_version
 from tensorwell_service.uploads import Body
 
 router = APIRouter(tags=["tables"], route_class=StrictRoute)

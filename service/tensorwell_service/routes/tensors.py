@@ -16,7 +16,7 @@ from tensorwell_core.wire import Encoder
 from tensorwell_service import schemas
 from tensorwell_service.context import check_token_again, engine_of, in_thread, on_loop, run
 from tensorwell_service.responses import etag_header, json_reply
-from tensorwell_service.routes.paths import Name, StrictRoute, if_version
+from tensorwell_service.routes.conventions import Name, StrictRoute, if_version
 
 router = APIRouter(tags=["tensors"], route_class=StrictRoute)
 

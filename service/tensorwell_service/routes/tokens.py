@@ -11,7 +11,7 @@ from tensorwell_core import fibers
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_service import schemas
 from tensorwell_service.context import check_owner, in_thread, service_of
-from tensorwell_service.routes.paths import StrictRoute
+from tensorwell_service.routes.conventions import StrictRoute
 from tensorwell_service.tokens import Grant, Tokens
 from tensorwell_service.uploads import Body
 

@@ -11,7 +11,7 @@ from tensorwell_core import arrays
 from tensorwell_core.errors import InvalidArgument, NotFound, quote
 from tensorwell_service import problems
 from tensorwell_service.context import engine_of, in_thread
-from tensorwell_service.routes.paths import StrictRoute
+from tensorwell_service.routes.conventions import StrictRoute
 from tensorwell_service.zarr.hierarchy import Gone, Hierarchy
 
 router = APIRouter(include_in_schema=False, route_class=StrictRoute)

@@ -1,4 +1,4 @@
-"""What several routes read from a request: its name, its query and its conditions."""
+"""What all routes share: how they are called, and their names, queries and conditions."""
 
 import inspect
 import re

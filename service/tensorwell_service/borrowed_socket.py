@@ -7,7 +7,7 @@ from contextlib import suppress
 from tensorwell_core.errors import InvalidArgument, Timeout
 
 
-class Intake:
+class BorrowedSocket:
     def __init__(self, descriptor: int, nbytes: int, stall_seconds: float) -> None:
         self.left = nbytes
         self.received = 0
