@@ -54,12 +54,17 @@ def respond(problem: dict[str, Any], headers: dict[str, str] | None = None) -> R
     return Response(text, problem["status"], headers, protocol.PROBLEM_JSON)
 
 
+def drop_frames(error: BaseException) -> None:
+    """They hold tensors, and a cycle would keep those. So do the frames of what led to it."""
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+
+
 async def answer(request: Request, error: Exception) -> Response:
     if isinstance(error, TensorwellError):
         response = respond(
             document(request, error), {"retry-after": "1"} if isinstance(error, Draining) else None
         )
-        error.__traceback__ = None  # its frames hold tensors, and a cycle would keep them
+        drop_frames(error)
         return response
     if isinstance(error, RequestValidationError | ValidationError):
         causes = [

@@ -103,6 +103,24 @@ def test_a_cache_evicts_no_more_for_what_it_has_just_evicted(store, team):
     assert names(team, "a/") == [*map(str, range(101, 150)), "large", "small"]
 
 
+@pytest.mark.parametrize(
+    "describe",
+    [
+        lambda team, name, attrs: team.empty(0, name=name, attrs=attrs),
+        lambda team, name, attrs: team.link(name, team.empty(0), attrs=attrs),
+        lambda team, name, attrs: team.set_attrs(team.empty(0, name=name).name, attrs),
+        lambda team, name, attrs: team.draft(name, {}).publish(attrs=attrs),
+    ],
+)
+def test_attributes_cannot_take_the_store_instead(store, team, describe):
+    store.set_limit("a/", "2MiB")
+    attrs = {"text": "x" * 200_000}
+    with pytest.raises(tw.OutOfMemory, match="names and attributes under 'a/'"):
+        [describe(team, f"a/{number}", attrs) for number in range(12)]
+    assert team.delete_prefix("a/") >= 5
+    describe(team, "a/again", attrs)
+
+
 def test_uploads_at_once_take_turns_rather_than_fail(server, store):
     store.set_limit("a/", LARGE * PAGE)
     token = token_of(server, "a/")

@@ -242,6 +242,7 @@ class Engine(Context):
 
     def set_attrs(self, name: str, attrs: str | None, if_version: int | None = None) -> Handle:
         self._check_own(name, "set_attrs")
+        self._check_attrs(attrs)
         return self._change(partial(self.store.naming.set_attrs, name, attrs, if_version), name)
 
     def rename(self, name: str, new_name: str) -> Handle:
@@ -385,6 +386,7 @@ class Engine(Context):
 
     def publish(self, draft: GroupHandle, extra: dict[str, Array], binding: Binding) -> GroupHandle:
         self._check_own(binding.name, "a draft")
+        self._check_attrs(binding.attrs)
         self.expect_work(sum(array.nbytes for array in extra.values()), draft.whole.storage.device)
         group = drafts.publish(self, draft, extra, binding)
         return replace(group, keep=self._own.keep_of(group.whole))
@@ -543,6 +545,10 @@ class Engine(Context):
     def _check_own(self, name: str, feature: str) -> None:
         if self._namespace(name, write=True, parks=True) is not self._own:
             raise InvalidArgument(f"{feature} is not available for a cluster's names")
+
+    def _check_attrs(self, attrs: str | None) -> None:
+        if attrs:
+            self.store.quotas.check_descriptions(self.rights.prefix, len(attrs), self.expect_work)
 
     def _change(self, change: Callable[[], T], *names: str | None) -> T:
         def recorded() -> Any:

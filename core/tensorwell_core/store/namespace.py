@@ -111,6 +111,10 @@ class LocalNamespace:
             if journal:
                 journal.record(handle, is_applied=binding is not None)
 
+        if store.header.limits and engine.rights.prefix:
+            attrs, manifest = binding and binding.attrs, plan.manifest and plan.manifest[1]
+            adding = len(attrs or "") + len(manifest or b"")
+            store.quotas.check_descriptions(engine.rights.prefix, adding, engine.expect_work)
         if binding and (plan.layout.end >= LARGE_BYTES or plan.device.durable):
             store.naming.check(binding, kind_of_role(role))  # before any work is spent
             plan = plan._replace(label=binding.name)
@@ -147,6 +151,8 @@ class LocalNamespace:
         role: Role = "group" if group else "tensor" if handle.role == "tensor" else "view"
         key, by_once = (group.key, group.by_once) if group else (None, False)
         named = Handle(handle.storage, handle.layout, role=role)
+        adding = len(binding.attrs or "")
+        store.quotas.check_descriptions(engine.rights.prefix, adding, engine.expect_work)
 
         def change() -> None:
             store.budget.admit(0)

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from tensorwell_core.errors import OutOfMemory
 from tensorwell_core.handle import Limit, Usage
+from tensorwell_core.limits import MiB
 from tensorwell_core.memory import pages
 from tensorwell_core.sizes import format_size
 from tensorwell_core.store.header import Header
@@ -38,7 +39,7 @@ class Crowded(PastLimit):
 
 
 class Quotas:
-    """All but `limits` and `usage` run in a transaction."""
+    """All but `limits`, `usage` and `check_descriptions` run in a transaction."""
 
     unbind: Callable[[Entry], None]
     """Naming's, which in turn enforces the limits."""
@@ -48,6 +49,7 @@ class Quotas:
         self._index, self._accounts, self._words = index, index.accounts, header.accounts
         self._lifetime = lifetime
         self._recency = recency
+        self._next_looks: dict[Quota, int] = {}
 
     def plan(self, storage: StorageRecord, path: str | None, staged: bool) -> None:
         """Complete the record of a storage that is about to be made, or refuse it early.
@@ -144,6 +146,27 @@ class Quotas:
         for quota, used in zip(quotas, before, strict=True):
             if used != (now := accounts.used(quota)):
                 yield f"Corrected the use of {quota.prefix!r} from {used} to {now} bytes."
+
+    def check_descriptions(self, scope: str, adding: int, expect_work: Callable[[], None]) -> None:
+        """Before a scoped token adds to the index, which shares the capacity with the storages.
+
+        Measuring a prefix's part visits all its names, so that waits until the whole index has
+        grown by as much as the prefix had left.
+        """
+        index_bytes = self._header.index_bytes
+        for quota in self._accounts.covering(scope) if scope else ():
+            allowed = max(quota.size // 2, MiB)
+            look = min(self._next_looks.get(quota, allowed), index_bytes + allowed)
+            if index_bytes + adding > look:
+                expect_work()
+                left = allowed - self._accounts.described_bytes(quota.prefix)
+                if adding > left:
+                    raise OutOfMemory(
+                        f"out of memory: the names and attributes under {quota.prefix!r} may take "
+                        f"{format_size(allowed)}; delete some, or raise that prefix's limit"
+                    )
+                look = index_bytes + max(left, allowed // 16)
+            self._next_looks[quota] = look
 
     def limits(self) -> list[Limit]:
         accounts, words = self._accounts, self._words

@@ -19,10 +19,13 @@ from tensorwell_core.limits import MAX_INT64, MAX_LIMITS
 from tensorwell_core.names import beyond
 from tensorwell_core.store.header import ACCOUNT_WORDS
 from tensorwell_core.store.index.database import Database, Row
-from tensorwell_core.store.index.schema import Charges, StorageRecord, decode_storage
+from tensorwell_core.store.index.schema import Charges, NameRecord, StorageRecord, decode_storage
 
 NAMED, HELD, PASSING, EVICTIONS, FIRST_EXPIRY = range(ACCOUNT_WORDS)
 """Three sums of bytes, a count, and a second before which none of its names expires."""
+
+_ROW_BYTES = 128
+_BOUND = NameRecord.__struct_fields__.index("bound")
 
 # The members of a group lie under its name and a slash, so the group itself counts there.
 _UNDER = "(name >= ?1 AND name < ?2 OR name = ?3 AND {is_group})"
@@ -186,6 +189,19 @@ class Accounts:
         groups = map(_storage, self._rows(sql, _range(prefix)))
         counts["tensor"] += sum(group.members or 0 for group in groups)
         return counts
+
+    def described_bytes(self, prefix: str) -> int:
+        """Roughly what the index takes for the prefix's names, attributes and temporaries."""
+        sql = f"""
+            WITH kept AS (SELECT name, storage, facts FROM {_NAMES}
+                          UNION ALL SELECT name, storage, facts FROM {_HISTORY})
+            SELECT (SELECT total({_ROW_BYTES} + length(name) + length(facts)) FROM kept)
+                 + (SELECT total(length(CAST(attrs AS BLOB))) FROM attributes
+                    WHERE bound IN (SELECT json_extract(facts, '$[{_BOUND}]') FROM kept))
+                 + (SELECT total(length(manifest)) FROM members
+                    WHERE storage IN (SELECT storage FROM kept))"""
+        unnamed = sum(_ROW_BYTES + 32 * (it.members or 0) for it in self.temporaries(prefix))
+        return int(self._rows(sql, _range(prefix))[0][0]) + unnamed
 
     def holds(self) -> list[Row]:
         """Each with its lease, or None for the cluster, and its storage."""
