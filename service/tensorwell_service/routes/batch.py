@@ -139,7 +139,7 @@ def _run(request: Request, steps: Steps) -> Response:
     if not outcome.error:
         return with_arrays(answer)
     problem = problems.document(request, outcome.error)
-    outcome.error.__traceback__ = None  # its frames hold tensors, and a cycle would keep them
+    problems.drop_frames(outcome.error)
     return with_arrays(answer | problem, problem["status"], _PROBLEM)
 
 
