@@ -26,7 +26,7 @@ def own_store(directory, monkeypatch):
 
 
 def test_commands_flags_and_choices():
-    assert offers("l") == offers("--dir /tmp l") == ["ls", "link", "load", "leave"]
+    assert offers("l") == offers("--dir /tmp l") == ["ls", "link", "load", "limit", "leave"]
     assert offers("rm --re") == ["--recursive"]
     assert "--no-auth" in offers("serve --no")
     assert offers("put x --device ") == ["shm", "disk"]
