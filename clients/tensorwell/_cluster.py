@@ -6,7 +6,6 @@ A service has etcd behind it. A process that maps the node's store has that serv
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,6 +19,7 @@ from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument, NotFound, OutOfMemory
 from tensorwell_core.handle import GroupHandle, Handle
 from tensorwell_core.kernels import copying
+from tensorwell_core.lazy import cached_attribute
 from tensorwell_core.limits import MAX_PAGE_LENGTH
 from tensorwell_core.names import CLUSTER_PREFIX, FIRST_BLOB_ID, Binding
 from tensorwell_core.operations import copies, entries, groups
@@ -149,7 +149,7 @@ class ServiceMount(ClusterMount):
         if "_service" in vars(self):
             self._service.close()
 
-    @cached_property
+    @cached_attribute
     def _service(self) -> Backend:
         """Made on first use, so that local names work while the service is down."""
         service = self._connect()

@@ -12,7 +12,7 @@ from tensorwell_core.dtypes import Array
 from tensorwell_core.handle import Handle, Member
 from tensorwell_core.kernels import copying
 from tensorwell_core.kernels.copying import Writer
-from tensorwell_core.layout import Layout
+from tensorwell_core.layout import Layout, contiguous
 from tensorwell_core.rules.resizing import Dynamism
 from tensorwell_core.stream import Stream
 
@@ -85,14 +85,10 @@ def writing(layout: Layout, writer: Writer) -> Painter:
 
 
 def copy_of(layout: Layout, source: Array) -> Contents:
-    is_packed = source.flags.c_contiguous and source.dtype.isnative
-    if is_packed and layout.numel and layout == arrays.layout_of(source):
-        return arrays.as_bytes(source).data
+    is_packed = source.flags.c_contiguous and source.dtype == layout.dtype.numpy
+    if is_packed and layout.numel and layout == contiguous(layout.dtype, source.shape):
+        return np.frombuffer(source, np.uint8).data
     return Copy(layout, source)
-
-
-def pouring(stream: Stream) -> Painter:
-    return lambda memory, zeroed: stream.pour(memory)
 
 
 def paint(contents: Contents, memory: Array, zeroed: bool) -> None:

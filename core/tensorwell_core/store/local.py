@@ -130,7 +130,8 @@ class LocalStore:
         self.users = self.recovered_bytes = 0
         if not header.counter:
             writer.run(self._initialise)
-        self.remind_if_untidy()
+        with suppress(TensorwellError):  # a damaged store must open, so that it can be checked
+            self.remind_if_untidy()
 
     @staticmethod
     def open(

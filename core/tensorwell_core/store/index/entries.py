@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import cache, partial
 
 from msgspec.structs import replace
 
@@ -10,6 +10,7 @@ from tensorwell_core import fibers
 from tensorwell_core.binding import Kind, kind_of_role
 from tensorwell_core.errors import TensorwellError
 from tensorwell_core.handle import Member
+from tensorwell_core.lazy import cached_attribute
 from tensorwell_core.limits import MAX_GROUP_MEMBERS
 from tensorwell_core.store.header import CHANGED, slot_of
 from tensorwell_core.store.index.accounts import Accounts
@@ -47,7 +48,7 @@ class Manifest:
     def __init__(self, members: dict[str, Member]) -> None:
         self.members = members
 
-    @cached_property
+    @cached_attribute
     def sorted_keys(self) -> list[str]:
         return sorted(self.members)
 
@@ -114,8 +115,7 @@ class Index:
         return entry
 
     def groups_named(self, names: list[str]) -> list[Row]:
-        marks = ", ".join("?" * len(names))
-        return self._rows(f"{_SELECT} WHERE name IN ({marks}) AND kind = 'group'", names)
+        return self._rows(_groups_among(len(names)), names) if names else []
 
     def between(
         self, low: str, high: str, kind: Kind | None = None, *, first: int, expired: bool = False
@@ -307,6 +307,11 @@ class Index:
             self._totals.tables += sign
         else:
             self._totals.tensors += sign
+
+
+@cache
+def _groups_among(count: int) -> str:
+    return f"{_SELECT} WHERE name IN ({', '.join('?' * count)}) AND kind = 'group'"
 
 
 def _storage(names: int, facts: str) -> StorageRecord:
