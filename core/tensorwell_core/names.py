@@ -42,8 +42,10 @@ def check_member_names(prefix: str, keys: Iterable[str]) -> None:
 
 def check_prefix(prefix: object) -> str:
     """The start of a name, which may stop anywhere."""
-    if not isinstance(prefix, str):
-        raise InvalidArgument(f"a name must be a string, not {quote(prefix)}")
+    if type(prefix) is not str:
+        if not isinstance(prefix, str):
+            raise InvalidArgument(f"a name must be a string, not {quote(prefix)}")
+        prefix = str.__str__(prefix)  # msgspec encodes no subclass, such as NumPy's
     if not prefix.isprintable():
         raise InvalidArgument(f"name {quote(prefix)} has a character that is not printable")
     if len(prefix.encode()) > MAX_NAME_BYTES:

@@ -143,3 +143,9 @@ def test_a_closed_store_says_so_and_its_arrays_stay_valid(open_store):
     with pytest.raises(tw.Unavailable, match="closed"):
         store.get("x")
     assert array.tolist() == [1, 2]
+
+
+def test_numpys_strings_serve_as_names_and_keys(store):
+    name, member, key = np.array(["g", "w", "v1"])
+    store.put_group(name, {member: np.ones(1)}, key=key)
+    assert (list(store), store.get_group(name).key) == (["g/w"], "v1")

@@ -3,6 +3,7 @@
 import codecs
 import io
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -88,3 +89,13 @@ def test_npy_files_in_chunks_that_split_elements(http, file):
     ok(http.put("/v1/data/x", content=in_pieces(file)))
     ok(http.post("/v1/data/x", content=in_pieces(file)))
     np.testing.assert_array_equal(get(http, "x"), np.vstack([GRID, GRID]), strict=True)
+
+
+def test_a_large_upload_in_fortran_order_needs_no_temporary_folder(serve):
+    refusing = "import tempfile; tempfile.tempdir = '/proc/none'\n"
+    start = refusing + "from tensorwell_service.cli import main; main()"
+    server = serve(command=[sys.executable, "-c", start])
+    array = np.arange(3 << 20, dtype="float32").reshape(1024, -1)
+    with server.http() as http, server.connect() as store:
+        ok(http.put("/v1/data/x", content=npy(np.asfortranarray(array))))
+        np.testing.assert_array_equal(store.read("x"), array)

@@ -114,7 +114,7 @@ def _dynamism(value: Any) -> str:
 def key(value: Any) -> str:
     if not isinstance(value, str) or len(value) > 4096 or not value.isprintable():
         raise InvalidArgument(f"{quote(value)} is not a printable string of up to 4096 characters")
-    return value
+    return str.__str__(value)  # msgspec encodes no subclass, such as NumPy's
 
 
 def _index(value: Any) -> indexing.Index:
