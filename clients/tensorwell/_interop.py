@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 # NumPy and torch exchange only NumPy's own dtypes, so the others cross as integers.
 _CARRIERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
+_dtype_of_torch = cache(dtypes.resolve)
 
 
 def is_torch(value: object) -> bool:
@@ -131,7 +133,7 @@ def _from_torch(tensor: Any) -> Array:
         )
     if tensor.is_meta or tensor.layout != torch.strided or not _is_plain(tensor):
         raise InvalidArgument("only a dense torch tensor with data can be stored")
-    dtype = dtypes.resolve(tensor.dtype)
+    dtype = _dtype_of_torch(tensor.dtype)
     if tensor.requires_grad or not tensor.is_cpu:
         tensor = tensor.detach().cpu()
     if tensor.is_conj() or tensor.is_neg():

@@ -53,6 +53,9 @@ class _StateEncoder(Encoder):
         return self._member(Tag.ARRAY_MEMBER, array, path)
 
     def tensor(self, tensor: Any, path: Path) -> Ext:
+        if tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg()):
+            # No copy is made, so the arrays themselves show any tie.
+            return self._member(Tag.TORCH_MEMBER, at(path, _interop.to_array, tensor), path)
         identity = at(path, _interop.identity, tensor)
         if identity not in self._converted:  # the tensor is kept, so that its identity is its own
             self._converted[identity] = tensor, at(path, _interop.to_array, tensor)
