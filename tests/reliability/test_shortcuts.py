@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
-from processes import Child, at_step, storage_files
+from processes import Child, at_step, held_files, storage_files
 
 import tensorwell as tw
 from harness import KiB, MiB, empty_out, eventually, python
@@ -183,6 +183,20 @@ def test_a_write_that_times_out_has_changed_nothing(directory, monkeypatch):
                     write()
         assert (store["x"].version, store.read("x").tolist()) == (x.version, [0, 0])
         assert rows.resize_(2).stats().unwritten == 1
+
+
+def test_files_that_are_filled_again_and_again_stay_right_and_come_back(store, directory):
+    with another_process(directory) as run:
+        for value in range(12):
+            kept = store.put("x", np.full(MiB - 5, value, np.uint8)).numpy()
+            if value % 5 == 4:  # this shortens or lengthens the file that is pooled
+                assert run(f"store.put('y', np.ones({MiB + (value - 6) * 90_000}, 'uint8'))")
+                assert run("store.delete('y')")
+            assert (kept == value).all()
+            assert (store.read("x") == value).all()
+        del kept
+    store.delete("x")
+    eventually(lambda: not held_files(directory))
 
 
 def test_a_refused_put_leaves_the_pool_as_it_was(store, directory):

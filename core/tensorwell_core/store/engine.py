@@ -215,6 +215,8 @@ class Engine(Context):
         prefix = self.rights.narrowed(prefix)
         mounts = self._mounts_under(prefix)
         self.expect_work(MAX_INT64 if mounts else length * _ENTRY_BYTES)
+        if not mounts:
+            return self._own.page(prefix, after, length, kind)
         pages = [space.page(prefix, after, length, kind) for space in (self._own, *mounts)]
         return list(islice(heapq.merge(*(sorted(p, key=_name) for p in pages), key=_name), length))
 

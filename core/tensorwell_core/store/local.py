@@ -280,6 +280,7 @@ class LocalStore:
 
     def _give_back(self, idle_seconds: float) -> None:
         """The pool's files, and the index's free pages."""
+        self.memory.refilled.clear()
         if self.header.pool_length:
             self.writer.run(self.memory.pool.drain, idle_seconds)
         if self.database.has_slack():

@@ -9,6 +9,7 @@ from tensorwell_core.blueprint import Blueprint, Contents
 from tensorwell_core.memory import descriptors, locks, pages
 from tensorwell_core.memory.pin import Pin, file_size
 from tensorwell_core.memory.region import HUGE_PAGE
+from tensorwell_core.store.backing import refilling
 from tensorwell_core.store.backing.pool import LARGE_BYTES, Pool
 from tensorwell_core.store.budget import Budget
 from tensorwell_core.store.directory import removed
@@ -32,6 +33,8 @@ class SharedMemory:
         self._folder = database.directory.make_folder("storages").path
         self._memory = pages.Memory(database.directory.path)
         self._group_changes = -1
+        self.refilled = refilling.Mappings(remind)
+        database.on_disconnect.append(self.refilled.clear)
         self.pool = Pool(database.header, writer, self._folder, remind)
 
     def writes_inline(self, nbytes: int, contents: Contents) -> bool:
@@ -61,8 +64,12 @@ class SharedMemory:
             recycled = self._recycle(storage)
             self._budget.admit(size)
             file = recycled or self._create_file(storage)
-            if data is not None:
-                fd = file.fileno()
+            fd = file.fileno()
+            if data is not None and not (
+                recycled
+                and size in refilling.SIZES
+                and self.refilled.try_copy(self.path(storage), fd, size, data)
+            ):
                 length = 0 if not recycled else size if size < LARGE_BYTES else file_size(fd)
                 if length != size or not recycled:
                     self._memory.expect(size - length)

@@ -3,7 +3,7 @@
 import os
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from io import FileIO
 from typing import Any, TypeAlias
@@ -42,8 +42,8 @@ class Database:
         self.mutex = threading.RLock()
         self.is_busy = False
         """Whether the mutex's holder has, or is about to take, the writers' lock."""
-        self.remembered: dict[Any, Any] = {}
-        """The index's cache, which is only as good as the connection."""
+        self.on_disconnect: list[Callable[[], None]] = []
+        """Each empties a cache that must not outlast the connection, or cross a fork."""
         self._connection: sqlite3.Connection | None = None
         self._cursor: sqlite3.Cursor | None = None
         self._lock_file: FileIO | None = None
@@ -139,7 +139,8 @@ class Database:
             if not self.is_busy:
                 connection, lock_file = self._connection, self._lock_file
                 self._connection = self._cursor = self._lock_file = None
-                self.remembered.clear()
+                for forget in self.on_disconnect:
+                    forget()
                 if connection:
                     connection.close()
                 if lock_file:

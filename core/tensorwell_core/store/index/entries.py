@@ -60,7 +60,8 @@ class Index:
         self._rows, self._change = database.rows, database.change
         self._header = database.header
         self._slots, self._totals = database.header.slots, database.header.totals
-        self._cache: dict[str | int, Entry] = database.remembered
+        self._cache: dict[str | int, Entry] = {}
+        database.on_disconnect.append(self._cache.clear)
         self._cached_bytes = 0
         self._expected: dict[int, Entry] = {}
         self._manifests: dict[tuple[int, int | None], Manifest] = {}
