@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
+from threading import Semaphore
 from typing import TypeVar
 
 from starlette.requests import Request
@@ -19,6 +20,10 @@ T = TypeVar("T")
 
 _PIECE_BYTES = 256 * KiB
 _BUFFERED_BYTES = 4 * MiB
+# Starting a thread takes as long as receiving 256 KiB, so a few stay for the next uploads.
+_KEPT_THREADS = 4
+_kept = ThreadPoolExecutor(_KEPT_THREADS, "tensorwell-upload")
+_idle = Semaphore(_KEPT_THREADS)
 
 
 class Pump:
@@ -129,6 +134,10 @@ async def receive_piece(request: Request) -> tuple[bytes, bool]:
 
 def _on_own_thread(call: Callable[[], T]) -> Future[T]:
     """A sender sets the pace, so in a pool of any size, slow ones could take every thread."""
+    if _idle.acquire(blocking=False):
+        work = _kept.submit(call)
+        work.add_done_callback(lambda _: _idle.release())
+        return work
     executor = ThreadPoolExecutor(1, "tensorwell-upload")
     try:
         return executor.submit(call)

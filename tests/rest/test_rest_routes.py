@@ -75,7 +75,7 @@ SEEDED["randint"] = {"shape": [9], "high": 1000}
 
 def test_these_tests_know_every_routed_operation():
     routed = {name for name, operation in OPERATIONS.items() if operation.has_route}
-    assert routed == {*ON_A_TENSOR, *FACTORIES, *SEEDED, "digest", "stats"}
+    assert routed == {*ON_A_TENSOR, *FACTORIES, *SEEDED, "digest", "stats", "set_attrs"}
 
 
 def test_operations_on_a_tensor(http, subtests):

@@ -33,16 +33,31 @@ def schemathesis(server, folder, *options):
     assert done.returncode == 0, done.stdout[-20_000:] + done.stderr
 
 
+def stock_table(http, example):
+    """A table `x` with a row and a reader. Returns the take, for an example that needs one."""
+    fields = {"obs": ["int64", [2]], "reward": "float32"}
+    http.put("/v1/tables/x", json={"fields": fields, "rows": 4}).raise_for_status()
+    http.post("/v1/tables/x:add", json={"row": {"obs": [0, 0], "reward": 0}}).raise_for_status()
+    reader = {"reader": "workers"}
+    http.post("/v1/tables/x:create_reader", json=reader).raise_for_status()
+    if "take" not in example:
+        return {}
+    return {"take": http.post("/v1/tables/x:take", json=reader).json()["take"]}
+
+
 def test_every_json_example_in_the_document_works(http):
     failures, draft = {}, ""
     for path, methods in http.get("/openapi.json").json()["paths"].items():
         body = methods.get("post", {}).get("requestBody", {}).get("content", {})
         for example in body.get("application/json", {}).get("schema", {}).get("examples", []):
             http.delete("/v1/tensors/x")
-            if example.get("name") != "x":
+            arguments = example
+            if path.startswith("/v1/tables/"):
+                arguments = example | stock_table(http, example)
+            elif example.get("name") != "x":
                 put(http, "x", GRID[:2, :3])
             response = http.post(
-                path.replace("{name}", "x").replace("{draft}", draft), json=example
+                path.replace("{name}", "x").replace("{draft}", draft), json=arguments
             )
             if path == "/v1/drafts":
                 draft = response.json()["id"]
