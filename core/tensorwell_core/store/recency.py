@@ -9,6 +9,7 @@ the right order, since whatever is used or put later is newer than all that rema
 
 import os
 from collections import deque
+from itertools import islice
 from mmap import PAGESIZE
 from time import time_ns
 from typing import TypeAlias
@@ -30,6 +31,7 @@ Candidate: TypeAlias = tuple[int, int, str]
 _LENGTHS = (16_381, 131_071, 1_048_573)  # primes, since ids advance in even steps
 _PLACES_PER_PAGE = 4
 _QUEUE_LENGTH = 1 << 16
+_READ_AHEAD = 15
 _PASSED_OVER = 32
 """So many names that may not go keep their turn. Any others wait until the next sort."""
 
@@ -79,7 +81,11 @@ class Recency:
         chosen, passed_over, freed = [], [], 0
         while queue and freed < needed:
             used, storage_id, name = candidate = queue.popleft()
-            entry = self._index.name(name) if times[storage_id % len(times)] == used else None
+            if times[storage_id % len(times)] != used:
+                continue
+            if not self._index.cached(name):
+                self._index.preload([name, *(ahead[2] for ahead in islice(queue, _READ_AHEAD))])
+            entry = self._index.name(name)
             if entry is None or entry.storage.id != storage_id:
                 continue
             size, charges = entry.storage.size, entry.storage.charges

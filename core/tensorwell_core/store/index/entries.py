@@ -115,6 +115,13 @@ class Index:
             self.remember(entry := Entry(seen, storage, decode_layout(storage.layout)))
         return entry
 
+    def preload(self, names: list[str]) -> None:
+        """Cache some names by one query, which is quicker than one for each."""
+        seen, marks = self._header.sequence, ", ".join("?" * len(names))
+        for row in self._rows(f"{_SELECT} WHERE name IN ({marks})", names):
+            if entry := self.entry(row, seen):
+                self.remember(entry)
+
     def groups_named(self, names: list[str]) -> list[Row]:
         return self._rows(_groups_among(len(names)), names) if names else []
 
