@@ -4,6 +4,7 @@ The caller always works on its own job, and waits only for helpers that have joi
 finishes even if no helper ever comes: when all are busy, inside another job, or at exit.
 """
 
+import itertools
 import os
 import sys
 import threading
@@ -69,35 +70,32 @@ def results(task: Callable[[int], T], count: int) -> Iterator[T]:
 class _Job:
     def __init__(self, task: Callable[[int], None], count: int, helpers: int) -> None:
         self.task: Callable[[int], None] | None = task
-        self.indices = iter(range(count))
-        self.taking = threading.Lock()
+        self.count, self.indices = count, itertools.count()
         self.errors: list[BaseException] = []
-        # A helper holds its seat for as long as it works on this job.
-        self.seats = [threading.Lock() for _ in range(helpers)]
+        # A helper holds its seat for as long as it works on this job, and the caller takes them
+        # all for good. It uses no `with`, which Ctrl-C can leave locked in Python 3.14.
+        self.seats = [threading.RLock() for _ in range(helpers)]
 
     def work(self) -> None:
-        while (task := self.task) is not None:
-            with self.taking:
-                index = next(self.indices, None)
-            if index is None:
-                return
+        while (task := self.task) is not None and (index := next(self.indices)) < self.count:
             task(index)
 
     def help(self, seat: int) -> None:
-        with self.seats[seat]:
+        if self.seats[seat].acquire(blocking=False):
             try:
                 self.work()
             except BaseException as error:
                 self.task = None
                 self.errors.append(error)
+            finally:
+                self.seats[seat].release()
 
     def close(self) -> None:
         self.task = None  # also keeps an unanswered invitation from holding the task's arrays
         while True:
             try:
                 for seat in self.seats:
-                    with seat:
-                        pass
+                    seat.acquire()
                 break
             except BaseException as interruption:  # helpers may still be writing: wait again
                 self.errors.append(interruption)
