@@ -46,7 +46,7 @@ class Manifest(NamedTuple):
     def from_json(cls, document: Any) -> Self:
         try:
             found = msgspec.convert(document, _Document)
-        except msgspec.ValidationError as error:
+        except (msgspec.ValidationError, UnicodeError) as error:
             raise InvalidArgument(f"this does not describe a table: {error}") from None
         spec = Spec.from_json(document)
         if found.length > spec.rows:
