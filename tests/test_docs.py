@@ -18,6 +18,7 @@ from harness import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+FENCED = re.compile(r"```.*?```", re.DOTALL)
 COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
 HEAVY = re.compile(r"(?m)^(?:import|from) (dask|jax|pandas|scipy|tensorstore|xarray|zarr)\b")
 DOCUMENTED_URL = "http://127.0.0.1:8470"
@@ -66,8 +67,37 @@ def test_examples_run(page, serve, tmp_path):
             assert status == 0, f"{block}\n{output}"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", FENCED.sub("", page.read_text()))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def exists(folder, link):
+    path, _, anchor = link.partition("#")
+    return (folder / path).exists() and (not anchor or anchor in anchors(folder / path))
+
+
+def links_of(page):
+    text = re.sub(r"`[^`]*`", "", FENCED.sub("", page.read_text()))
+    links = [link for link in re.findall(r"\]\(([^)]+)\)", text) if "://" not in link]
+    return [page.name + link if link.startswith("#") else link for link in links]
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    text = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
-    links = [link for link in re.findall(r"\]\(([^)#]+)", text) if "://" not in link]
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    assert [link for link in links_of(page) if not exists(page.parent, link)] == []
+
+
+def test_the_readme_lists_every_page():
+    listed = {ROOT / link for link in links_of(ROOT / "README.md")}
+    assert set(PAGES[1:]) - listed == set()
+
+
+def test_pages_that_the_code_names_exist():
+    folders = ("core", "clients", "service", "examples", "deploy", "benchmarks")
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.is_file()]
+    sources = [path.read_text() for path in files if "__pycache__" not in path.parts]
+    named = set(re.findall(r"docs/[\w-]+\.md(?:#[\w-]+)?", "\n".join(sources)))
+    assert named
+    assert [link for link in named if not exists(ROOT, link)] == []
