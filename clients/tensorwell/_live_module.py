@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 from tensorwell import _once
 from tensorwell._group import Group
 from tensorwell_core.errors import Conflict, InvalidArgument, NotFound, TensorwellError
+from tensorwell_core.mutex import Mutex
 from tensorwell_core.names import CLUSTER_PREFIX
 from tensorwell_core.operations import entries
 
@@ -45,7 +46,7 @@ class LiveModule(Generic[Module]):
         self._store = store
         self._find = entries.Find.of(name=name)
         self._is_near = store.shared_memory and not name.startswith(CLUSTER_PREFIX)
-        self._swapping = threading.Lock()
+        self._swapping = Mutex()
         self._misfit: TensorwellError | None = None
         self._outage: Exception | None = None
         self._retry_at = 0.0

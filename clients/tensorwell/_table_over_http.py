@@ -16,6 +16,7 @@ from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import TensorwellError
 from tensorwell_core.handle import Handle
 from tensorwell_core.kernels import copying
+from tensorwell_core.mutex import Mutex
 from tensorwell_core.table import consuming, operations
 from tensorwell_core.table.manifest import Dump
 from tensorwell_core.table.results import Holder, Picked, TableStatus, Ticket
@@ -158,7 +159,7 @@ class _Renewer:
         self.seats: dict[LeasedSeat, RemoteTable] = {}
         self.changed = threading.Event()
         self.lease_seconds = lease_seconds
-        self._mutex = threading.Lock()
+        self._mutex = Mutex()
         self._is_running = False
 
     def admit(self, reader: str, table: RemoteTable) -> LeasedSeat:

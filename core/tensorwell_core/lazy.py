@@ -2,13 +2,14 @@
 
 import os
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from tensorwell_core.mutex import Mutex
+
 T = TypeVar("T")
 
-importing = threading.RLock()
+importing = Mutex()
 """Held around an import inside a function, which a fork then waits for."""
 
 if sys.platform != "win32":

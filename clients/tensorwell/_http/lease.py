@@ -16,6 +16,7 @@ from tensorwell._http.connection import Connection
 from tensorwell._http.forks import Heirs
 from tensorwell_core.documents import Document
 from tensorwell_core.errors import TensorwellError
+from tensorwell_core.mutex import Mutex
 from tensorwell_core.prefetch import Prefetcher
 
 # Releases wait this long for a request to ride on.
@@ -120,7 +121,7 @@ class Lease:
         self._answered: dict[str, None] = {}
         self._wakes: SimpleQueue[None] = SimpleQueue()
         self._renewed = -math.inf
-        self._mutex = threading.Lock()
+        self._mutex = Mutex()
         self._thread: threading.Thread | None = None
 
     def _start_thread(self) -> None:

@@ -14,6 +14,7 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 from tensorwell_core.errors import InvalidArgument, quote
+from tensorwell_core.mutex import Mutex
 
 T = TypeVar("T")
 
@@ -110,7 +111,7 @@ class _Pool:
 
     def reset(self) -> None:
         self.invitations: SimpleQueue[tuple[_Job, int]] = SimpleQueue()
-        self.growing = threading.RLock()
+        self.growing = Mutex()
         self.size = 0
 
     def invite(self, job: _Job) -> None:

@@ -9,16 +9,16 @@ Note [Interrupts]
 
 import errno
 import os
-import threading
 from functools import partial
 from io import FileIO
 from weakref import ref
 
 from tensorwell_core.errors import OutOfMemory
+from tensorwell_core.mutex import Mutex
 
 _private = partial(os.open, mode=0o600)
 _files: set[ref[FileIO]] = set()
-_opening = threading.RLock()
+_opening = Mutex()
 
 
 class File(FileIO):

@@ -14,13 +14,14 @@ from collections.abc import Callable
 from fcntl import F_OFD_GETLK, F_OFD_SETLK, F_UNLCK, F_WRLCK, fcntl
 from io import FileIO
 from operator import attrgetter
-from threading import RLock, get_ident
+from threading import get_ident
 from typing import Any, TypeVar
 from weakref import WeakSet
 
 from tensorwell_core import fibers
 from tensorwell_core.errors import Conflict
 from tensorwell_core.memory.locks import timed_out
+from tensorwell_core.mutex import Mutex
 from tensorwell_core.table.bell import Bell
 
 T = TypeVar("T")
@@ -143,7 +144,7 @@ class TableLock:
         return self._fd
 
     def _reset(self) -> None:
-        self._mutex = RLock()
+        self._mutex = Mutex()
         self._inside = 0
         self._fd = 0
         self._others_turn = 0.0

@@ -9,6 +9,7 @@ from tensorwell_core.handle import Handle
 from tensorwell_core.memory import descriptors
 from tensorwell_core.memory.pin import pin_of
 from tensorwell_core.memory.region import Region
+from tensorwell_core.mutex import Mutex
 from tensorwell_core.operations.context import Context
 from tensorwell_core.table.mapped import MappedTable
 
@@ -37,7 +38,7 @@ class _Visited:
     def reset(self) -> None:
         self._recent: dict[tuple[str, int], MappedTable] = {}
         self._older: dict[tuple[str, int], MappedTable] = {}
-        self._mutex = threading.Lock()
+        self._mutex = Mutex()
         self._is_aging = False
 
     def __call__(self, engine: Context, handle: Handle) -> MappedTable:

@@ -2,7 +2,6 @@
 
 import os
 import sqlite3
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from io import FileIO
@@ -12,6 +11,7 @@ from weakref import WeakSet
 from tensorwell_core.errors import TensorwellError, Unavailable
 from tensorwell_core.limits import MiB
 from tensorwell_core.memory import descriptors, locks, pages
+from tensorwell_core.mutex import Mutex
 from tensorwell_core.store.directory import Directory, removed
 from tensorwell_core.store.header import Header
 from tensorwell_core.store.index.schema import SCHEMA
@@ -39,7 +39,7 @@ class Database:
     def __init__(self, directory: Directory, lock_timeout: float) -> None:
         self.directory = directory
         self.lock_timeout = lock_timeout
-        self.mutex = threading.RLock()
+        self.mutex = Mutex()
         self.is_busy = False
         """Whether the mutex's holder has, or is about to take, the writers' lock."""
         self.on_disconnect: list[Callable[[], None]] = []
@@ -270,7 +270,7 @@ def _check_unused(directory: Directory) -> None:
 #     closes them all. For the same reason nothing but SQLite may open the database file, since
 #     any close drops the process's locks on it.
 _databases: WeakSet[Database] = WeakSet()
-_registry_mutex = threading.RLock()
+_registry_mutex = Mutex()
 _paused: list[Database] = []
 
 
