@@ -10,6 +10,7 @@ from tensorwell_core.layout import contiguous
 from tensorwell_core.memory.pin import Pin, pin_of
 from tensorwell_core.operations.context import Access
 from tensorwell_core.store import drafts
+from tensorwell_core.store.index.schema import Entry
 from tensorwell_core.store.lifetime import gone
 from tensorwell_core.store.local import LocalStore
 from tensorwell_core.store.snapshot import catch_up_storage
@@ -17,7 +18,12 @@ from tensorwell_core.store.snapshot import catch_up_storage
 
 def attach(store: LocalStore, claimed: Handle) -> Handle:
     """Trusts nothing that the handle says of its storage."""
-    entry = store.index.storage(claimed.storage.id)
+    named = store.names.entry(claimed.name) if claimed.name else None
+    entry: Entry | None
+    if named and named.storage.id == claimed.storage.id:  # which saves a query
+        entry = Entry(named.seen, named.storage, named.layout)
+    else:
+        entry = store.index.storage(claimed.storage.id)
     # Whether a sweep would spare it: the answer must not depend on when the last one ran.
     is_kept = entry and (
         entry.storage.names
@@ -39,7 +45,6 @@ def attach(store: LocalStore, claimed: Handle) -> Handle:
             f"the layout needs {claimed.layout.end} bytes of a storage of {storage.capacity}"
         )
     handle.layout, handle.name, handle.bound = claimed.layout, claimed.name, claimed.bound
-    named = store.names.entry(claimed.name) if claimed.name else None
     if named and (named.record.bound, named.storage.id) == (claimed.bound, storage.id):
         handle.expires, handle.attrs = named.record.expires, named.attrs
     else:
