@@ -25,7 +25,7 @@ assert run(["ls"]) == 1
 assert not {"fastapi", "httpx", "pydantic_settings", "rich"} & sys.modules.keys()
 """
     output = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert output.endswith(f"ls\nlink\nload\nleave\ntensorwell {version('tensorwell')}\n")
+    assert output.endswith(f"ls\nlink\nload\nlimit\nleave\ntensorwell {version('tensorwell')}\n")
 
 
 def test_get_pipes_into_put(flags, store):
@@ -125,10 +125,10 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_gives_the_cursor_back(flags, store, tm
     assert "x" not in store
 
 
-def test_a_terminal_sees_the_deletions_counted(flags, store):
+def test_a_terminal_sees_what_is_being_deleted(flags, store):
     for number in range(3):
         store.zeros(1, name=f"[red]run/{number}")
     with Terminal(EXECUTABLE, "rm", "-r", "[red]run", *flags) as terminal:
         assert terminal.process.wait(30) == 0
         assert "[red]run" in terminal.shown
-        assert "3/3" in terminal.shown
+    assert list(store) == []

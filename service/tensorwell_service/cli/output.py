@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Annotated
 
@@ -69,20 +69,20 @@ def _width(text: str) -> int:
 
 
 @contextmanager
-def working(label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-    """A bar for a person at a terminal, and the function that moves it. With no total it pulses."""
+def working(label: str) -> Iterator[None]:
+    """A bar that pulses, for a person at a terminal."""
     if not sys.stderr.isatty():
-        yield lambda steps: None
+        yield
         return
     from rich import console, progress
 
     with progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
-        progress.TimeElapsedColumn() if total is None else progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
         console=console.Console(stderr=True),
         transient=True,
         redirect_stdout=False,
     ) as bar:
-        task = bar.add_task(printable(label), total=total)
-        yield lambda steps: bar.advance(task, steps)
+        bar.add_task(printable(label), total=None)
+        yield
