@@ -33,8 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.list:
             print("\n".join(f"{name}: {case.name}" for name in chosen for case in chosen[name]))
             return 0
-        if options.publish and partial:
-            parser.error("--publish takes whole suites, without --quick or -k")
+        if options.publish and (partial or page.SUITE not in chosen):
+            parser.error(f"--publish takes the whole {page.SUITE} suite, without --quick or -k")
         if options.json and not options.json.parent.is_dir():
             parser.error(f"--json: there is no folder {options.json.parent}")
         run = Run(hardware.describe(), partial)
@@ -47,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("suites", nargs="*", help=f"of {', '.join(SUITES)}; by default, {' and '.join(DEFAULT)}")
+    add("suites", nargs="*", help=f"of {', '.join(SUITES)}; by default, {DEFAULT}")
     add(
         "-k",
         dest="keywords",
@@ -58,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--quick", action="store_true", help="fewer and smaller cases, in two short rounds")
     add("--list", action="store_true", help="name the cases, and run nothing")
     add("--json", type=Path, metavar="FILE", help="keep every sample in FILE")
-    add("--publish", action="store_true", help="rewrite docs/performance.md and its chart")
+    add("--publish", action="store_true", help="rewrite docs/performance.md and the README")
     add("--from", dest="source", type=Path, metavar="FILE", help="publish FILE, and run nothing")
     return parser
 
@@ -66,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
 def _choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> dict[str, list[Case]]:
     keywords = [keyword.lower() for keyword in options.keywords or [""]]
     chosen = {}
-    for suite in options.suites or DEFAULT:
+    for suite in options.suites or [DEFAULT]:
         if suite not in SUITES:
             parser.error(f"there is no suite {suite!r}; there are {', '.join(SUITES)}")
         cases = SUITES[suite](options.quick)
@@ -93,7 +93,7 @@ def _report(run: Run, *, publish: bool) -> int:
         print(f"\n{failure.name} failed in {failure.error}", file=sys.stderr)
     if publish:
         try:
-            page.publish(run, page.PAGE)
+            page.publish(run, page.ROOT)
         except page.Unpublishable as error:
             print(error, file=sys.stderr)
             return 1

@@ -12,8 +12,8 @@ from pathlib import Path
 from benchmarks.processes import proc_bytes
 from tensorwell_core.sizes import format_size
 
-_OURS = ("tensorwell", "numpy", "fastapi", "uvicorn", "httpx")
-_PEERS = ("vineyard", "redis", "hiredis", "pyarrow", "torch")
+_OURS = ("tensorwell", "numpy", "msgspec", "httptools")
+_PEERS = ("vineyard", "redis", "hiredis", "pyarrow", "torch", "safetensors", "cpprb", "faster-fifo")
 _SERVERS = ("redis-server", "etcd")
 
 

@@ -21,7 +21,7 @@ from benchmarks.payloads import WrongBytes
 from benchmarks.report import chart, page, tables
 from benchmarks.results import Result, Run
 from benchmarks.runner import Runner, schedule
-from benchmarks.suites import SUITES
+from benchmarks.suites import SUITES, headline
 from benchmarks.systems.local import SEGMENTS
 from benchmarks.systems.ours import EMBEDDED
 from benchmarks.trials import Probed, Timed
@@ -63,16 +63,19 @@ def run_of(**suites):
     return Run({"Processor": "two cores"}, partial=False, suites=suites)
 
 
+def texts_in(folder):
+    return {path.name: path.read_text() for path in folder.rglob("*") if path.is_file()}
+
+
 @pytest.fixture
-def blank_page(tmp_path, monkeypatch):
-    """A copy of the real page, so that its markers are tested too."""
-    copy = tmp_path / "performance.md"
-    text = page.PAGE.read_text()
-    for name in (*SUITES, "hardware"):
-        text = page.rewrite(text, name, f"old {name}")
-    copy.write_text(text)
-    monkeypatch.setattr(page, "PAGE", copy)
-    return copy
+def manual(tmp_path, monkeypatch):
+    """Copies of the real pages, so that their markers are tested too."""
+    root = tmp_path / "manual"
+    (root / "docs").mkdir(parents=True)
+    for name in ("README.md", "docs/performance.md"):
+        (root / name).write_text(page.rewrite((ROOT / name).read_text(), "results", "old figures"))
+    monkeypatch.setattr(page, "ROOT", root)
+    return root
 
 
 def test_a_turn_times_the_call_and_the_release_but_not_the_preparation(monkeypatch):
@@ -178,16 +181,16 @@ def test_real_contestants_are_measured_and_missing_ones_are_absent():
     assert too_large.absent == {EMBEDDED.label: "needs 1 EiB of free memory"}
 
 
-def test_wrong_bytes_fail_the_run_and_publish_nothing(monkeypatch, blank_page, capsys):
+def test_wrong_bytes_fail_the_run_and_publish_nothing(monkeypatch, manual, capsys):
     cheat = System("cheat", serve_forgetful).doing(storing.put, KiB)
-    monkeypatch.setitem(SUITES, "spine", lambda quick: [race("put", cheat, [], 1, pace=BRIEF)])
-    before = blank_page.read_text()
-    assert command.main(["spine", "--publish"]) == 1
+    monkeypatch.setitem(SUITES, "headline", lambda quick: [race("put", cheat, [], 1, pace=BRIEF)])
+    before = texts_in(manual)
+    assert command.main(["--publish"]) == 1
     printed = capsys.readouterr()
     assert "**failed**" in printed.out
     assert "put failed in cheat" in printed.err
     assert "WrongBytes: byte" in printed.err
-    assert blank_page.read_text() == before
+    assert texts_in(manual) == before
 
 
 def hang_untidily(place, note):
@@ -283,7 +286,7 @@ def test_amounts_and_ratios_read_well():
     assert [tables.times(each)[:-1] for each in (104.4, 1.5, 0.001234)] == ["104", "1.5", "0.0012"]
 
 
-def test_wide_is_printed_worst_first_and_published_as_a_summary():
+def test_wide_is_printed_worst_first():
     comparisons = [Comparison("ours", ("NumPy",))]
     results = [
         Result(f"{name}: tiny", "seconds", comparisons, {"ours": [seconds], "NumPy": [4]})
@@ -291,49 +294,71 @@ def test_wide_is_printed_worst_first_and_published_as_a_summary():
     ]
     rows = tables.for_terminal("wide", results).splitlines()[2:]
     assert [row.split()[1] for row in rows] == ["worst:", "middle:", "best:"]
-    [summary] = tables.for_page("wide", results).splitlines()[2:]
-    cells = [cell.strip() for cell in summary.strip("|").split("|")]
-    assert cells == ["tiny", "3", f"{tables.times(2)} / {tables.times(0.5)}"]
 
 
-def test_publishing_from_a_file_rewrites_only_its_suites(blank_page, tmp_path):
-    result = result_of(Comparison("ours", ("peer",), speedup=2), ours=[0.002], peer=[0.003])
-    kept = tmp_path / "run.json"
-    run_of(scale=[result]).save(kept)
-    assert Run.load(kept) == run_of(scale=[result])
-    assert command.main(["--from", str(kept)]) == 0
-    text = blank_page.read_text()
-    assert [name for name in SUITES if f"old {name}" not in text] == ["scale"]
-    assert "- Processor: two cores" in text
-    [row] = [line for line in text.splitlines() if line.startswith("| work")]
-    assert [cell.strip() for cell in row.strip("|").split("|")] == [
-        *("work", "ours", "2 ms", "2 ms", "peer", "3 ms", "3 ms"),
-        *(tables.times(1.5), f"≥ {tables.times(2)}", "**missed**"),
+def headline_run(**ratios):
+    comparisons = [Comparison("ours", ("peer (TCP)",))]
+    return run_of(
+        headline=[
+            Result(name, "seconds", comparisons, {"ours": [0.002], "peer (TCP)": [0.002 * ratio]})
+            for name, ratio in ratios.items()
+        ]
+    )
+
+
+def test_users_see_wins_ties_and_losses():
+    verdicts = tables.verdicts_of(headline_run(win=3.04, tie=0.98, loss=0.4).suites["headline"])
+    lines = tables.for_users(verdicts).splitlines()[2:]
+    assert [[cell.strip() for cell in line.strip("|").split("|")] for line in lines] == [
+        ["win", "2 ms", "peer (TCP): 6.08 ms", f"{tables.times(3)} faster"],
+        ["tie", "2 ms", "peer (TCP): 1.96 ms", "as fast"],
+        ["loss", "2 ms", "peer (TCP): 800 µs", f"**{tables.times(2.5)} slower**"],
     ]
-    assert command.main(["--from", str(kept)]) == 0
-    assert blank_page.read_text() == text
+    assert chart.bars_of(verdicts)[2] == ("loss, vs peer", pytest.approx(0.4))
 
 
-def test_a_partial_run_or_a_page_without_markers_is_refused(blank_page):
-    blank_page.write_text(text := blank_page.read_text().replace("<!-- /scale -->", ""))
-    with pytest.raises(page.Unpublishable, match="/scale"):
-        page.publish(run_of(wide=[], scale=[]), blank_page)
-    with pytest.raises(page.Unpublishable, match="whole suites"):
-        page.publish(Run({}, partial=True), blank_page)
-    assert blank_page.read_text() == text
+def test_the_readme_asks_for_rows_that_exist():
+    assert set(headline.IN_THE_README) <= {case.name for case in headline.cases(quick=False)}
 
 
-def test_the_chart_has_a_bar_and_a_mark_for_each_speedup(blank_page):
-    results = [
-        result_of(Comparison("ours", ("peer (TCP)",), 2), **{"ours": [1], "peer (TCP)": [3]}),
-        result_of(Comparison("ours", limit=1), ours=[1]),
-    ]
-    assert chart.bars_of(tables.verdicts_of(results)) == [("work vs peer", 3, 2, "met")]
+def test_publishing_from_a_file_writes_the_page_the_chart_and_the_readme(manual, tmp_path):
     pytest.importorskip("matplotlib")
-    page.publish(run_of(targets=results), blank_page)
-    words = {text.strip() for text in ET.parse(blank_page.with_suffix(".svg")).getroot().itertext()}
-    assert {"work vs peer", tables.times(3), "target"} <= words
-    assert "](performance.svg)" in blank_page.read_text()
+    featured, kept = headline.IN_THE_README[0], tmp_path / "run.json"
+    run = headline_run(**{featured: 3, "A further row": 0.5})
+    run.save(kept)
+    assert Run.load(kept) == run
+    assert command.main(["--from", str(kept)]) == 0
+
+    texts = texts_in(manual)
+    readme, performance = texts["README.md"], texts["performance.md"]
+    assert "old figures" not in readme + performance
+    assert featured in readme
+    assert "A further row" not in readme
+    for text in (featured, "A further row", "- Processor: two cores", "](performance.svg)"):
+        assert text in performance
+    words = {
+        text.strip() for text in ET.parse(manual / "docs/performance.svg").getroot().itertext()
+    }
+    assert {"A further row, vs peer", f"{tables.times(2)} slower"} <= words
+    assert command.main(["--from", str(kept)]) == 0
+    assert texts_in(manual) == texts
+
+
+def test_an_incomplete_run_or_a_page_without_markers_is_refused(manual):
+    path = manual / "docs/performance.md"
+    path.write_text(path.read_text().replace("<!-- /hardware -->", ""))
+    before = texts_in(manual)
+    lonely = headline_run(work=2)
+    lonely.suites["headline"][0].absent["Redis"] = "needs redis-server"
+    for run, complaint in (
+        (headline_run(work=2), "/hardware"),
+        (Run({}, partial=True, suites={"headline": []}), "whole headline suite"),
+        (run_of(wide=[]), "whole headline suite"),
+        (lonely, "Redis needs redis-server"),
+    ):
+        with pytest.raises(page.Unpublishable, match=complaint):
+            page.publish(run, manual)
+    assert texts_in(manual) == before
 
 
 def test_cases_are_chosen_by_suite_and_by_name(capsys):
@@ -350,7 +375,8 @@ def test_cases_are_chosen_by_suite_and_by_name(capsys):
     [
         (["spines"], "no suite 'spines'"),
         (["-k", "nothing of the kind"], "no case"),
-        (["--quick", "--publish"], "whole suites"),
+        (["--quick", "--publish"], "whole headline suite"),
+        (["wide", "--publish"], "whole headline suite"),
         (["--json", "/no/such/run.json"], "no folder"),
         (["--from", __file__], "not a file that --json wrote"),
     ],

@@ -1,6 +1,5 @@
 """Results as Markdown tables, padded so that they read as well in a terminal."""
 
-import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -19,13 +18,23 @@ def for_terminal(suite: str, results: list[Result]) -> str:
     return verdict_table(verdicts_of(results))
 
 
-def for_page(suite: str, results: list[Result]) -> str:
-    if suite == "wide":
-        return _wide_summary(results)
-    if suite == "spine":
-        targets = [each for each in verdicts_of(results) if each.comparison.has_target]
-        return f"{_everyone(results)}\n\n{verdict_table(targets)}"
-    return verdict_table(verdicts_of(results))
+def for_users(verdicts: Sequence[Verdict]) -> str:
+    """Medians only, and no targets."""
+    rows = []
+    for verdict in verdicts:
+        assert verdict.subject
+        assert verdict.rival
+        unit = verdict.result.unit
+        outcome = in_words(verdict.rival.median / verdict.subject.median)
+        rows.append(
+            (
+                verdict.result.name,
+                amount(verdict.subject.median, unit),
+                f"{verdict.rival.label}: {amount(verdict.rival.median, unit)}",
+                f"**{outcome}**" if outcome.endswith("slower") else outcome,
+            )
+        )
+    return table(("Work", "Tensorwell", "Fastest alternative", "Tensorwell is"), rows)
 
 
 def progress(result: Result) -> str:
@@ -77,6 +86,13 @@ def times(ratio: float | None) -> str:
     )
 
 
+def in_words(ratio: float) -> str:
+    factor = _digits(max(ratio, 1 / ratio), 2)
+    if factor == "1":
+        return "as fast"
+    return f"{factor}\N{MULTIPLICATION SIGN} {'faster' if ratio > 1 else 'slower'}"
+
+
 def _digits(value: float, count: int = 3) -> str:
     return np.format_float_positional(value, count, fractional=False, trim="-")
 
@@ -111,37 +127,8 @@ def _status(verdict: Verdict) -> str:
     return f"**{verdict.status}**" if verdict.status in ("missed", "failed") else verdict.status
 
 
-def _everyone(results: list[Result]) -> str:
-    """A column for each contestant."""
-    labels = list(dict.fromkeys(label for result in results for label in result.samples))
-    rows = [
-        [result.name]
-        + [" / ".join(filter(None, _cells(result.figures(each), result.unit))) for each in labels]
-        for result in results
-    ]
-    return table(["Median / p99", *labels], rows)
-
-
 def _by_subject(results: list[Result]) -> dict[str, list[Verdict]]:
     found = defaultdict(list)
     for verdict in verdicts_of(results):
         found[verdict.comparison.subject].append(verdict)
     return found
-
-
-def _wide_summary(results: list[Result]) -> str:
-    """For each input and interface, the median ratio and the worst. Names end in their input."""
-    by_input = defaultdict(list)
-    for result in results:
-        by_input[result.name.rpartition(": ")[2]].append(result)
-    subjects = list(_by_subject(results))
-    rows = []
-    for given, group in by_input.items():
-        verdicts = _by_subject(group)
-        rows.append([given, str(len(group)), *(_spread(verdicts[each]) for each in subjects)])
-    return table(["Median / worst ratio", "Operations", *subjects], rows)
-
-
-def _spread(verdicts: list[Verdict]) -> str:
-    ratios = [verdict.ratio for verdict in verdicts if verdict.ratio is not None]
-    return f"{times(statistics.median(ratios))} / {times(min(ratios))}" if ratios else "absent"

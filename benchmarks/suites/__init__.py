@@ -1,8 +1,9 @@
 """The suites. Each lists its cases, or in a quick run a few smaller ones."""
 
-from benchmarks.suites import files, models, scale, spine, tables, targets, wide
+from benchmarks.suites import files, headline, models, scale, spine, tables, targets, wide
 
 SUITES = {
+    "headline": headline.cases,
     "targets": targets.cases,
     "spine": spine.cases,
     "models": models.cases,
@@ -11,4 +12,4 @@ SUITES = {
     "wide": wide.cases,
     "scale": scale.cases,
 }
-DEFAULT = ("targets", "spine")
+DEFAULT = "headline"
