@@ -1,6 +1,6 @@
 """The extension types, for what MessagePack lacks. Their numbers are stored, so they never change.
 
-docs/state.md gives each one's contents.
+docs/formats.md gives each one's contents.
 """
 
 from enum import IntEnum
