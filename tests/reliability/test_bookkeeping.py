@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import time
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -165,6 +166,22 @@ def test_a_timeout_names_the_process_that_holds_the_lock(directory, monkeypatch)
             assert holder.wait() == "stopped"
             with pytest.raises(tw.Timeout, match=rf"held by process {holder.pid} \(.*stopped\)"):
                 x.fill_(1)
+
+
+def test_no_writer_of_a_crowd_starves_even_if_others_are_killed(store):
+    def write(name, times):
+        for _ in times:
+            store.put(name, ONE)
+
+    with ExitStack() as stack:
+        endless = [stack.enter_context(Child(write, f"a{n}", itertools.count())) for n in range(6)]
+        finite = [stack.enter_context(Child(write, f"b{n}", range(200))) for n in range(4)]
+        for child in endless[:3]:
+            time.sleep(0.02)
+            child.send(signal.SIGKILL)
+        for child in finite:
+            child.result()
+    assert len(store.list("b")) == 4
 
 
 def test_a_request_is_one_commit_with_its_receipts_and_holds(store):

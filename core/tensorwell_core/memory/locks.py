@@ -39,6 +39,10 @@ class Patience:
         """The lock's `file` lets the error say who holds it."""
         self._seconds, self._what, self._file = seconds, what, file
         self._deadline = time.monotonic() + seconds
+        self.hurry()
+
+    def hurry(self) -> None:
+        """Go back to the shortest pause."""
         self._pause = 20e-6
 
     def left(self) -> float:

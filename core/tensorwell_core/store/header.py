@@ -63,6 +63,8 @@ class Header(ctypes.Structure):
     """Waiters sleep on this word, and whoever has made a change sets it."""
     queue: int
     """Writers that wait their turn sleep on this word, and the one at their head moves it."""
+    turn_is_over: int
+    """The head of the queue sets this, and the writer that then gives way clears it."""
     ballast_spent: int
     sequence: int
     """Odd during a transaction, so also after one was killed."""
@@ -93,7 +95,8 @@ class Header(ctypes.Structure):
     _fields_ = (
         ("bell", c_uint32),
         ("queue", c_uint32),
-        ("ballast_spent", c_int64),
+        ("ballast_spent", c_uint32),
+        ("turn_is_over", c_uint32),
         ("sequence", c_int64),
         ("counter", c_int64),
         ("capacity", c_int64),

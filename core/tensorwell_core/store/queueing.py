@@ -2,7 +2,8 @@
 
 Only the waiter at the head, which has a lock of its own, watches the writers' lock. The others
 sleep in the kernel's queue of a futex. The head lets a busy writer go on for two milliseconds, as
-each change of writer costs several puts. None of this is needed for safety.
+each change of writer costs several puts. It then asks that writer to give way. None of this is
+needed for safety.
 """
 
 import ctypes
@@ -25,7 +26,7 @@ class Place:
         self._lock = locks.KeyLock(file)
         self._patience = locks.Patience(seconds, "the store", file)
         self._turn_ends: float | None = None
-        self._longest_pause = _TURN_SECONDS / 4
+        self._has_asked = False
 
     def wait(self) -> None:
         """Until another try is worth it."""
@@ -41,20 +42,23 @@ class Place:
                     return
             header.queue += header.queue & 1
             self._turn_ends = time.monotonic() + _TURN_SECONDS
-        while True:
+        while (left := self._turn_ends - time.monotonic()) > 0:
             sequence = header.sequence
-            self._patience.pause(self._longest_pause)
-            is_busy, is_due = header.sequence - sequence >= 2, time.monotonic() >= self._turn_ends
-            # The gaps between a busy writer's transactions are short, so finding one takes tries.
-            self._longest_pause = 20e-6 if is_busy and is_due else _TURN_SECONDS / 4
-            if is_due or not is_busy:
+            self._patience.pause(min(left, _TURN_SECONDS / 4))
+            if header.sequence - sequence < 2:  # so nobody keeps it busy
                 return
+        if not self._has_asked:
+            self._has_asked = True
+            self._patience.hurry()
+        header.turn_is_over = True
+        self._patience.pause()
 
     def leave(self) -> None:
         """The word is odd while the next head wakes up, so that no newcomer overtakes it."""
         header, was_head = self._header, self._turn_ends is not None
         if was_head:
             header.queue |= 1
+            header.turn_is_over = False
         self._lock.release()
         if was_head and not libc.futex_wake(self._word, 1):
             header.queue += header.queue & 1

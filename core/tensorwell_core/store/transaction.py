@@ -14,13 +14,12 @@ from io import FileIO
 from typing import Any, TypeVar, TypeVarTuple
 
 from tensorwell_core.errors import Conflict, TensorwellError
+from tensorwell_core.memory import locks
 from tensorwell_core.store.index.database import Database
 from tensorwell_core.store.queueing import Place
 
 Arguments = TypeVarTuple("Arguments")
 T = TypeVar("T")
-
-_TRY_LOCK = fcntl.LOCK_EX | fcntl.LOCK_NB
 
 
 class Writer:
@@ -65,11 +64,9 @@ class Writer:
                     try:
                         database.is_busy = True  # from here on, `disconnect` closes nothing
                         lock = database.lock_file()
-                        try:
-                            fcntl.flock(lock, _TRY_LOCK)
-                        except BlockingIOError:
-                            pass
-                        else:
+                        if self._header.turn_is_over and place is None:
+                            self._header.turn_is_over = False
+                        elif locks.try_flock(lock, fcntl.LOCK_EX):
                             return action(*arguments)
                     finally:  # no Python function comes before the unlock: Note [Interrupts]
                         try:
