@@ -25,6 +25,18 @@ def owner(guarded):
 
 
 @pytest.fixture
+def scoped(guarded):
+    """Makes read-only tokens of a prefix for it."""
+
+    def create(prefix):
+        with guarded.http() as http:
+            made = http.post("/v1/tokens", json={"prefix": prefix, "read_only": True})
+        return made.raise_for_status().json()["token"]
+
+    return create
+
+
+@pytest.fixture
 def watch(directory, tmp_path):
     """Like `serve`, with the log kept."""
     servers = []

@@ -1,5 +1,6 @@
 """The dashboard and the API's page, in Chromium."""
 
+import os
 import re
 import shutil
 import signal
@@ -11,11 +12,13 @@ from browser import CHROMIUM, Browser, Tab
 from test_service_listening import certificate
 from watched import READ_TOKEN
 
+import tensorwell as tw
 from harness import KiB, MiB, eventually, free_port
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 
 NAMES = "#names a"
+MARKUP = "<img src=x onerror=alert(1)>"
 TIMES = "\N{MULTIPLICATION SIGN}"
 
 
@@ -47,6 +50,13 @@ def sign_in(tab, guarded):
         tab.wait_for("#memory", "in use")
 
     return enter
+
+
+@pytest.fixture
+def limit(owner):
+    yield owner.set_limit
+    for each in owner.limits():
+        owner.set_limit(each.prefix, None)
 
 
 def facts(tab, list_id):
@@ -95,6 +105,104 @@ def test_it_opens_on_what_uses_the_memory_and_stays_live(tab, sign_in, owner):
     tab.wait_for("#total", "1 match · 4 KiB")
     owner.delete("frames/19")
     tab.wait_for("#no-names", "No name")
+
+
+def test_it_opens_on_the_limits_and_on_who_holds_memory_with_no_name(tab, sign_in, owner, limit):
+    limit("vision/", "16MiB")
+    limit("cache/", "1MiB", evict=True)
+    owner.zeros(MiB, name="vision/x")
+    temporary = owner.zeros(2 * MiB)
+    sign_in()
+    tab.wait_for("#names tr", "vision/\t1 tensor · limit 16 MiB\t4 MiB")
+    tab.wait_for("#limits tr", "vision/\trefuse\t4 MiB of 16 MiB")
+    tab.wait_for("#holders tr", f"Process {os.getpid()} ")
+    assert tab.texts("#holders td.number") == ["8 MiB"]
+    tab.click("#limits button")
+    tab.wait_for("#path", "cache/")
+
+    another = owner.zeros(MiB)
+    tab.run("dispatchEvent(new Event('visibilitychange'))")
+    tab.wait_for("#shares", "held 12 MiB")
+    del temporary, another
+    tab.wait_for("#holders p", "None")
+    urls = [event["request"]["url"] for event in tab.events("Network.requestWillBeSent")]
+    assert sum("/v1/holders" in url for url in urls) <= 2  # a starved test may take ten seconds
+
+
+def test_a_group_shows_its_attributes_and_history(tab, sign_in, owner):
+    versions = [
+        owner.put_group("model", {"w": np.ones(KiB)}, keep=2, attrs={"note": note}).version
+        for note in ("dropped", "é", MARKUP)
+    ]
+    sign_in()
+    tab.wait_for("#names tr", "model\tgroup of 1\t16 KiB")
+    tab.click(NAMES)
+    tab.wait_for("#attrs pre", MARKUP)
+    assert tab.texts("#history tbody tr") == [
+        f'{versions[2]}\t{{"note": "{MARKUP}"}}\t8 KiB',
+        f'{versions[1]}\t{{"note": "é"}}\t8 KiB',
+    ]
+
+
+def test_a_table_shows_its_fields_its_fill_and_its_readers_lag(tab, sign_in, owner):
+    owner.zeros(1, name="x")
+    table = owner.table("jobs", {MARKUP: ("uint8", (2, 3)), "7": "int64"}, rows=8, attrs={"a": 1})
+    table.extend({MARKUP: np.zeros((6, 2, 3), "uint8"), "7": range(6)})
+    tab.resize(390, 700)
+    with table.reader(MARKUP).take(2):
+        sign_in()
+        tab.wait_for("#counts", "1 tensor · 0 groups · 1 table")
+        tab.click("#tables")
+        tab.wait_for("#total", "1 table")
+        tab.wait_for("#names tr", "jobs\ttable of 8 rows")
+        tab.click(NAMES)
+        tab.wait_for("#readers tr", f"{MARKUP}\t4\t2\t6")
+    assert tab.texts("#fields tr") == [f"{MARKUP}\t(2, 3) uint8", "7\t() int64"]
+    assert tab.texts("#fill small") == ["6 of 8 held, 6 ever added"]
+    assert facts(tab, "layout").items() >= {"kind": "table", "when full": "overwrite"}.items()
+    assert tab.texts("#attrs pre") == ['{\n  "a": 1\n}']
+    assert not tab.scrolls_sideways()
+
+
+def test_a_state_and_records_are_shown_as_they_were_put(tab, sign_in, owner):
+    owner.put_state("run", {"model": {"w": np.ones((2, 4))}, "step": 7, MARKUP: ["\ud800", 0.5]})
+    lines = tw.records({"text": MARKUP, "tokens": np.arange(n)} for n in range(1000))
+    owner.put_group("corpus", {"train": lines, "weights": np.ones(2)})
+    sign_in("#order=name")
+    tab.wait_for(NAMES)
+    assert tab.texts("#names td:nth-child(2)") == ["group of 2", "state with 1 array"]
+    tab.click("#names tr:nth-child(2)")
+    tab.wait_for("#layout dd", "state")
+    lines = ["model/w\t(2, 4) float64", "step\t7", f'{MARKUP}\t["\\ud800", 0.5]']
+    assert tab.texts("#state tr") == lines
+    eventually(lambda: tab.texts(NAMES) == ["model/"])
+    tab.type("#search", "corpus/")
+    eventually(lambda: tab.texts(NAMES) == ["corpus/train", "corpus/weights"])
+    tab.wait_for("#names tr", "1,000 records")
+    tab.click(NAMES)
+    tab.wait_for("#first pre", f'{{"text": "{MARKUP}", "tokens": [0, 1]}}')
+    assert facts(tab, "layout").items() >= {"kind": "records", "length": "1,000"}.items()
+
+
+def test_a_token_of_a_prefix_sees_that_prefix_and_its_usage(tab, guarded, owner, limit, scoped):
+    for team in ("vision", "speech"):
+        limit(f"{team}/", "16MiB")
+        owner.zeros(MiB, name=f"{team}/x")
+        owner.table(f"{team}/jobs", {"n": "int64"}, rows=1)
+    tab.go(guarded.url)
+    tab.type("#token", scoped("vision/"), enter=True)
+    tab.wait_for("#memory", "4.2 MiB of 16 MiB in use by vision/")
+    tab.wait_for("#counts", "1 tensor · 0 groups · 1 table")
+    tab.wait_for("#limits tr", "vision/")
+    assert tab.texts(NAMES) == ["x", "jobs"]
+    tab.click("#tensors")
+    eventually(lambda: tab.texts(NAMES) == ["vision/x"])
+    tab.click(NAMES)
+    tab.wait_for("#map")
+    assert "speech" not in tab.texts("body")[0]
+    tab.go(f"{guarded.url}/#name=speech/x&prefix=speech/")
+    tab.wait_for("#note", "reaches only")
+    tab.wait_for("#no-names", "reaches only")
 
 
 def test_the_url_keeps_the_whole_view_and_paging_keeps_the_focus(tab, sign_in, owner):
@@ -326,6 +434,7 @@ def test_the_apis_page_has_every_route_and_sends_its_examples(tab, guarded, owne
     for route, expected in (
         ("POST /v1/tensors", "201 Created"),
         ("POST /v1/tensors/{name}:fill", "200 OK"),
+        ("POST /v1/read", "as elements: 1.5, 1.5, 1.5"),
         ("GET /v1/data/{name}", "[[1.5,1.5,1.5],"),
     ):
         tab.click(f'[id="{route}"] summary')

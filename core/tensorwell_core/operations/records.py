@@ -8,7 +8,7 @@ Note [Records]
 
 from collections.abc import Callable
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,19 @@ OFFSETS = "/~offsets"
 
 _ARRAY_32 = b"\xdd"  # in MessagePack, followed by the length
 _WORK_OF_A_RECORD = 512  # as much as copying this many bytes
+
+
+class Encoded(NamedTuple):
+    name: str
+    kind: Literal["state", "records"]
+
+
+def encoded_by(member: str) -> Encoded | None:
+    """The state or the records that a member of this name is a part of. None for a plain one."""
+    name, slash, last = member.rpartition("/")
+    if slash + last in (RECORDS, OFFSETS):
+        return Encoded(name, "records")
+    return Encoded(name, "state") if last == STATE else None
 
 
 class ReadRecords(queries.Read, op="read_records"):

@@ -77,7 +77,8 @@ class Survey(Operation[Tree], op="du"):
 
     def run(self, engine: Context) -> Tree:
         engine.expect_work()
-        return survey(engine, engine.rights.narrowed(self.prefix))
+        prefix = engine.rights.narrowed(self.prefix)
+        return divided(prefix, below(engine, prefix))
 
     def encode(self, result: Tree) -> Any:
         return msgspec.to_builtins(result)
@@ -86,8 +87,12 @@ class Survey(Operation[Tree], op="du"):
         return msgspec.convert(document, Tree)
 
 
-def survey(engine: Context, prefix: str) -> Tree:
-    every = leaves(engine, prefix) or list(listed(engine, prefix, groups=False))  # in a group
+def below(engine: Context, prefix: str) -> list[Leaf]:
+    """The names under a prefix, or inside a group its members."""
+    return _names(engine, prefix) or list(listed(engine, prefix, groups=False))
+
+
+def divided(prefix: str, every: list[Leaf]) -> Tree:
     group_names = {leaf.name for leaf in every if leaf.kind == "group"}
     branches = defaultdict(list)
     for leaf in every:
@@ -99,14 +104,14 @@ def survey(engine: Context, prefix: str) -> Tree:
 
 def tree(prefix: str, branches: dict[str, list[Leaf]]) -> Tree:
     items = [
-        _branch(name, "prefix" if name.endswith("/") else below[0].kind, below)
-        for name, below in branches.items()
+        _branch(name, "prefix" if name.endswith("/") else leaves[0].kind, leaves)
+        for name, leaves in branches.items()
     ]
-    every = [leaf for below in branches.values() for leaf in below]
+    every = [leaf for leaves in branches.values() for leaf in leaves]
     return Tree(_branch(prefix, "prefix", every), sorted(items, key=lambda item: item.rank))
 
 
-def leaves(engine: Context, prefix: str) -> list[Leaf]:
+def _names(engine: Context, prefix: str) -> list[Leaf]:
     """This store's names and the cluster's, without the members of groups."""
     found = []
     for name, kind, storage, size, members, on_disk in engine.scan(prefix):
@@ -131,13 +136,13 @@ def listed(engine: Context, prefix: str, *, groups: bool) -> Iterator[Leaf]:
         yield from map(_leaf, found)
 
 
-def _branch(name: str, kind: str, below: Sequence[Leaf]) -> Branch:
-    return Branch(name, kind, sum(leaf.tensors for leaf in below), **_sizes(below))
+def _branch(name: str, kind: str, leaves: Sequence[Leaf]) -> Branch:
+    return Branch(name, kind, sum(leaf.tensors for leaf in leaves), **_sizes(leaves))
 
 
-def _sizes(below: Iterable[Leaf]) -> dict[str, int]:
+def _sizes(leaves: Iterable[Leaf]) -> dict[str, int]:
     """Each storage counts once, however many views, links or members show it."""
-    distinct = {(leaf.storage, leaf.start): leaf for leaf in below}
+    distinct = {(leaf.storage, leaf.start): leaf for leaf in leaves}
     sizes = {"memory": 0, "disk": 0, "cluster": 0}
     for (storage, start), leaf in distinct.items():
         if start is None or (storage, None) not in distinct:

@@ -11,8 +11,7 @@ from starlette.responses import FileResponse, JSONResponse, Response
 
 from tensorwell_core.errors import Timeout, Unavailable
 from tensorwell_core.limits import MAX_NAME_BYTES
-from tensorwell_core.names import CLUSTER_PREFIX, check_name
-from tensorwell_core.operations import tree
+from tensorwell_core.names import check_name
 from tensorwell_core.store.engine import Engine
 from tensorwell_service import dashboard, schemas
 from tensorwell_service.context import engine_of, in_thread, service_of
@@ -41,7 +40,7 @@ class NamesQuery(schemas.Parameters):
 
     prefix: str = ""
     search: str = Field("", max_length=MAX_NAME_BYTES)
-    kind: Literal["", "tensor", "group"] = ""
+    kind: Literal["", "tensor", "group", "table"] = ""
     order: listing.Order = "size"
     page: int = Field(1, ge=1)
     limit: int = Field(50, ge=1, le=1000)
@@ -58,6 +57,7 @@ async def overview(request: Request) -> Response:
     is_scoped = bool(engine.rights.prefix)
     usage = await (in_thread(request, engine.usage) if is_scoped else meter_of(request).usage())
     answer = {
+        "prefix": engine.rights.prefix,
         "usage": asdict(usage),
         "cluster": cluster and asdict(cluster.status()),
     }
@@ -70,8 +70,9 @@ async def names(request: Request, query: Annotated[NamesQuery, Query()]) -> Resp
         if query.search or query.kind:
             found = listing.matches(engine, query.search, query.kind)
         else:
-            found = tree.survey(engine, query.prefix)
-        return listing.page(engine, found, query.order, query.page, query.limit)
+            found = listing.children(engine, query.prefix)
+        shown = listing.page(engine, found, query.order, query.page, query.limit)
+        return shown | {"counts": listing.counts(engine)}
 
     def with_the_cluster() -> dict[str, Any]:
         """Losing etcd must not hide the local names. The page says so beside the members."""
@@ -80,7 +81,7 @@ async def names(request: Request, query: Annotated[NamesQuery, Query()]) -> Resp
             return page(engine)
         if cluster.status().connected:
             with suppress(Unavailable, Timeout):
-                return page(engine) | {"shared": listing.count(engine, CLUSTER_PREFIX)}
+                return page(engine)
         return page(Engine(engine.store, rights=engine.rights))
 
     return JSONResponse(await in_thread(request, with_the_cluster), headers=_NEVER_CACHED)

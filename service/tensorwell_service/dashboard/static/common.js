@@ -23,6 +23,21 @@ export function row(cells, firstNumber) {
   return element("tr", {}, ...cells.map(cell));
 }
 
+// The table in a part of the page, which is hidden while it has no rows.
+export function showRows(part, rows) {
+  part.hidden = !rows.length;
+  part.querySelector("tbody").replaceChildren(...rows);
+}
+
+// A line under the row's last cell shows a fraction.
+export function withShare(node, fraction) {
+  node.lastChild.classList.add("share");
+  node.lastChild.style.setProperty("--share", Math.min(fraction, 1));
+  return node;
+}
+
+export const verbatim = (text) => element("span", { className: "name" }, text);
+
 export const token = {
   get: () => sessionStorage.getItem("token") ?? "",
   // As it is pasted: perhaps with spaces around it, or with the header's first word.

@@ -1,5 +1,6 @@
 // The page: signing in, keeping its panels fresh, and saying so when they are not.
 
+import { holders, limits } from "./accounts.js";
 import { $, Refusal, token } from "./common.js";
 import { entry } from "./entry.js";
 import { names } from "./names.js";
@@ -56,30 +57,32 @@ async function poll(panel, isWanted) {
 }
 
 const isOpen = () => !$("store").hidden;
-const refreshView = () => isOpen() && Promise.all([names, entry].map(refresh));
+const refreshAll = (...panels) => isOpen() && Promise.all(panels.map(refresh));
 
 // The overview goes first and alone, so that a wrong token is refused once.
 async function enter() {
   await refresh(overview);
-  await refreshView();
+  await refreshAll(names, entry, limits, holders);
 }
 
 $("sign-in").onsubmit = (event) => {
   event.preventDefault();
   token.set($("token").value);
   $("token").value = "";
-  enter();
+  // What another token was shown must not stay on the page.
+  if (lastHeard) location.reload();
+  else enter();
 };
 $("sign-out").onclick = () => {
   token.set("");
   location.reload();
 };
-addEventListener("hashchange", refreshView);
+addEventListener("hashchange", () => refreshAll(names, entry));
 addEventListener("visibilitychange", () => document.hidden || !isOpen() || enter());
 enter();
 setTimeout(() => {
   poll(overview, () => $("sign-in").hidden);
-  poll(names, isOpen);
+  for (const panel of [names, limits, holders]) poll(panel, isOpen);
   // Visiting every element of a large tensor holds up its writers, so that is never repeated.
   poll(entry, () => isOpen() && !view().exact);
 }, POLL_MS);

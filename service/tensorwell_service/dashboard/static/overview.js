@@ -1,6 +1,6 @@
 // The store's memory, and the cluster's nodes.
 
-import { $, element, get, row } from "./common.js";
+import { $, element, get, row, verbatim } from "./common.js";
 import { bytes, plural } from "./format.js";
 import { Panel } from "./panel.js";
 
@@ -15,16 +15,17 @@ const MEANINGS = {
 
 export const overview = new Panel(
   () => get("v1/dashboard/overview", {}, AbortSignal.timeout(PATIENCE_MS)),
-  ({ usage, cluster }) => {
-    showMemory(usage);
-    showCounts({ local: usage });
+  ({ prefix, usage, cluster }) => {
+    showMemory(usage, prefix);
+    showCounts({ usage });
     $("cluster").hidden = !cluster;
     if (cluster) showCluster(cluster);
   },
 );
 
-function showMemory(usage) {
-  $("memory").textContent = `${bytes(usage.used)} of ${bytes(usage.capacity)} in use`;
+function showMemory(usage, prefix) {
+  const amount = `${bytes(usage.used)} of ${bytes(usage.capacity)} in use`;
+  $("memory").replaceChildren(amount, ...(prefix ? [" by ", verbatim(prefix)] : []));
   for (const part of $("bar").children) {
     part.hidden = !usage[part.className];
     part.style.width = `${(100 * usage[part.className]) / usage.capacity}%`;
@@ -37,16 +38,18 @@ function showMemory(usage) {
   );
 }
 
-// Only etcd knows the cluster's names, so their count comes with the listing, which may be slow.
+// Tables and the cluster's names are counted with the listing, which may be slow.
 const known = {};
 
+export const latestUsage = () => known.usage;
+
 export function showCounts(news) {
-  const { local, shared } = Object.assign(known, news);
-  const counts = ["tensor", "group"].map((kind) =>
-    plural(local[`${kind}s`] + (shared?.[`${kind}s`] ?? 0), kind),
+  const { usage, counts = {} } = Object.assign(known, news);
+  const parts = ["tensor", "group", "table"].map((kind) =>
+    plural((usage[`${kind}s`] ?? 0) + (counts[`${kind}s`] ?? 0), kind),
   );
-  if (local.disk) counts.push(`${bytes(local.disk)} on disk`);
-  $("counts").textContent = counts.join(" · ");
+  if (usage.disk) parts.push(`${bytes(usage.disk)} on disk`);
+  $("counts").textContent = parts.join(" · ");
 }
 
 function showCluster({ connected, underreplicated, members, silent }) {

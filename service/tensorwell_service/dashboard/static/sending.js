@@ -3,6 +3,21 @@
 import { token } from "./common.js";
 
 const SHOWN_BYTES = 20_000;
+const SHOWN_ELEMENTS = 256;
+const ARRAYS = {
+  bool: Uint8Array,
+  int8: Int8Array,
+  int16: Int16Array,
+  int32: Int32Array,
+  int64: BigInt64Array,
+  uint8: Uint8Array,
+  uint16: Uint16Array,
+  uint32: Uint32Array,
+  uint64: BigUint64Array,
+  float16: globalThis.Float16Array,
+  float32: Float32Array,
+  float64: Float64Array,
+};
 
 export async function send(path, inputs, request, output) {
   const query = new URLSearchParams();
@@ -24,30 +39,36 @@ export async function send(path, inputs, request, output) {
     output.append(`${response.status} ${response.statusText}\n`);
     for (const [name, value] of response.headers) output.append(`${name}: ${value}\n`);
     output.append("\n");
-    await showBody(response, output);
+    await showBody(response, url, output);
   } catch (error) {
     if (!request.signal.aborted) output.append(String(error));
   }
 }
 
 // A download may be gigabytes, so only its start is taken.
-async function showBody(response, output) {
+async function showBody(response, url, output) {
   const isText = /json|text/.test(response.headers.get("content-type"));
-  const [reader, decoder] = [response.body?.getReader(), new TextDecoder()];
-  const hex = (bytes) =>
-    [...bytes].map((byte) => `${byte.toString(16).padStart(2, "0")} `).join("");
-  let room = isText ? SHOWN_BYTES : 256;
-  while (reader) {
+  const isRaw = response.status === 200 && (url.searchParams.get("format") ?? "raw") === "raw";
+  const Elements = isRaw && ARRAYS[response.headers.get("tensorwell-dtype")];
+  const wanted = isText ? SHOWN_BYTES : SHOWN_ELEMENTS * (Elements?.BYTES_PER_ELEMENT ?? 0);
+  const [start, isWhole] = await firstBytes(response, wanted);
+  if (isText) output.append(new TextDecoder().decode(start));
+  else if (Elements) output.append(`Raw bytes, as elements: ${new Elements(start).join(", ")}`);
+  else return isWhole || output.append("Binary data: save it with curl's --output.");
+  if (!isWhole) output.append(" …");
+}
+
+async function firstBytes(response, wanted) {
+  const [reader, pieces] = [response.body?.getReader(), []];
+  let length = 0;
+  while (reader && length <= wanted) {
     const { value, done } = await reader.read();
-    if (done) return;
-    const part = value.subarray(0, room);
-    output.append(isText ? decoder.decode(part, { stream: true }) : hex(part));
-    room -= value.length;
-    if (room < 0) {
-      output.append("…");
-      return reader.cancel();
-    }
+    if (done) break;
+    pieces.push(value);
+    length += value.length;
   }
+  await reader?.cancel();
+  return [await new Blob(pieces).slice(0, wanted).arrayBuffer(), length <= wanted];
 }
 
 function curl(url, headers, { method, body }) {

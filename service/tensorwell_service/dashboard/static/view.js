@@ -30,6 +30,8 @@ export function go(changes, { replace = false } = {}) {
   location[replace ? "replace" : "assign"](link(changes));
 }
 
+export const listing = (changes) => ({ kind: "", prefix: "", search: "", page: 1, ...changes });
+
 export const opening = (name) => ({ name, index: "", exact: "" });
 
 // The field shows that part of the view, and keeps what is being typed until that part changes.
