@@ -8,7 +8,12 @@ from typing import Any, Literal
 from benchmarks.processes import Place, scratch
 from benchmarks.systems.ours import Tensorwell
 from benchmarks.trials import Awaited, Timed, Trial
-from benchmarks.workloads.wide import store_operations, tensor_operations
+from benchmarks.workloads.wide import (
+    state_operations,
+    store_operations,
+    team_operations,
+    tensor_operations,
+)
 from benchmarks.workloads.wide.operation import Operation, Way
 from benchmarks.workloads.wide.scenes import Input, Scene, StoreScene, TorchScene
 
@@ -22,6 +27,9 @@ OPERATIONS = {
         *tensor_operations.READS,
         *store_operations.NAMES,
         *store_operations.GROUPS,
+        *team_operations.NAMES,
+        *team_operations.ACCOUNTS,
+        *state_operations.STATE,
         *store_operations.FILES,
         *store_operations.DISK,
     )
