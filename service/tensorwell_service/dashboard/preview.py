@@ -33,7 +33,7 @@ def preview(engine: Engine, name: str, index: str, *, exact: bool) -> Document:
     with _describing(tensor, "tensor") as answer:
         tensor.check_readable()
         if tensor.layout.numel:
-            answer |= _look(engine, tensor, index, exact=exact)
+            answer.update(_look(engine, tensor, index, exact=exact))
     return answer
 
 
@@ -86,6 +86,7 @@ def _records(engine: Engine, data: Handle, offsets: Handle) -> Document:
     with _describing(data, "records") as answer:
         if data.bound != offsets.bound:
             raise InvalidArgument("these records have just been replaced")
+        answer["metadata"]["capacity"] += offsets.storage.capacity
         answer["length"] = count_records(data.layout, offsets.layout)
         answer["first"] = outline.of_records(engine, data, offsets)
     return answer

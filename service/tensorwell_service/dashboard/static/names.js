@@ -31,9 +31,9 @@ function show({ items, total, page, prefix, counts, shown, refusal }) {
   showTabs(shown);
   showPath(isTree ? prefix : null);
   const amount = isTree
-    ? plural(total.tensors, "tensor")
+    ? total.tensors && plural(total.tensors, "tensor")
     : plural(total.entries, ...(shown.search ? ["match", "matches"] : [shown.kind]));
-  $("total").textContent = `${amount} · ${size(total)}`;
+  $("total").textContent = amount ? `${amount} · ${size(total)}` : size(total);
   for (const [order, direction] of [
     ["name", "ascending"],
     ["size", "descending"],
@@ -82,7 +82,7 @@ function line(item, hidden, total, shown) {
 }
 
 function contents({ kind, tensors, records, is_state: isState, length, shape, dtype }) {
-  if (kind === "prefix") return plural(tensors, "tensor");
+  if (kind === "prefix") return tensors ? plural(tensors, "tensor") : "prefix";
   if (isState) return `state with ${plural(tensors, "array")}`;
   if (kind === "group") return `group of ${count(tensors + (records ?? 0))}`;
   if (length === undefined) return shape ? `${tuple(shape)} ${dtype}` : kind;
