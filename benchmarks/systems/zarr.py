@@ -10,9 +10,8 @@ from benchmarks.payloads import expect_same, payload
 from benchmarks.processes import LOOPBACK, Place, accepts, free_port, server
 from benchmarks.systems.ours import service
 from benchmarks.trials import Timed, Trial
-from tensorwell_core import arrays
 from tensorwell_core.dtypes import Array
-from tensorwell_service.zarr.chunks import chunk_shape
+from tensorwell_service.zarr.chunks import fixed_shape
 
 KvStore = dict[str, Any]
 
@@ -46,9 +45,7 @@ def _files(place: Place) -> Iterator[Opener[KvStore]]:
     import tensorstore
 
     data, port = _year_of_maps(), free_port()
-    chunks = tensorstore.ChunkLayout(
-        chunk_shape=chunk_shape(arrays.layout_of(data), may_grow=False)
-    )
+    chunks = tensorstore.ChunkLayout(chunk_shape=fixed_shape(data.shape, data.itemsize))
     form = {"shape": data.shape, "dtype": data.dtype, "chunk_layout": chunks}
     _open(f"file://{place.memory}/x/", create=True, **form).write(data).result()
     kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")

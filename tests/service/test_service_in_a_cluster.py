@@ -84,3 +84,11 @@ def test_zarr_serves_another_nodes_tensor(cluster):
         assert http.get(chunk).content == np.arange(6).tobytes()
         cluster.nodes[1].remote.put("cluster/shared", np.zeros((2, 3), "int64"))
         assert http.get(chunk).status_code == 410
+
+
+def test_a_token_of_a_prefix_lists_its_own_names_on_a_node(cluster):
+    with cluster.nodes[0].http() as http:
+        made = [http.post("/v1/tokens", json={"prefix": it}).json() for it in ("a", "cluster/s")]
+        for token, name in zip(made, ("a", "cluster/shared"), strict=True):
+            http.headers["authorization"] = f"Bearer {token['token']}"
+            assert names(http) == names(http, kind="") == [name]

@@ -9,12 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
+import tensorwell as tw
 from harness import MiB
 from tensorwell_core import dtypes
 from tensorwell_core.layout import contiguous
 from tensorwell_service.settings import Settings
 from tensorwell_service.zarr import metadata
-from tensorwell_service.zarr.chunks import chunk_shape
+from tensorwell_service.zarr.chunks import live_shape
 
 VIEWER = "https://viewer.example"
 
@@ -48,15 +49,27 @@ def test_the_chunks_make_up_the_tensor(owner, client, shape):
     np.testing.assert_array_equal(read(client, "/zarr/zarr.json"), data.T)
 
 
-@settings(derandomize=True, database=None, deadline=None)
-@given(st.lists(st.integers(1, 5000), max_size=3), st.integers(0, 10**6), st.integers(0, 10**6))
-def test_after_an_append_a_chunk_is_cut_alike_or_has_another_length(row, before, after):
-    old, new = (
-        chunk_shape(contiguous(dtypes.FLOAT32, (rows, *row)), may_grow=True)
-        for rows in (before, after)
-    )
-    assert old == new or math.prod(old) != math.prod(new)
-    assert math.prod(old) * 4 <= MiB
+def chunk_bytes(dtype, shape):
+    layout = contiguous(dtype, tuple(shape))
+    return math.prod(live_shape(layout, layout.nbytes)) * dtype.itemsize
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=30)
+@given(st.lists(st.integers(1, 5000), min_size=1, max_size=4), st.integers(1, 250))
+def test_a_live_chunks_length_tells_the_dtype_and_the_rows(shape, more):
+    lengths = [chunk_bytes(dtype, shape) for dtype in dtypes.BUILT_IN if dtype.itemsize == 4]
+    assert len(set(lengths)) == len(lengths) > 1
+    assert max(lengths) < 2 * MiB
+    longer = [shape[0] + more, *shape[1:]]
+    assert chunk_bytes(dtypes.FLOAT32, shape) != chunk_bytes(dtypes.FLOAT32, longer)
+
+
+def test_few_other_shapes_of_as_many_elements_have_chunks_as_long():
+    count = 55_440
+    shapes = [(rows, count // rows) for rows in range(1, count + 1) if count % rows == 0]
+    lengths = [chunk_bytes(dtypes.FLOAT32, shape) for shape in shapes]
+    pairs = list(itertools.combinations(lengths, 2))
+    assert sum(old == new for old, new in pairs) < len(pairs) / 250
 
 
 @pytest.mark.parametrize(
@@ -118,6 +131,41 @@ def test_a_prefix_lists_all_below_it_and_names_what_it_leaves_out(owner, client)
     assert omitted == ["half", "meta", "x/below"]
     assert "no data" in client.get("/zarr/run/meta/zarr.json").json()["detail"]
     assert client.get(f"/zarr-at/{group.version}/run/zarr.json").status_code == 410
+
+
+def test_what_is_not_an_array_is_left_out_of_groups_and_says_where_it_is(owner, client):
+    owner.table("run/jobs", {"n": "int64"}, rows=4)
+    owner.put_state("run/state", {"w": np.ones(2), "step": 7, "lines": tw.records(["a", "b"])})
+    owner.put("run/bytes", np.array([b"ab"]))
+    owner.put("run/pairs", np.zeros(2, "i4,f4"))
+    root = client.get("/zarr/run/zarr.json").json()
+    assert list(root["consolidated_metadata"]["metadata"]) == ["state", "state/w"]
+    omitted = ["bytes", "jobs", "pairs", "state/lines", "state/~state"]
+    assert root["attributes"]["tensorwell_omitted"] == omitted
+    routes = {"jobs": "tables", "state/lines": "records", "bytes": "data", "pairs": "data"}
+    for name, route in routes.items():
+        refusal = client.get(f"/zarr/run/{name}/zarr.json")
+        assert refusal.status_code == 400
+        assert f"/v1/{route}" in refusal.json()["detail"]
+    assert client.get("/zarr/run/jobs/c/0").status_code == 410
+
+
+def test_a_token_of_a_prefix_reads_what_is_under_it_and_no_more(owner, client, scoped):
+    owner.zeros(1, name="org", attrs={"secret": 1})
+    owner.zeros(1, name="org/other/x")
+    owner.ones(2, name="org/team/run/x")
+    owner.put_group("org/team/model", {"w": np.ones(3)})
+    client.headers["authorization"] = f"Bearer {scoped('org/team/')}"
+    for above in ("", "/org", "/org/team", "/org/team/run"):
+        answer = client.get(f"/zarr{above}/zarr.json").raise_for_status()
+        assert any(
+            path.endswith("x") for path in answer.json()["consolidated_metadata"]["metadata"]
+        )
+        assert "other" not in answer.text
+        assert "secret" not in answer.text
+    assert read(client, "/zarr/org/team/model/w").tolist() == [1, 1, 1]
+    for key in ("other/zarr.json", "other/x/zarr.json", "other/x/c/0", "c/0"):
+        assert client.get(f"/zarr/org/{key}").status_code == 403
 
 
 def test_it_needs_a_token_cannot_write_and_has_no_cors_by_default(owner, client):

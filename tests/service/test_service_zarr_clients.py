@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from watched import READ_TOKEN, Metrics
 
+import tensorwell as tw
 from tensorwell_core.dtypes import BUILT_IN
 
 pytestmark = pytest.mark.slow
@@ -65,24 +66,57 @@ def test_tensorstore_reads_the_small_floats(owner, with_tensorstore, dtype):
     assert np.asarray(with_tensorstore("/zarr/x")).astype(float).tolist() == [0, 1, 2, 3]
 
 
-def test_the_live_address_shows_writes_and_outlasts_small_appends(owner, open_array):
-    x = owner.zeros(5, 3, name="x")
+def test_the_live_address_shows_writes_replacements_and_outlasts_most_appends(owner, open_array):
+    owner.zeros(5, 3, name="x")
     opened = open_array("/zarr/x")
-    x.fill_(2).append_(np.ones((9, 3)))
-    assert np.asarray(opened).tolist() == [[2] * 3] * 5
-    assert open_array("/zarr/x").shape == (14, 3)
+    x = owner.put("x", np.ones((5, 3), "float32"))
+    assert np.asarray(opened).tolist() == [[1] * 3] * 5
+    x.append_(np.ones((1, 3)))
+    opened = open_array("/zarr/x")
+    x.fill_(2).append_(np.ones((1, 3)))
+    assert np.asarray(opened).tolist() == [[2] * 3] * 6
+    assert open_array("/zarr/x").shape == (7, 3)
 
 
-@pytest.mark.parametrize("change", ["delete", "write", "outgrow"])
+@pytest.mark.parametrize("change", ["delete", "write"])
 def test_a_reader_fails_instead_of_making_up_values(owner, open_array, change):
     x = owner.ones(5, 3, name="x")
     opened = open_array(f"/zarr-at/{x.version}/x" if change == "write" else "/zarr/x")
     if change == "delete":
         owner.delete("x")
     else:
-        x.append_(np.ones((50_000, 3)))
-    with pytest.raises(Exception, match="410" if change != "outgrow" else "reshape|End of data"):
+        x.fill_(2)
+    with pytest.raises(Exception, match="410"):
         np.asarray(opened)
+
+
+@pytest.mark.parametrize("name", ["x", "group/x"])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((4, 6), "int32"),
+        ((4, 3), "float64"),
+        ((6, 4), "float32"),
+        ((3, 6), "float32"),
+        ((4, 5), "float32"),
+        ((24,), "float32"),
+        ((50_000, 6), "float32"),
+    ],
+    ids=str,
+)
+def test_a_live_array_fails_once_it_has_another_shape_or_dtype(
+    owner, open_array, name, shape, dtype
+):
+    def put(data):
+        owner.put("x", data)
+        owner.put_group("group", {"x": data})
+
+    put(np.ones((4, 6), "float32"))
+    opened = open_array(f"/zarr/{name}")
+    put(np.ones(shape, dtype))
+    with pytest.raises(Exception, match=r"410|reshape|divisor|[Ee]nd of data|Not enough data"):
+        np.asarray(opened)
+    np.testing.assert_array_equal(np.asarray(open_array(f"/zarr/{name}")), np.ones(shape, dtype))
 
 
 @pytest.mark.parametrize("shape", [(365, 90, 180), (2000, 32, 32), (12, 512, 512)], ids=str)
@@ -106,3 +140,37 @@ def test_a_group_and_a_prefix_open_as_groups(owner, with_zarr, with_xarray):
     dataset = with_xarray(f"/zarr-at/{group.version}/runs/1")
     for key, data in members.items():
         np.testing.assert_array_equal(dataset[key].values, data, strict=True)
+
+
+def test_xarray_takes_a_tensors_dims_and_attributes(owner, with_xarray):
+    attrs = {"dims": ["time", "y"], "units": "mm"}
+    x = owner.rand(3, 2, name="weather/rain", attrs=attrs)
+    owner.put("weather/y", np.array([10, 20]), attrs={"dims": ["y"]})
+    rain = with_xarray("/zarr/weather")["rain"]
+    assert (rain.dims, rain.attrs["units"]) == (("time", "y"), "mm")
+    np.testing.assert_array_equal(rain.sel(y=20), x.numpy()[:, 1])
+
+
+@pytest.mark.parametrize(
+    "dims", [["time", "y"], {"rain": ["time", "y"], "time": ["time"]}], ids=["list", "by key"]
+)
+def test_xarray_takes_a_groups_dims(owner, with_xarray, dims):
+    days = np.array(["2027-01-01", "2027-01-02", "2027-01-03"], "datetime64[s]")
+    members = {"rain": np.arange(6.0).reshape(3, 2), "time": days}
+    group = owner.put_group("weather", members, attrs={"dims": dims})
+    weather = with_xarray(f"/zarr-at/{group.version}/weather")
+    assert (dict(weather.sizes), list(weather.coords)) == ({"time": 3, "y": 2}, ["time"])
+    assert weather["rain"].sel(time="2027-01-02").values.tolist() == [2, 3]
+
+
+def test_a_state_opens_as_its_arrays(owner, with_xarray):
+    owner.put_state("run", {"w": np.ones(2), "step": 7, "lines": tw.records(["a"])})
+    assert list(with_xarray("/zarr/run")) == ["w"]
+
+
+def test_a_token_of_a_prefix_opens_that_prefix(guarded, owner, scoped):
+    owner.ones(2, name="team/x")
+    options = {"headers": {"Authorization": f"Bearer {scoped('team/')}"}}
+    zarr = pytest.importorskip("zarr")
+    team = zarr.open(f"{guarded.url}/zarr/team", mode="r", storage_options=options)
+    assert team["x"][:].tolist() == [1, 1]

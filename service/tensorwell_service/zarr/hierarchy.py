@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tensorwell_core import documents
+from tensorwell_core import attributes
 from tensorwell_core.documents import Document
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument, InvalidIndex, NotFound, quote
@@ -12,6 +12,7 @@ from tensorwell_core.layout import Shape
 from tensorwell_core.limits import MAX_PAGE_LENGTH
 from tensorwell_core.names import ancestors
 from tensorwell_core.operations import entries
+from tensorwell_core.operations.records import encoded_by
 from tensorwell_core.store.engine import Engine
 from tensorwell_service.zarr import chunks, metadata
 
@@ -29,6 +30,11 @@ class Hierarchy:
     def describe(self, name: str) -> Document:
         """The `zarr.json` of a name or a prefix. The empty name is the root."""
         found = self._find(name) if name else None
+        if found and found.role == "table":
+            raise InvalidArgument(
+                f"{quote(name)} is a table, whose rows move too fast to be read in chunks: read "
+                "them from /v1/tables"
+            )
         if found and found.role != "group":
             self._check_version(found)
             return self._array(found, self._group_above(name) if found.role == "member" else None)
@@ -63,8 +69,8 @@ class Hierarchy:
 
     def _group(self, name: str, group: Handle | None) -> Document:
         prefix = f"{name}/" if name else ""
-        tensors = self._below(prefix, groups=False)
-        if name and not (tensors or group):
+        tensors, tables = self._below(prefix), self._below(prefix, tables=True)
+        if name and not (tensors or tables or group):
             absent = NotFound if self.version is None else Gone
             raise absent(f"no tensor, group or prefix is named {quote(name)}")
         groups = self._below(prefix, groups=True)
@@ -74,20 +80,26 @@ class Hierarchy:
             self._check_version(entry)
 
         nodes = {_path(each, prefix): metadata.of_group(_attributes(each)) for each in groups}
-        omitted = []
+        omitted = {_path(table, prefix) for table in tables}
         for tensor in tensors:
+            if tensor.role == "member" and (encoded := encoded_by(str(tensor.name))):
+                whole = encoded.name if encoded.kind == "records" else str(tensor.name)
+                if whole == name:
+                    raise InvalidArgument(f"{quote(name)} are records: read them from /v1/records")
+                omitted.add(whole.removeprefix(prefix))
+                continue
             owners = (by_name[above] for above in ancestors(str(tensor.name)) if above in by_name)
             if node := self._array_for_anyone(tensor, next(owners, None)):
                 nodes[_path(tensor, prefix)] = node
             else:
-                omitted.append(_path(tensor, prefix))
+                omitted.add(_path(tensor, prefix))
         return metadata.consolidated(_attributes(group) if group else {}, nodes, omitted)
 
     def _array(self, tensor: Handle, group: Handle | None) -> Document:
         shape = self._chunk_shape(tensor)
         if group is None:
-            attributes = _attributes(tensor)
-            return metadata.of_array(tensor, shape, attributes, attributes.get("dims"))
+            own = _attributes(tensor)
+            return metadata.of_array(tensor, shape, own, own.get("dims"))
         key = _path(tensor, f"{group.name}/")
         dims = metadata.dims_of_member(_attributes(group), key, tensor.layout.ndim)
         return metadata.of_array(tensor, shape, {}, dims)
@@ -102,22 +114,26 @@ class Hierarchy:
             return None
 
     def _chunk_shape(self, tensor: Handle) -> Shape:
-        may_grow = self.version is None and not tensor.storage.frozen
-        return chunks.chunk_shape(tensor.layout, may_grow=may_grow)
+        if self.version is None:
+            return chunks.live_shape(tensor.layout, tensor.storage.capacity)
+        return chunks.fixed_shape(tensor.layout.shape, tensor.layout.dtype.itemsize)
 
     def _check_version(self, entry: Handle) -> None:
         if self.version not in (None, entry.version):
             raise Gone(f"{quote(entry.name)} is at version {entry.version}, not {self.version}")
 
     def _find(self, name: str) -> Handle | None:
+        """To a token of `team/`, `team` is that prefix, whatever else has the name."""
+        if self.engine.rights.prefix.startswith(f"{name}/"):
+            return None
         return self.engine.run(entries.Find.of(name=name))
 
     def _group_above(self, name: str) -> Handle | None:
         above = map(self._find, reversed(ancestors(name)))
         return next((entry for entry in above if entry and entry.role == "group"), None)
 
-    def _below(self, prefix: str, *, groups: bool) -> list[Handle]:
-        page = self.engine.run(entries.List.of(prefix=prefix, limit=MAX_PAGE_LENGTH, groups=groups))
+    def _below(self, prefix: str, **kind: bool) -> list[Handle]:
+        page = self.engine.run(entries.List.of(prefix=prefix, limit=MAX_PAGE_LENGTH, **kind))
         if page.cursor is not None:
             raise InvalidArgument(
                 f"a Zarr group holds at most {MAX_PAGE_LENGTH} names, and {quote(prefix)} has "
@@ -131,4 +147,4 @@ def _path(entry: Handle, prefix: str) -> str:
 
 
 def _attributes(entry: Handle) -> metadata.Attributes:
-    return documents.of_handle(entry).get("attrs") or {}
+    return attributes.from_text(entry.attrs) or {}
