@@ -23,7 +23,7 @@ def _pickle(s: Scene) -> None:
 
 def _unpickle(s: Scene) -> Any:
     with s.file(".pickle").open("rb") as file:
-        return pickle.load(file)
+        return pickle.load(file)  # noqa: S301 - the peer reads its own file
 
 
 def _put_state(s: StoreScene) -> None:
