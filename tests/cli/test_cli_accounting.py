@@ -39,8 +39,7 @@ def test_holders_names_who_keeps_what_was_deleted(cli, store):
     kept = store.put("x", MEBIBYTE)
     assert cli("holders", "x", "--json").json[0]["nbytes"] == kept.nbytes
     store.delete("x")
-    heading, row, *others = cli("holders").rows
-    assert others == []
+    heading, row = cli("holders").rows
     assert heading == "UNNAMED ALL STORAGES HOLDER"
     assert row.startswith("1 MiB 1 MiB 1 ")
     assert str(os.getpid()) in row

@@ -46,6 +46,13 @@ def test_a_process_is_named_with_what_it_keeps(directory):
         assert [holder.pid for holder in store.holders()] == [os.getpid()]
 
 
+def test_a_file_that_is_merely_open_has_no_holder(directory):
+    with tw.open(directory) as store:
+        store.put("x", pages(1))
+        with next(directory.glob("store-*/storages/*")).open():
+            assert store.holders() == []
+
+
 def test_it_says_when_a_holder_is_out_of_sight(directory):
     alone = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc"]
     if subprocess.run([*alone, "true"], check=False).returncode:

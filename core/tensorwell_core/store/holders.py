@@ -96,6 +96,8 @@ def _seen_pins(store: LocalStore, storages: Storages) -> dict[Holder, set[int]]:
     for process, paths in processes.files_in_use():
         files = (os.path.split(path) for path in paths)
         ours = (file for parent, file in files if parent.endswith(folder) or not file.isdecimal())
-        if ids := {by_file[file] for file in ours if file in by_file}:
+        used = {by_file[file] for file in ours if file in by_file}
+        # A mapping that pins nothing can outlast its storage, whose file another then gets.
+        if ids := {key for key in used if store.pins.is_pinned(storages[key])}:
             found[Holder("process", pid=process.pid, command=process.command)] = ids
     return found
