@@ -76,6 +76,22 @@ def test_a_new_store_finds_names_groups_and_views(reboot, disk):
     eventually(lambda: store.usage() and len(data_files(disk)) == 2)
 
 
+def test_a_new_store_finds_attributes_history_and_renamed_names(reboot):
+    store = reboot()
+    for step in range(4):
+        store.put_group("g", {"w": [step]}, attrs={"step": step}, keep=3, device="disk")
+    store.put("x", [1], device="disk")
+    store.set_attrs("x", {"unit": "m"})
+    store.rename("g", "g/best")
+    store.rename("x", "y")
+    store = reboot()
+    assert (list(store), store["y"].attrs) == (["g/best/w", "y"], {"unit": "m"})
+    store.put_group("g/best", {"w": [4]}, attrs={"step": 4}, device="disk")
+    kept = store.history("g/best")
+    assert [entry.attrs["step"] for entry in kept] == [4, 3, 2]
+    assert store.get_group("g/best", version=kept[-1].version)["w"].tolist() == [2]
+
+
 def test_no_version_comes_again_after_a_reboot(reboot):
     versions = [reboot().zeros(2, name="x", device="disk").version]
     for value in (1, 2):

@@ -15,8 +15,9 @@ from tensorwell_core.memory import libc, locks
 from tensorwell_core.store.header import Header
 
 _TURN_SECONDS = 0.002
-# The head may have been stopped or killed.
-_LONGEST_SLEEP_SECONDS = 1.0
+# The head may have been stopped or killed. Whoever wakes to see loses their place, and so sleeps
+# longer the next time.
+_FIRST_SLEEP_SECONDS = 0.5
 
 
 class Place:
@@ -27,6 +28,7 @@ class Place:
         self._patience = locks.Patience(seconds, "the store", file)
         self._turn_ends: float | None = None
         self._has_asked = False
+        self._sleep = _FIRST_SLEEP_SECONDS
 
     def wait(self) -> None:
         """Until another try is worth it."""
@@ -37,7 +39,8 @@ class Place:
         if self._turn_ends is None:
             seen, left = header.queue, self._patience.left()
             if seen & 1 or not self._lock.try_acquire("head"):
-                libc.futex_wait(self._word, seen, min(left, _LONGEST_SLEEP_SECONDS))
+                libc.futex_wait(self._word, seen, min(left, self._sleep))
+                self._sleep *= 4
                 if not self._lock.try_acquire("head"):
                     return
             header.queue += header.queue & 1
