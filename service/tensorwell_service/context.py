@@ -11,7 +11,7 @@ from starlette.types import Scope
 
 from tensorwell import protocol
 from tensorwell_core import fibers
-from tensorwell_core.errors import InvalidArgument, Unauthorized
+from tensorwell_core.errors import InvalidArgument, Timeout, Unauthorized
 from tensorwell_core.handle import Handle
 from tensorwell_core.operations import Operation
 from tensorwell_core.operations.base import Waiting
@@ -128,9 +128,12 @@ async def in_thread(request: Request, call: Callable[P, T], *args: P.args, **kwa
 
 async def on_loop(request: Request, call: Callable[[], T]) -> T:
     """For calls of the engine, which leaves the loop by itself where it must. See Note [Fibers]."""
+    connection = connection_of(request.scope)
     try:
-        return await fibers.call(call, connection_of(request.scope).ending)
+        return await fibers.call(call, connection.ending)
     except fibers.Interrupted:
+        if connection.is_closed:  # as every cancelled wait does, so the log must not warn of it
+            raise Timeout("the client left while it waited") from None
         raise Draining from None
 
 

@@ -1,9 +1,10 @@
 """Tables under lost answers, restarts, dead clients and read-only tokens."""
 
+import httpx
 import pytest
 
 import tensorwell as tw
-from harness import python
+from harness import Server, python
 from tabular import fields, held, keys_of, row, rows
 from tensorwell_core.table.limits import MAX_RECEIPTS
 from tensorwell_core.table.results import Ticket
@@ -100,3 +101,13 @@ def test_a_read_only_token_reads_and_samples_but_changes_nothing(serve, shared_m
         ):
             with pytest.raises(tw.Unauthorized):
                 call()
+
+
+def test_a_consumer_that_stops_waiting_is_no_cause_for_a_warning(directory, tmp_path):
+    log = tmp_path / "log"
+    with log.open("w") as stderr, Server(directory, stderr=stderr) as server, server.http() as http:
+        http.put("/v1/tables/t", json={"fields": {"n": "int64"}, "rows": 1})
+        with pytest.raises(httpx.ReadTimeout):
+            http.post("/v1/tables/t:latest", timeout=0.2)
+        assert http.get("/v1/tables/t").is_success
+    assert "WARNING" not in log.read_text()
