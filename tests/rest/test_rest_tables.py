@@ -60,6 +60,8 @@ def test_rows_as_safetensors(http, call):
     answer = http.post(f"{TABLE}:sample?format=safetensors", json={"n": 1, "prioritized": True})
     found = {key: array.tolist() for key, array in safetensors.numpy.load(answer.content).items()}
     assert found == {"obs": [[0, 1]], "n": [6], "__ids__": [1], "__probabilities__": [1]}
+    again = http.post(f"{TABLE}:extend?format=safetensors", content=answer.content)
+    assert again.json() == {"id": 2}
 
 
 def test_mistakes_are_named(http, call):

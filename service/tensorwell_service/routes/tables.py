@@ -184,6 +184,8 @@ def _read_file(body: Body, engine: Context) -> Document:
     streams = groups.read_file(body)["members"]
     order = sorted(streams, key=lambda key: streams[key].position)
     columns = {key: engine.stage(streams[key]) for key in order}
+    for key in (*Picked._fields, "take"):  # as in a file that `sample` or `take` gave
+        columns.pop(f"__{key}__", None)
     return {"priority": columns.pop(PRIORITIES, None), "columns": columns}
 
 
