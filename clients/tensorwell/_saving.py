@@ -1,7 +1,5 @@
 """Saving a name to a file. The path is the caller's, also when the store is remote."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from tensorwell import _table_files
@@ -22,29 +20,23 @@ if TYPE_CHECKING:
 
 
 def save(store: "Store", name: str, path: StrPath, shard_size: int | str) -> None:
-    label = check_path(path).name
-    with contents_of(store, name) as (data, notes), with_progress(data, label) as counted:
+    """One version, of a name of any kind."""
+    label, backend = check_path(path).name, store._backend
+
+    def write(contents: Contents) -> None:
+        data, notes = contents
         # No other format holds every state, so its complex numbers may go as bytes.
         is_state = not isinstance(data, Stream) and STATE in data
-        save_file(
-            path,
-            Contents(counted, notes),
-            name,
-            shard_size,
-            extended=is_state or _table_files.is_table(notes),
-        )
+        extended = is_state or _table_files.is_table(notes)
+        with with_progress(data, label) as counted:
+            save_file(path, Contents(counted, notes), name, shard_size, extended=extended)
 
-
-@contextmanager
-def contents_of(store: "Store", name: str) -> Iterator[Contents]:
-    """One version, of a name of any kind."""
-    backend = store._backend
     found = backend.run(entries.Find.of(name=name))
     if found is not None and found.role == "table":
-        yield _table_files.dump(store.table(name))
+        _table_files.save(store.table(name), write)
     elif found is not None and found.role == "group":
-        yield Contents(*group_contents(backend, backend.run(groups.GetGroup(prefix=name))))
+        write(Contents(*group_contents(backend, backend.run(groups.GetGroup(prefix=name)))))
     else:
         handle = found or backend.run(entries.Get(name=name))
         with reading_named(backend, handle) as (current, stream):
-            yield Contents(stream, Notes(attributes.from_text(current.attrs)))
+            write(Contents(stream, Notes(attributes.from_text(current.attrs))))

@@ -1,8 +1,8 @@
 """A table as a file keeps it: a group of arrays, with one attribute that describes the rest."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from tensorwell._session import Session
 from tensorwell._table import Table
@@ -14,21 +14,38 @@ from tensorwell_core.kernels import copying
 from tensorwell_core.memory import host
 from tensorwell_core.stream import Stream
 from tensorwell_core.table import operations
+from tensorwell_core.table.manifest import Manifest
+from tensorwell_core.table.results import Overtaken
+
+T = TypeVar("T")
 
 _MANIFEST = "tensorwell.table"
 
 
-def dump(table: Table) -> Contents:
-    """One version: its rows, ids, priorities, readers and attributes."""
+def save(table: Table, write: Callable[[Contents], T]) -> T:
+    """Have one version written: its rows, ids, priorities, readers and attributes.
+
+    If the table's writers spoil a first try, `write` is called again, with a whole copy.
+    """
     table._check_open()
-    if table._mapping and 2 * table.nbytes > host.memory_room().free:
-        manifest, streams = table._mapping.table.dump_in_place()
-    else:
-        manifest, members = table._access.dump()
-        streams = {
-            key: Stream(arrays.layout_of(array), partial(copying.chunks, array))
-            for key, array in members.items()
-        }
+    if table._mapping:
+        room = host.memory_room().free // 2
+        streaming = table._mapping.table.stream(room)
+        try:
+            return write(_contents(table, streaming.manifest, streaming.streams()))
+        except Overtaken:
+            if table.nbytes > room:
+                raise
+        del streaming
+    manifest, members = table._access.dump()
+    streams = {
+        key: Stream(arrays.layout_of(array), partial(copying.chunks, array))
+        for key, array in members.items()
+    }
+    return write(_contents(table, manifest, streams))
+
+
+def _contents(table: Table, manifest: Manifest, streams: dict[str, Stream]) -> Contents:
     return Contents(streams, Notes(table.attrs | {_MANIFEST: manifest.to_json()}))
 
 
@@ -44,7 +61,7 @@ def fill(
     attrs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Table:
-    """Make a table of what `dump` gave, replacing one of that name atomically."""
+    """Make a table of what `save` gave, replacing one of that name atomically."""
     if not isinstance(contents.data, Mapping):
         raise InvalidArgument("this describes a table, but holds only one tensor")
     if device is not None and devices.resolve(device) is not devices.SHM:

@@ -97,6 +97,30 @@ def test_a_group_that_was_cut_short_raises_rather_than_crash(store, directory):
     store.delete_group("g")
 
 
+@pytest.mark.parametrize("length", [0, 300_000])
+def test_a_table_that_was_cut_short_raises_rather_than_crash(store, directory, length):
+    def scenario():
+        table = store.table("t", {"x": "float64"}, len(DATA))
+        reader = table.reader("r")
+        table.extend({"x": DATA})
+        os.truncate(only_file(directory), length)
+        for call in (
+            lambda: table.add({"x": 1}),
+            lambda: table.sample(5000),
+            table.latest,
+            table.status,
+            reader.take().__enter__,
+            lambda: store.save("t", directory.parent / "t.npz"),
+        ):
+            with pytest.raises(tw.NotFound, match="cut short"):
+                call()
+
+    in_child(scenario)
+    with pytest.raises(tw.NotFound, match="cut short"):
+        len(store.table("t"))
+    store.delete("t")
+
+
 def test_an_array_outlives_the_removal_of_the_whole_directory(store, directory):
     array = store.put("x", DATA).numpy()
     shutil.rmtree(directory)

@@ -260,7 +260,7 @@ def test_a_seed_gives_the_same_rows_on_every_path_and_machine(store):
     for _ in range(2):
         ids = table.extend({"key": np.arange(4000)}, np.arange(4000) % 7 / 3)
     assert ids[-1] == 7999
-    assert table.sample(4, seed=7).ids.tolist() == [6922, 6704, 3916, 3109]
+    assert table.sample(4, seed=7).ids.tolist() == [4721, 7998, 5911, 4717]
     assert table.sample(4, seed=7, prioritized=True).ids.tolist() == [6722, 5000, 7912, 6719]
     assert table.sample(9).ids.tolist() != table.sample(9).ids.tolist()
 

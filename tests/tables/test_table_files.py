@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 import tensorwell as tw
 from tabular import fields, held, keys_of, row, rows
 from tensorwell import _table_files
+from tensorwell_core.table import streaming
 
 
 def busy_table(store, width=4):
@@ -84,7 +85,7 @@ def test_a_table_is_saved_as_one_version_while_rows_are_added(store, tmp_path, l
 
 def test_a_file_that_contradicts_itself_replaces_nothing(store, tmp_path):
     table = busy_table(store)
-    data, notes = contents = _table_files.dump(table)
+    data, notes = contents = _table_files.save(table, lambda contents: contents)
     manifest = notes.attrs["tensorwell.table"]
     reader = manifest["readers"]["r"]
     spoiled = [contents._replace(data=data | {"__priorities__": data["check"]})]
@@ -107,3 +108,43 @@ def test_a_file_that_contradicts_itself_replaces_nothing(store, tmp_path):
     with pytest.raises(tw.InvalidArgument, match="shared memory"):
         store.load(tmp_path / "t.npz", "t", device="disk")
     assert store.table("t").version == table.version
+
+
+@pytest.mark.parametrize("length", [7, 5000])
+def test_a_seed_draws_the_same_rows_from_a_table_that_was_loaded(store, tmp_path, length):
+    old = store.table("t", fields(), length)
+    for keys in (range(length), range(length, length + length // 3)):
+        old.extend(rows(keys), priority=np.sqrt(keys))
+    store.save("t", tmp_path / "t.safetensors")
+    new = store.load(tmp_path / "t.safetensors", "new")
+    assert held(new) == held(old)
+    before, after = (table.sample(50, seed=1, prioritized=True) for table in (old, new))
+    assert keys_of(after) == keys_of(before)
+    assert after.probabilities.tolist() == before.probabilities.tolist()
+
+
+@pytest.mark.parametrize("path", ["embedded"])
+@pytest.mark.parametrize(("pace", "tries"), [(0, 1), (2, 1), (40, 2)])
+def test_saving_copies_a_whole_table_only_if_writers_overtake_it(store, monkeypatch, pace, tries):
+    width, versions = 1 << 15, []
+    monkeypatch.setattr(streaming, "_LEAST_LEAD_BYTES", 4 * 8 * width)
+    table = store.table("t", fields(width), 64)
+
+    def add(count):
+        start = table.status().next_id
+        table.extend(rows(range(start, start + count), width))
+
+    def write(contents):
+        versions.append(contents.notes.attrs["tensorwell.table"]["first_id"])
+        columns = tw.Rows()
+        for key, stream in contents.data.items():
+            data = b"".join(add(pace) or bytes(chunk) for chunk in stream.chunks())
+            columns[key] = np.frombuffer(data, stream.layout.dtype.numpy).reshape(64, -1).squeeze()
+        columns.ids = np.arange(versions[-1], versions[-1] + 64)
+        return columns
+
+    add(64)
+    add(10)
+    saved = _table_files.save(table, write)
+    assert keys_of(saved) == saved.ids.tolist()
+    assert len(versions) == tries

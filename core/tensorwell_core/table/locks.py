@@ -14,6 +14,7 @@ from collections.abc import Callable
 from fcntl import F_OFD_GETLK, F_OFD_SETLK, F_UNLCK, F_WRLCK, fcntl
 from io import FileIO
 from operator import attrgetter
+from os import SEEK_END
 from threading import get_ident
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -21,6 +22,7 @@ from weakref import WeakSet
 from tensorwell_core import fibers
 from tensorwell_core.errors import Conflict
 from tensorwell_core.memory.locks import timed_out
+from tensorwell_core.memory.pin import damaged
 from tensorwell_core.mutex import Mutex
 from tensorwell_core.table.bell import Bell
 
@@ -33,6 +35,8 @@ _LONGEST_SLEEP_SECONDS = 0.01  # a holder that dies wakes nobody
 
 # Python's own lets go of the GIL, and another thread could then keep us 5 ms inside the lock.
 _quick_fcntl = ctypes.PyDLL(None).fcntl
+_quick_lseek = ctypes.PyDLL(None).lseek
+_quick_lseek.restype = ctypes.c_long
 _flock = struct.Struct("hhqqi4x")
 _LOCK = _flock.pack(F_WRLCK, 0, _FIRST_BYTE, 1, 0)
 _UNLOCK = _flock.pack(F_UNLCK, 0, _FIRST_BYTE, 1, 0)
@@ -73,8 +77,11 @@ class TableLock:
     """The thread that has the lock, if any."""
     _others_turn: float
 
-    def __init__(self, open_file: Callable[[], FileIO], bell: Bell, seconds: float) -> None:
+    def __init__(
+        self, open_file: Callable[[], FileIO], nbytes: int, bell: Bell, seconds: float
+    ) -> None:
         self._open_file = open_file
+        self._nbytes = nbytes
         self._bell = bell
         self._seconds = seconds
         self._reset()
@@ -98,6 +105,8 @@ class TableLock:
                 if self._inside:
                     raise Conflict("this thread was interrupted in another call on the same table")
                 fd = self._fd or self._open()
+                if _quick_lseek(fd, 0, SEEK_END) < self._nbytes:  # or the action would get SIGBUS
+                    raise damaged()
                 try:
                     self._inside = get_ident()
                     if _quick_fcntl(fd, F_OFD_SETLK, _LOCK) == 0:

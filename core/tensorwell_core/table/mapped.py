@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from io import FileIO
 from typing import Any, TypeVar
@@ -13,10 +13,9 @@ import numpy.random  # now, and not in a first `sample`, which another thread ma
 from tensorwell_core import arrays, fibers
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import Conflict, NotFound
-from tensorwell_core.kernels import copying
 from tensorwell_core.kernels.bits import Bits
 from tensorwell_core.limits import KiB, MiB
-from tensorwell_core.stream import Chunk, Stream
+from tensorwell_core.memory.pin import damaged, file_size
 from tensorwell_core.table.bell import Bell
 from tensorwell_core.table.locks import Seat, TableLock
 from tensorwell_core.table.manifest import Dump, Manifest
@@ -33,6 +32,7 @@ from tensorwell_core.table.placement import (
 from tensorwell_core.table.readers import Readers, Run
 from tensorwell_core.table.results import Holder, Picked, TableStatus, Ticket
 from tensorwell_core.table.ring import Ring
+from tensorwell_core.table.streaming import Streaming
 from tensorwell_core.table.values import Checker
 from tensorwell_core.table.waiting import Unready
 
@@ -50,6 +50,9 @@ class MappedTable:
     """`timeout`, where a call takes one, only shortens its wait for the table's lock."""
 
     def __init__(self, memory: Array, open_file: Callable[[], FileIO], lock_seconds: float) -> None:
+        with open_file() as file:
+            if file_size(file.fileno()) < memory.nbytes:
+                raise damaged()
         parts = Parts.of(memory)
         self.spec = parts.spec
         self.checker = Checker(self.spec)
@@ -57,7 +60,7 @@ class MappedTable:
         self._added, self._freed, lock_bell = (
             Bell(parts.header[word : word + 1]) for word in (ADDED_BELL, FREED_BELL, LOCK_BELL)
         )
-        lock = TableLock(open_file, lock_bell, lock_seconds)
+        lock = TableLock(open_file, memory.nbytes, lock_bell, lock_seconds)
         self._locked = lock.run
         self._ring = Ring(parts)
         self._words = self._ring.words
@@ -145,17 +148,18 @@ class MappedTable:
     def sample(
         self, count: int, seed: int | None, prioritized: bool, out: list[Array] | None
     ) -> Picked:
-        source = _unseeded() if seed is None else Bits(f"sample {seed}")
-        bits = source.words(count, _UINT64)
+        random = _unseeded() if seed is None else partial(_fractions, Bits(f"sample {seed}"))
+        fractions = random(count)
         if count <= self._brief_rows:
-            return self._locked(self._sample, (bits, prioritized, out))
-        ids, probabilities = self._long_locked(count, self._ring.draw, (bits, prioritized), None)
+            return self._locked(self._sample, (fractions, prioritized, out))
+        arguments = (fractions, prioritized)
+        ids, probabilities = self._long_locked(count, self._ring.draw, arguments, None)
         columns = self._long(count, self._ring.copy, ids, out)
 
         def replace_overwritten() -> None:
             stale = np.flatnonzero(ids < self._ring.held().start)
             if len(stale):
-                fresh = self._sample(source.words(len(stale), _UINT64), prioritized, None)
+                fresh = self._sample(random(len(stale)), prioritized, None)
                 ids[stale], probabilities[stale] = fresh.ids, fresh.probabilities
                 for column, values in zip(columns, fresh.columns, strict=True):
                     column[stale] = values
@@ -226,43 +230,16 @@ class MappedTable:
                     arrays.private(layout) for layout in self.spec.columns(len(held)).values()
                 ]
             ring.copy_range(late, [buffer[late.start - first :] for buffer in buffers])
-            highest, readers = ring.floats[HIGHEST_PRIORITY], self._readers.progress()
-            manifest = Manifest(self.spec, held.start, len(held), highest, readers)
+            manifest = self._manifest()
             kept = [buffer[held.start - first : held.stop - first] for buffer in buffers]
             members = zip(manifest.layouts(), [*kept, ring.priorities(held)], strict=True)
             return Dump(manifest, dict(members))
 
         return self._long_locked(len(early), catch_up, (), None)
 
-    def dump_in_place(self) -> tuple[Manifest, dict[str, Stream]]:
-        """`dump` with no whole copy. Its streams raise if a row is dropped before they read it."""
-        ring = self._ring
-
-        def describe() -> tuple[Manifest, Array]:
-            held, highest = ring.held(), ring.floats[HIGHEST_PRIORITY]
-            manifest = Manifest(self.spec, held.start, len(held), highest, self._readers.progress())
-            return manifest, ring.priorities(held)
-
-        manifest, priorities = self._locked(describe)
-        ids = range(manifest.first_id, manifest.first_id + manifest.length)
-
-        def chunks(column: Array) -> Iterator[Chunk]:
-            step = max(MiB // max(column[:1].nbytes, 1), 1)
-            for slab in (ids[start : start + step] for start in range(0, len(ids), step)):
-                copies = [bytes(arrays.as_bytes(column[at])) for at, _ in ring.pieces(slab)]
-                if self._locked(ring.held).start > slab.start:
-                    raise Conflict(
-                        "a table dropped rows while it was being saved, and this process has no "
-                        "room to copy it first: pause its writers"
-                    )
-                yield from copies
-
-        *fields, (last_key, last) = manifest.layouts().items()
-        streams = {
-            key: Stream(layout, partial(chunks, column))
-            for (key, layout), column in zip(fields, ring.columns, strict=True)
-        }
-        return manifest, streams | {last_key: Stream(last, partial(copying.chunks, priorities))}
+    def stream(self, room: int) -> Streaming:
+        """`dump`, with a copy of only the rows that are about to be displaced."""
+        return Streaming(self._ring, self._locked, self._manifest, room)
 
     def wake_all(self) -> None:
         """So that this process's sleepers look again."""
@@ -279,6 +256,10 @@ class MappedTable:
         if rows < self._long_rows:
             return work(*arguments)
         return fibers.off_loop(partial(work, *arguments))
+
+    def _manifest(self) -> Manifest:
+        held, highest = self._ring.held(), self._ring.floats[HIGHEST_PRIORITY]
+        return Manifest(self.spec, held.start, len(held), highest, self._readers.progress())
 
     def _add(self, values: Sequence[Any], priority: float | None) -> tuple[int, bool]:
         if self._words[UNFINISHED]:
@@ -297,8 +278,8 @@ class MappedTable:
                 why = f"the reader {slowest!r} is behind" if lags else "it has no reader"
                 raise Unready(f"the table had no room, since {why}", self._freed)
 
-    def _sample(self, bits: Array, prioritized: bool, out: list[Array] | None) -> Picked:
-        ids, probabilities = self._ring.draw(bits, prioritized)
+    def _sample(self, fractions: Array, prioritized: bool, out: list[Array] | None) -> Picked:
+        ids, probabilities = self._ring.draw(fractions, prioritized)
         return Picked(self._ring.copy(ids, out), ids, probabilities)
 
     def _change_readers(self, change: Callable[[], Any]) -> Any:
@@ -343,9 +324,14 @@ def _ids_and_attempts(runs: list[Run]) -> tuple[Array, Array]:
     return np.arange(run.start, run.stop), counts
 
 
+def _fractions(bits: Bits, count: int) -> Array:
+    """In [0, 1). Unlike a `Generator`'s, they are the same in every version of NumPy."""
+    return (bits.words(count, _UINT64) >> 11).view(np.int64) * 2.0**-53
+
+
 @cache
-def _unseeded() -> Bits:
-    return Bits(os.urandom(16).hex())
+def _unseeded() -> Callable[[int], Array]:
+    return np.random.Generator(np.random.SFC64()).random
 
 
 os.register_at_fork(after_in_child=_unseeded.cache_clear)

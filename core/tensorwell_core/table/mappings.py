@@ -3,11 +3,12 @@
 import os
 import threading
 from functools import partial
+from io import FileIO
 from weakref import WeakValueDictionary
 
 from tensorwell_core.handle import Handle
 from tensorwell_core.memory import descriptors
-from tensorwell_core.memory.pin import pin_of
+from tensorwell_core.memory.pin import damaged, pin_of
 from tensorwell_core.memory.region import Region
 from tensorwell_core.mutex import Mutex
 from tensorwell_core.operations.context import Context
@@ -67,10 +68,17 @@ class _Visited:
 
 
 def _map_unpinned(handle: Handle, lock_seconds: float) -> MappedTable:
-    open_file, nbytes = partial(descriptors.open_file, pin_of(handle).path), handle.storage.capacity
+    open_file, nbytes = partial(_open, pin_of(handle).path), handle.storage.capacity
     with open_file() as file:
         memory = Region(file.fileno(), nbytes, shared=True).bytes(0, nbytes, writable=True)
     return MappedTable(memory, open_file, lock_seconds)
+
+
+def _open(path: str) -> FileIO:
+    try:
+        return descriptors.open_file(path)
+    except FileNotFoundError:
+        raise damaged() from None
 
 
 visited = _Visited()

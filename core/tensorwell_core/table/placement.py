@@ -1,4 +1,4 @@
-"""Where each part of a table lies in its storage. docs/tables.md describes the format."""
+"""Where each part of a table lies in its storage. docs/formats.md describes the format."""
 
 import math
 from typing import NamedTuple, Self
@@ -12,7 +12,7 @@ from tensorwell_core.table.spec import Spec, parse_text
 
 # The header's 64-bit words. Each changes by a single store, which a kill cannot tear.
 SPEC_LENGTH = 0
-BASE = 1  # the id whose slot is 0
+LOCK_BELL = 1  # a futex word
 HEAD = 2  # the next id
 FLOOR = 3  # rows below it were dropped to make room for an `extend`
 UNFINISHED = 4  # set during a change of several steps, so also after one was killed
@@ -20,7 +20,7 @@ RELEASED = 5  # every reader has done the rows below it; it may be too low
 SUMMED = 6  # the tree of priorities knows the rows below it
 HIGHEST_PRIORITY = 7  # a float
 READERS = 8  # twice the length of the readers' record, plus which of its two places it is in
-ADDED_BELL, FREED_BELL, LOCK_BELL = 9, 10, 11  # futex words
+ADDED_BELL, FREED_BELL = 9, 10  # futex words
 
 _HEADER_BYTES = 128
 _CACHE_LINE = 64

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorwell_core.dtypes import Array
+from tensorwell_core.errors import Conflict
 
 
 class Picked(NamedTuple):
@@ -71,3 +72,7 @@ class Holder(NamedTuple):
     lease_seconds: float = 0.0
     borrows: bool = False
     """Whether it reads the table's own memory."""
+
+
+class Overtaken(Conflict):
+    """Writers displaced a row of a table before it was saved."""

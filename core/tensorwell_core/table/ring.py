@@ -17,7 +17,6 @@ from tensorwell_core.errors import InvalidArgument, NotFound
 from tensorwell_core.kernels import copying, parallel
 from tensorwell_core.limits import KiB, MiB
 from tensorwell_core.table.placement import (
-    BASE,
     FLOOR,
     HEAD,
     HIGHEST_PRIORITY,
@@ -31,6 +30,7 @@ from tensorwell_core.table.results import Ticket
 
 _THREADED_BYTES = 4 * MiB
 _TASK_BYTES = 1024 * KiB
+_INT64 = np.dtype(np.int64)
 
 
 class Ring:
@@ -40,9 +40,9 @@ class Ring:
         self.columns = parts.columns
         self.receipts = Receipts(parts.receipts)
         self.rows = parts.spec.rows
-        self._row_bytes = parts.spec.row_bytes
+        self.row_bytes = parts.spec.row_bytes
         self._slots = self.rows + 1
-        self._base = self.words[BASE]
+        self._modulus = np.array(self._slots)  # NumPy would convert an int for each use
         self._tree = SumTree(parts.levels)
         self._leaves = self._tree.leaves.data.cast("B").cast("d")
 
@@ -53,9 +53,13 @@ class Ring:
 
     def add(self, values: Sequence[Any], priority: float | None) -> int:
         head = self.words[HEAD]
-        slot = (head - self._base) % self._slots
-        for index, column in enumerate(self.columns):
-            column[slot] = values[index]
+        slot = head % self._slots
+        if self.row_bytes < _THREADED_BYTES:
+            for index, column in enumerate(self.columns):
+                column[slot] = values[index]
+        else:
+            for column, value in zip(self.columns, values, strict=True):
+                _write_on_threads(column[slot, ...], value)
         highest = self.floats[HIGHEST_PRIORITY]
         self._leaves[slot] = highest if priority is None else priority
         self.words[HEAD] = head + 1
@@ -103,7 +107,7 @@ class Ring:
             kept = ids >= held.start
             ids, values = ids[kept], values[kept] if values.ndim else values
         self._sum_new_rows()
-        slots, leaves = self.slots_of(ids), self._tree.leaves
+        slots, leaves = ids % self._modulus, self._tree.leaves
         self.words[UNFINISHED] = 1
         leaves[slots] = values
         highest = leaves.take(slots).max(initial=self.floats[HIGHEST_PRIORITY])
@@ -115,23 +119,23 @@ class Ring:
         leaves = self._tree.leaves
         return np.concatenate([leaves[slots] for slots, _ in self.pieces(ids)])
 
-    def draw(self, bits: Array, prioritized: bool) -> tuple[Array, Array]:
-        """An id and its probability for each 64 random bits."""
+    def draw(self, fractions: Array, prioritized: bool) -> tuple[Array, Array]:
+        """An id and its probability for each random number in [0, 1)."""
         held = self.held()
         if not held:
             raise NotFound("the table has no row to sample")
         if not prioritized:
-            ids = (bits % len(held)).view(np.int64)
+            ids = (fractions * float(len(held))).astype(_INT64)
             ids += held.start
-            probabilities = np.empty(len(bits))
+            probabilities = np.empty(len(ids))
             probabilities.fill(1 / len(held))
             return ids, probabilities
         self._sum_new_rows()
-        drawn = self._tree.draw((bits >> 11).view(np.int64) * 2.0**-53)
+        drawn = self._tree.draw(fractions)
         if drawn is None:
             raise NotFound("the table has no row to sample: every priority is zero")
         slots, probabilities = drawn
-        return held.start + (slots + (self._base - held.start)) % self._slots, probabilities
+        return held.start + (slots - held.start) % self._modulus, probabilities
 
     def check_held(self, ids: Array) -> None:
         held = self.held()
@@ -140,13 +144,9 @@ class Ring:
                 has = f"has the ids {held.start} to {held.stop - 1}" if held else "is empty"
                 raise NotFound(f"there is no row {extreme}: the table {has}")
 
-    def slots_of(self, ids: Array) -> Array:
-        slots: Array = (ids - self._base if self._base else ids) % self._slots
-        return slots
-
     def pieces(self, ids: range) -> list[tuple[slice, slice]]:
         """Where consecutive rows lie, in one piece or two, and which of them are in each."""
-        start, count = (ids.start - self._base) % self._slots, len(ids)
+        start, count = ids.start % self._slots, len(ids)
         room = self._slots - start
         if count <= room:
             return [(slice(start, start + count), slice(0, count))]
@@ -155,8 +155,8 @@ class Ring:
 
     def copy(self, ids: Array, out: list[Array] | None = None) -> list[Array]:
         """Whatever is in these rows' slots: see Note [Order of memory in a table]."""
-        slots, columns = self.slots_of(ids), self.columns
-        is_small = len(slots) * self._row_bytes < _THREADED_BYTES
+        slots, columns = ids % self._modulus, self.columns
+        is_small = len(slots) * self.row_bytes < _THREADED_BYTES
         if out is None and is_small:
             return [column.take(slots, 0) for column in columns]
         targets = out or [np.empty((len(slots), *c.shape[1:]), c.dtype) for c in columns]
@@ -187,8 +187,22 @@ class Ring:
         if self.words[UNFINISHED]:
             self.repair()
         head, summed = self.words[HEAD], self.words[SUMMED]
-        self._leaves[(head - self._base) % self._slots] = 0.0  # the spare slot
+        self._leaves[head % self._slots] = 0.0  # the spare slot
         if summed != head:
             for slots, _ in self.pieces(range(max(summed, head - self.rows), head + 1)):
                 self._tree.sum_range(slots)
             self.words[SUMMED] = head
+
+
+def _write_on_threads(target: Array, value: Any) -> None:
+    """A slot has left the cache by its next turn, so threads pay sooner than in other copies."""
+    shares = min(target.nbytes // _TASK_BYTES, len(target)) if target.ndim else 0
+    if shares < 2:
+        target[...] = value
+        return
+
+    def write(index: int) -> None:
+        share = slice(len(target) * index // shares, len(target) * (index + 1) // shares)
+        target[share] = value[share]
+
+    parallel.run(write, shares)

@@ -1,8 +1,10 @@
 """A backup's safetensors files, and their checksums."""
 
+import os
 import re
 import zlib
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -72,7 +74,8 @@ class Writer:
     def _write(self, name: str, members: Mapping[str, Stream], notes: Notes) -> str:
         nbytes, chunks = safetensors.write(members, notes)
         checksum = 0
-        with (self._folder / name).open("xb") as file:
+        with (self._folder / name).open("xb") as file, ExitStack() as on_failure:
+            on_failure.callback(os.unlink, file.name)  # a table is tried again, in another file
             for chunk in chunks:
                 for start in range(0, len(chunk), CHUNK_BYTES):
                     # A copy, since a writable mapping takes no lock and may change meanwhile.
@@ -81,6 +84,7 @@ class Writer:
                     file.write(piece)
                 if self._advance:
                     self._advance(len(chunk))
+            on_failure.pop_all()
         self.files[name] = File(nbytes, checksum)
         return name
 

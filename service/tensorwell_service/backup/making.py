@@ -12,7 +12,7 @@ from tensorwell import _one_version, _table_files
 from tensorwell_core import attributes, dtypes
 from tensorwell_core.devices import DISK
 from tensorwell_core.errors import Conflict, NotFound
-from tensorwell_core.formats.contents import Notes
+from tensorwell_core.formats.contents import Contents, Notes
 from tensorwell_core.formats.progress import progress_bar
 from tensorwell_core.handle import GroupHandle, Handle
 from tensorwell_core.layout import Layout, contiguous
@@ -136,8 +136,12 @@ class _Backup:
             table = self._store.table(name)
         except NotFound:
             return
-        members, notes = _table_files.dump(table)
-        [file] = self._writer.add_members(name, cast("Mapping[str, Stream]", members), notes)
+
+        def write(contents: Contents) -> list[str]:
+            members = cast("Mapping[str, Stream]", contents.data)
+            return self._writer.add_members(name, members, contents.notes)
+
+        [file] = _table_files.save(table, write)
         self._manifest.tables.append(m.Table(name, file, table._handle.expires))
 
     def _by_storage(self, sharers: list[Handle]) -> list[list[Handle]]:
