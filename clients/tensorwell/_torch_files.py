@@ -4,15 +4,20 @@ import pickle
 import re
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tensorwell._pickled_arrays import STAND_INS
 from tensorwell_core.errors import InvalidArgument, quote
 from tensorwell_core.formats import checkpoints
 from tensorwell_core.formats.contents import with_valid_keys
 from tensorwell_core.formats.loading import open_source
 from tensorwell_core.formats.paths import naming
 from tensorwell_core.formats.sources import File
+from tensorwell_core.mutex import Mutex
+
+_allowing = Mutex()  # torch has one list of what it allows, for all threads
 
 
 def read(path: Path) -> Any:
@@ -37,7 +42,7 @@ def _read_file(path: Path) -> Any:
     with ExitStack() as opened:
         source = open_source(path, opened)
         try:
-            import torch
+            import torch  # noqa: F401
         except ImportError:
             raise InvalidArgument(
                 "by its suffix this is what torch.save writes, and reading it needs torch: install "
@@ -47,18 +52,40 @@ def _read_file(path: Path) -> Any:
         maps = isinstance(source, File) and source.opening.startswith(b"PK")
         file = path if maps else source.seekable()
         try:
-            return torch.load(file, map_location="cpu", weights_only=True, mmap=maps)
+            return _load(file, maps)
         except MemoryError:
             raise
         except Exception as error:  # a damaged pickle can raise anything
             raise InvalidArgument(_explained(error)) from error
 
 
+def _load(file: Any, maps: bool) -> Any:
+    """The stand-ins for NumPy are allowed only while a file that needs them is read."""
+    import torch
+
+    load = partial(torch.load, file, map_location="cpu", weights_only=True, mmap=maps)
+    try:
+        return load()
+    except pickle.UnpicklingError as error:
+        if _needed(error) not in STAND_INS:
+            raise
+    if not maps:
+        file.seek(0)
+    allowed: list[Any] = [(stand_in, name) for name, stand_in in STAND_INS.items()]
+    with _allowing, torch.serialization.safe_globals(allowed):
+        return load()
+
+
+def _needed(error: Exception) -> str | None:
+    """The class or function that the loader refused."""
+    found = re.search(r"GLOBAL ([\w.]+)", str(error))
+    return found[1] if found and isinstance(error, pickle.UnpicklingError) else None
+
+
 def _explained(error: Exception) -> str:
-    needed = re.search(r"GLOBAL ([\w.]+)", str(error))
-    if isinstance(error, pickle.UnpicklingError) and needed:
+    if needed := _needed(error):
         return (
-            f"the pickle needs {needed[1]}, and only tensors and plain values are ever loaded: "
+            f"the pickle needs {needed}, and only tensors and plain values are ever loaded: "
             "save a state_dict() instead"
         )
     return f"torch's weights-only loader cannot read it: {quote(str(error) or repr(error))}"

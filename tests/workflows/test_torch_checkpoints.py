@@ -4,9 +4,11 @@ import json
 import os
 import sys
 
+import numpy as np
 import pytest
 
 import tensorwell as tw
+from workflows.values import assert_same
 
 torch = pytest.importorskip("torch")
 
@@ -80,3 +82,30 @@ def test_no_code_is_run_and_damage_is_named(store, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(tw.InvalidArgument, match="needs torch"):
         store.load(tmp_path / "trap.pt", "m")
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_numpys_values_in_a_checkpoint(store, tmp_path, is_zip):
+    checkpoint = {
+        "random": np.random.RandomState(1).get_state(),
+        "best": np.float64(0.25),
+        "counts": np.asfortranarray(np.arange(6).reshape(2, 3)),
+        "none": np.zeros((0, 2), "f4"),
+        "classes": np.array(["cat", "naïve"]),
+    }
+    swapped = {"swapped": np.arange(3, dtype=">i2")}
+    torch.save(checkpoint | swapped, tmp_path / "last.pt", _use_new_zipfile_serialization=is_zip)
+    allowed = torch.serialization.get_safe_globals()
+    store.load(tmp_path / "last.pt", "run")
+    state = store.get_state("run")
+    assert state.pop("swapped").tolist() == [0, 1, 2]
+    assert_same(state, checkpoint)
+    assert set(torch.serialization.get_safe_globals()) == set(allowed)
+
+
+@pytest.mark.parametrize("path", ["embedded"])
+def test_numpys_objects_in_a_checkpoint_are_refused(store, tmp_path):
+    for array in (np.array([None]), np.zeros(1, [("a", "O")])):
+        torch.save({"a": array}, tmp_path / "objects.pt")
+        with pytest.raises(tw.InvalidArgument, match="only NumPy's numbers and strings"):
+            store.load(tmp_path / "objects.pt", "run")
