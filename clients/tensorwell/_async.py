@@ -35,7 +35,7 @@ from tensorwell._draft import Draft, DraftMapping
 from tensorwell._group import Group, GroupMapping
 from tensorwell._metadata import TensorInfo
 from tensorwell._operands import Reference
-from tensorwell._records import Records
+from tensorwell._records import Records, is_many
 from tensorwell._store import Store, connect
 from tensorwell._store_methods import StoreMethods
 from tensorwell._table import Table
@@ -178,9 +178,11 @@ class AsyncRecords:
     def __len__(self) -> int:
         return len(self.blocking)
 
-    async def __getitem__(self, index: SupportsIndex | slice) -> Any:
+    async def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return await self.__getitems__(range(len(self))[index])
+        if is_many(index):
+            return await self.__getitems__(index)
         return await fibers.call(lambda: self.blocking[index])
 
     async def __getitems__(self, indices: Iterable[SupportsIndex]) -> list[Any]:

@@ -6,6 +6,7 @@ which take neither private memory nor the store's.
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from inspect import GEN_CLOSED, getgeneratorstate, isgenerator
 from typing import IO, Any
 
 import numpy as np
@@ -30,7 +31,8 @@ class RecordSource:
         self._values: Iterable[Any] | None = values
 
     def take(self) -> Iterable[Any]:
-        if (values := self._values) is None:
+        values = self._values
+        if values is None or (isgenerator(values) and getgeneratorstate(values) == GEN_CLOSED):
             raise InvalidArgument(
                 "these records came from an iterator, which an earlier call has used up; make "
                 "them anew"
@@ -46,6 +48,11 @@ def records(values: Iterable[Any]) -> RecordSource:
     if not can_iterate or isinstance(values, str | bytes | Mapping):
         raise InvalidArgument(
             f"records takes an iterable of values, such as a list, not {quote(values)}"
+        )
+    if hasattr(type(values), "columns"):  # of pandas, Polars or Arrow
+        raise InvalidArgument(
+            f"iterating over a {type(values).__name__} gives its columns; pass its rows, as "
+            "to_dict('records') or to_pylist() gives them"
         )
     return RecordSource(values)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorwell._tensor import Tensor
 from tensorwell_core import arrays
-from tensorwell_core.errors import InvalidIndex
+from tensorwell_core.errors import InvalidIndex, quote
 from tensorwell_core.limits import MAX_INDEX_ELEMENTS, MiB
 from tensorwell_core.operations.records import RECORDS, ReadRecords, count_records
 from tensorwell_core.rules import index_values
@@ -48,7 +48,7 @@ class Records(Sequence[Any]):
     @overload
     def __getitem__(self, index: SupportsIndex) -> Any: ...
     @overload
-    def __getitem__(self, index: slice) -> list[Any]: ...
+    def __getitem__(self, index: slice | list[int]) -> list[Any]: ...
     def __getitem__(self, index: Any) -> Any:
         if type(index) is int and 0 <= index < self._mapped:
             starts = self._starts
@@ -58,6 +58,8 @@ class Records(Sequence[Any]):
                 raise self._codec.explained(error, f"record {index} of {self.name!r}") from None
         if isinstance(index, slice):
             return self.__getitems__(range(self._length)[index])
+        if is_many(index):
+            return self.__getitems__(index)
         position = self._position(index)
         return self[position] if self._mapped else self._download([position])[0]
 
@@ -66,7 +68,7 @@ class Records(Sequence[Any]):
         if isinstance(indices, np.ndarray):
             indices = indices.tolist()
         if self._mapped:
-            return [self[index] for index in indices]
+            return [self[at if type(at) is int else self._position(at)] for at in indices]
         return self._download([self._position(index) for index in indices])
 
     def __iter__(self) -> Iterator[Any]:
@@ -90,6 +92,8 @@ class Records(Sequence[Any]):
         return (slice(start, start + step) for start in range(0, self._length, step))
 
     def _position(self, index: Any) -> int:
+        if not hasattr(index, "__index__") or index_values.is_array(index):
+            raise InvalidIndex(f"a record's position is an integer, not {quote(index)}")
         position = index_values.position(index)
         if not -self._length <= position < self._length:
             raise InvalidIndex(f"index {position} is out of range for {self._length} records")
@@ -112,3 +116,8 @@ class Records(Sequence[Any]):
         start, end = self._offsets[position : position + 2].tolist()
         packed = self._data[start:end].numpy(copy=True)
         return self._codec.decode(packed.data, f"record {position} of {self.name!r}")
+
+
+def is_many(index: object) -> bool:
+    """A list or an array of positions. To NumPy, a tuple would index several dimensions."""
+    return index_values.is_array(index) and not isinstance(index, tuple)

@@ -35,8 +35,9 @@ def test_they_are_a_sequence(store):
     assert_same(records[5:1:-2], [document(5), document(3)])
     for indices in ([9, -600, 9], np.array([9, 0, 9])):
         assert_same(records.__getitems__(indices), [document(9), document(0), document(9)])
+        assert_same(records[indices], [document(9), document(0), document(9)])
     assert records.__getitems__([]) == records[3:3] == []
-    for index in (600, -601, 1 << 70, "0", 1.0, True):
+    for index in (600, -601, 1 << 70, "0", 1.0, True, (0, 1), [[0]], [slice(1)]):
         with pytest.raises(IndexError):
             records[index]
         with pytest.raises(tw.InvalidArgument):
@@ -138,6 +139,17 @@ def test_an_iterator_that_was_used_up_is_not_taken_for_no_records(store):
     assert list(store.put_group("data", {"listed": listed})["listed"]) == [1]
     with pytest.raises(tw.InvalidArgument, match="used up"):
         store.put_group("data", {"lazy": lazy})
+    generator = (number for number in range(3))
+    store.put_group("data", {"r": tw.records(generator)})
+    with pytest.raises(tw.InvalidArgument, match="used up"):
+        store.put_group("data", {"r": tw.records(generator)})
+    assert list(store.get_group("data")["r"]) == [0, 1, 2]
+
+
+def test_a_frames_column_names_are_not_taken_for_its_rows():
+    pandas = pytest.importorskip("pandas")
+    with pytest.raises(tw.InvalidArgument, match="gives its columns"):
+        tw.records(pandas.DataFrame({"text": ["a", "b"]}))
 
 
 @pytest.mark.parametrize("values", ["text", b"bytes", {"a": 1}, 5, None])
@@ -161,6 +173,7 @@ def test_awaited(store):
         assert (len(records), records.name) == (300, "data/r")
         assert_same([await records[-1], await records[1:2]], [document(299), [document(1)]])
         assert_same(await records.__getitems__([5]), [document(5)])
+        assert_same(await records[[5]], [document(5)])
         assert [record["label"] async for record in records] == list(range(300))
         assert isinstance((await group.numpy())["r"], tw.AsyncRecords)
         await awaited.put_state("state", {"r": records, "x": group["x"], "t": (np.ones(1), 2)})
