@@ -53,12 +53,20 @@ def test_attributes_that_numpys_formats_cannot_hold_are_not_dropped(store, tmp_p
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize("metadata", [{"epoch": "3"}, {"format": "np", "config": '{"a": 1}'}])
+@pytest.mark.parametrize("metadata", [{"format": "pt"}, {"format": "np", "config": '{"a": 1}'}])
 def test_foreign_metadata_are_attributes_and_are_saved_as_they_were(store, tmp_path, metadata):
     save_file({"a": GRID}, tmp_path / "theirs.safetensors", metadata)
     assert store.load(tmp_path / "theirs.safetensors", "g").attrs == metadata
     store.save("g", tmp_path / "ours.safetensors")
     assert metadata_of(tmp_path / "ours.safetensors") == metadata
+
+
+def test_strings_that_name_no_format_are_saved_beside_one(store, tmp_path):
+    save_file({"a": GRID}, tmp_path / "theirs.safetensors", {"epoch": "3"})
+    assert store.load(tmp_path / "theirs.safetensors", "g").attrs == {"epoch": "3"}
+    store.save("g", tmp_path / "ours.safetensors")
+    assert metadata_of(tmp_path / "ours.safetensors").items() > {("epoch", "3"), ("format", "pt")}
+    assert store.load(tmp_path / "ours.safetensors", "g").attrs == {"epoch": "3"}
 
 
 def test_a_models_config(store, tmp_path):
@@ -76,9 +84,9 @@ def test_a_models_config(store, tmp_path):
 
 
 def test_in_rest(http):
-    body = save({"a": GRID}, {"epoch": "3"})
-    assert http.put("/v1/groups/g", content=body).json()["attrs"] == {"epoch": "3"}
-    assert http.get("/v1/groups/g").content.count(b'"__metadata__":{"epoch":"3"}') == 1
+    body = save({"a": GRID}, {"format": "np"})
+    assert http.put("/v1/groups/g", content=body).json()["attrs"] == {"format": "np"}
+    assert http.get("/v1/groups/g").content.count(b'"__metadata__":{"format":"np"}') == 1
     replaced = http.put("/v1/groups/g", params={"attrs": '{"step": 1}'}, content=body)
     assert replaced.json()["attrs"] == {"step": 1}
 

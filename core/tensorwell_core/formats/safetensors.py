@@ -100,14 +100,14 @@ def notes_in(metadata: dict[str, str]) -> Notes:
 
 
 def metadata_of(notes: Notes) -> dict[str, str]:
-    """Attributes that could be another tool's metadata are written just as they are."""
+    """Strings are written just as they are, since they may be another tool's metadata."""
     metadata = {
         name: value
         for name, value in notes.attrs.items()
         if isinstance(value, str) and not name.startswith(_OWN)
     }
-    if not metadata or len(metadata) < len(notes.attrs):
-        # Transformers refuses metadata that names no format.
+    if "format" not in metadata or len(metadata) < len(notes.attrs):
+        # Accelerate, like Transformers before version 5, refuses metadata that names no format.
         metadata = {"format": "pt"} | metadata | {_ATTRS: _compact(dict(notes.attrs))}
     return metadata if notes.key is None else metadata | {_KEY: notes.key}
 
