@@ -123,7 +123,7 @@ _ALIASES = {
 }
 _AMBIGUOUS = {
     "i8": "int64 to NumPy and int8 to safetensors",
-    "u8": "uint64 to NumPy and uint8 to safetensors",
+    "u8": "uint64 to NumPy and uint8 to safetensors; for text, write '<U8'",
     "f8": "float64 to NumPy and an 8-bit float to safetensors",
     "f16": "float128 to NumPy and float16 to safetensors",
 }
@@ -174,6 +174,12 @@ def stored(name: str, itemsize: int) -> DType:
     if row and row.itemsize == itemsize:
         return row
     return DType(name, np.dtype((np.void, itemsize)), bytes(itemsize))
+
+
+def differ_in_unit(source: DType, target: DType) -> bool:
+    """Both are dates, or both durations."""
+    kind = target.numpy.kind
+    return kind in "mM" and source.numpy.kind == kind and source.numpy != target.numpy
 
 
 def check_cast(source: DType, target: DType) -> None:

@@ -190,3 +190,18 @@ def test_the_read_only_token_only_looks(serve):
         ]
         assert [answer.status_code for answer in refused] == [403] * 4
         assert http.post(f"{url}:publish", json={"prefix": "scan"}).is_success
+
+
+@pytest.mark.parametrize("count", [3, 200_000])
+def test_dates_of_another_unit_are_written_if_nothing_is_lost(store, count):
+    draft = store.draft("scan", {"time": ("datetime64[ms]", count)})
+    seconds = np.datetime64("2020-01-01T00:00:00") + np.arange(count)
+    seconds[1] = "NaT"
+    for unit in ("s", "us"):
+        draft["time"] = np.datetime64(0, "ms")
+        draft["time"] = seconds.astype(f"datetime64[{unit}]")
+        np.testing.assert_array_equal(draft["time"].numpy(), seconds)
+    for lossy in (np.array([1], "datetime64[us]"), np.array([1 << 60], "datetime64[s]")):
+        with pytest.raises(tw.InvalidArgument, match="it would become"):
+            draft["time"][:1] = lossy
+    np.testing.assert_array_equal(draft.publish()["time"].numpy(), seconds)

@@ -194,6 +194,9 @@ class _Fed(InPlace):
 
     def data(self, engine: Context, dtype: DType) -> tuple[Array | Stream | Handle, Layout]:
         source, layout = engine.source(self.source)
+        if dtypes.differ_in_unit(layout.dtype, dtype) and not isinstance(source, Handle):
+            source = self.source = engine.stage(source) if isinstance(source, Stream) else source
+            return literals.opaque_array(source, dtype), layout._replace(dtype=dtype)
         dtypes.check_cast(layout.dtype, dtype)
         if isinstance(source, Stream) and fibers.is_awaited():  # this call may start over
             source = self.source = engine.stage(source)
