@@ -30,6 +30,14 @@ def test_a_state_names_its_arrays(http, store):
     assert packed["a/b"] == {3: msgpack.Ext(16, b"a~2Fb/3")}
 
 
+def test_an_earlier_version_of_a_state(http, store):
+    first = store.put_state("run", {"step": 1}, keep=2).version
+    store.put_state("run", {"step": 2})
+    answer = http.get("/v1/state/run", params={"version": first})
+    assert (answer.json(), answer.headers["etag"]) == ({"step": 1}, f'"{first}"')
+    assert http.get("/v1/state/run?version=1").status_code == 404
+
+
 def test_every_type_has_json(http, store):
     store.put_state("run", {"state": PLAIN, "r": tw.records([PLAIN])})
     state, [record] = (

@@ -11,10 +11,7 @@ from tensorwell import protocol
 from tensorwell_core.errors import NotFound
 from tensorwell_core.handle import Handle
 from tensorwell_core.operations import entries, groups
-from tensorwell_core.operations.records import (
-    OFFSETS,
-    RECORDS,
-)
+from tensorwell_core.operations.records import OFFSETS, RECORDS
 from tensorwell_service import schemas, values
 from tensorwell_service.context import engine_of, in_thread, run
 from tensorwell_service.downloads import etag
@@ -37,16 +34,20 @@ class ValueQuery(schemas.Parameters):
     format: Literal["json", "msgpack"] = Field("json", description="msgpack keeps every type.")
 
 
+class StateQuery(ValueQuery):
+    version: int | None = Field(None, description="One that its history lists.")
+
+
 class RecordsQuery(ValueQuery):
     index: str | None = Field(None, description="An integer, slice or list.", examples=["0:10"])
 
 
 @router.get("/v1/state/{name:name}", response_class=Response, responses=_VALUE)
 async def get_state(
-    request: Request, name: Name, query: Annotated[ValueQuery, Query()]
+    request: Request, name: Name, query: Annotated[StateQuery, Query()]
 ) -> Response:
     """What `put_state` stored, with the name of a tensor in place of each array."""
-    group = await run(request, groups.GetGroup, prefix=name)
+    group = await run(request, groups.GetGroup, prefix=name, version=query.version)
 
     def render() -> bytes:
         data = values.packed_state(engine_of(request), group)
