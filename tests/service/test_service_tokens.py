@@ -119,7 +119,7 @@ def test_peers_reach_their_own_check(guarded):
 def test_the_read_only_token_is_refused_on_exactly_the_routes_that_write(guarded, owner):
     with guarded.http() as http:
         for method, path, route in routes(http):
-            if path == CLAIM or path.startswith((NODES, TOKENS, "/v1/drafts")):
+            if path == CLAIM or path.startswith((NODES, TOKENS)):
                 continue
             fill(owner)
             draft = owner.draft("scan", {"w": ("float32", (2, 3))})
@@ -128,6 +128,7 @@ def test_the_read_only_token_is_refused_on_exactly_the_routes_that_write(guarded
             request, before = valid_request(method, path, route, draft_id), contents(owner)
             as_reader = http.request(**request, headers=READER)
             assert contents(owner) == before, (method, path)
+            assert np.isnan(draft["w"].numpy()).all(), (method, path)
             as_writer = http.request(**request)
             is_about_a_take = path.endswith((":finish", ":give_back", ":renew"))  # there is none
             assert as_writer.is_success or is_about_a_take, (method, path, as_writer.text)
