@@ -41,6 +41,7 @@ services:
     volumes:
       - store:/dev/shm/tensorwell
       - ./worker:/example:ro,z
+    tmpfs: [/tmp] # records wait here until their group is put
     healthcheck:
       disable: true # the image's check is the service's
     depends_on:

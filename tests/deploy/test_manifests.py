@@ -136,3 +136,12 @@ def test_every_alert_is_seen_to_fire_and_is_documented():
     names = {alert["alert"] for alert in alerts()}
     assert {case["alertname"] for case in cases if "exp_alerts" in case} == names
     assert set(re.findall(r"`(Tensorwell\w+)`", (ROOT / "docs/deployment.md").read_text())) == names
+
+
+def test_workers_have_a_temporary_folder_for_records():
+    folder = "/tmp"
+    assert folder in load("compose.yaml")["services"]["worker"]["tmpfs"]
+    for pod in map(pod_of, ("sidecar/deployment.yaml", "worker/deployment.yaml")):
+        mounts = containers_of(pod)["worker"]["volumeMounts"]
+        [name] = [mount["name"] for mount in mounts if mount["mountPath"] == folder]
+        assert {"name": name, "emptyDir": {}} in pod["volumes"]

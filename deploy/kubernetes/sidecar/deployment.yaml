@@ -75,8 +75,11 @@ spec:
           volumeMounts:
             - {name: memory, mountPath: /dev/shm}
             - {name: example, mountPath: /example}
+            - {name: tmp, mountPath: /tmp} # records wait here until their group is put
       volumes:
         - name: memory
           emptyDir: {medium: Memory, sizeLimit: 2560Mi}
+        - name: tmp
+          emptyDir: {}
         - name: example
           configMap: {name: example-worker}

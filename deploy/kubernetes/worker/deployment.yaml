@@ -39,8 +39,11 @@ spec:
           volumeMounts:
             - {name: store, mountPath: /dev/shm/tensorwell}
             - {name: example, mountPath: /example}
+            - {name: tmp, mountPath: /tmp} # records wait here until their group is put
       volumes:
         - name: store
           hostPath: {path: /dev/shm/tensorwell, type: Directory}
+        - name: tmp
+          emptyDir: {}
         - name: example
           configMap: {name: example-worker}
