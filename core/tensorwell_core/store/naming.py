@@ -165,7 +165,7 @@ class Naming:
     def set_attrs(self, name: str, attrs: str | None, if_version: int | None) -> Handle:
         entry = self._existing(name)
         if entry.record.role in ("group", "member"):
-            raise Conflict(f"the attributes of a group never change: put {name!r} anew")
+            raise Conflict(f"{name!r} is a group or a member, whose attributes never change")
         check_version(name, self._versions.handle(entry).version, if_version)
         self._budget.admit(0, len(attrs or ""))
         self._index.set_attrs(entry, attrs)
