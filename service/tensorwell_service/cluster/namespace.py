@@ -116,7 +116,7 @@ class ClusterNamespace(ClusterMount):
     @contextmanager
     def claim(self, name: str) -> Iterator[bool]:
         with self._member.session.holding(f"claims/{name}") as marker:
-            yield marker is not None
+            yield marker.is_there
 
     def wait(self, engine: Caller, name: str, newer_than: int, timeout: float | None) -> int:
         started = monotonic()
@@ -161,7 +161,8 @@ class ClusterNamespace(ClusterMount):
                 placed = Placement(member, Blob(new.blob, size))
                 placed.put(chunks)
                 pinned = copies.open(new.blob)  # before another put can replace it
-                bound = self._registry.bind(survey, new, placed.blob, placed.holders, str(marker))
+                bound = self._registry.bind(survey, new, placed.blob, placed.holders, marker.value)
+                marker.is_there = bound.blob != new.blob
         whole = pinned if bound.blob == new.blob else copies.open(bound.blob)
         return self._within(whole, bound.handle()) if whole else bound.handle()
 

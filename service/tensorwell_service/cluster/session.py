@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorwell_core.errors import Unavailable
@@ -23,6 +24,13 @@ class Membership(NamedTuple):
     lease: int
     identity: str
     token: str
+
+
+@dataclass
+class Marker:
+    value: str
+    is_there: bool = True
+    """False once the key is known to have another value, and so needs no removing."""
 
 
 class Session:
@@ -58,15 +66,17 @@ class Session:
         return answer.found
 
     @contextmanager
-    def holding(self, key: str) -> Iterator[str | None]:
-        """Try to create a key that lasts for this block. If we did, gives its unique value."""
-        marker = os.urandom(12).hex()
+    def holding(self, key: str) -> Iterator[Marker]:
+        """Try to create a key, with a unique value, that lasts for this block."""
+        marker = Marker(os.urandom(12).hex())
         try:
-            ours = self._etcd.keep(key, marker, self.membership().lease) == marker
-            yield marker if ours else None
+            found = self._etcd.keep(key, marker.value, self.membership().lease)
+            marker.is_there = found == marker.value
+            yield marker
         finally:
-            self._litter.append((key, marker))
-            self.wake.set()
+            if marker.is_there:
+                self._litter.append((key, marker.value))
+                self.wake.set()
 
     def maintain(self) -> None:
         """Join, or stay a member, and remove the keys that are no longer held."""
