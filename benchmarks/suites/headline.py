@@ -56,9 +56,9 @@ def _on_the_host(large: int) -> Iterator[Case]:
     size = format_size(large)
     puts = [store.doing(storing.put, large) for store in (SHARED_MEMORY, VINEYARD)]
     yield _row(f"Replace {size}", *puts)
-    stores = (SHARED_MEMORY, VINEYARD, VINEYARD_PICKLING)
+    with_groups = (SHARED_MEMORY, VINEYARD, VINEYARD_PICKLING)
     for verb, workload in (("Publish", storing.put_group), ("Map", storing.get_group)):
-        contestants = [store.doing(workload, 150, large) for store in stores]
+        contestants = [store.doing(workload, 150, large) for store in with_groups]
         yield _row(f"{verb} a group of 150 tensors, {size}", *contestants)
 
 
