@@ -14,7 +14,7 @@ from tensorwell_service import dashboard, problems
 from tensorwell_service.cluster import PEER_PATH
 from tensorwell_service.settings import Settings
 
-# None of these shows a tensor's name or data.
+# Without a token, none of these shows a name, a prefix or data.
 OPEN_PATHS = frozenset(("/healthz", "/readyz", "/metrics", "/openapi.json", *dashboard.FILES))
 
 Headers = Mapping[bytes, bytes]
@@ -38,15 +38,21 @@ class Guard:
             scope["state"]["rights"] = ALL
             return _refusal_of_other_sites(scope, headers)
         if path in OPEN_PATHS:
+            # A scraper may send a token that is meant for something else, so none is refused.
+            if path == "/metrics" and (token := _bearer(headers)):
+                self._admits(scope, token)
             return None
-        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        token = token.strip()
-        if scheme.lower() != b"bearer" or not token:
+        if not (token := _bearer(headers)):
             return _refuse(
                 401,
                 "a token is needed: send 'Authorization: Bearer TOKEN', which `tensorwell token` "
                 "prints on the service's host",
             )
+        if not self._admits(scope, token):
+            return _refuse(401, "the token is wrong, has expired or was revoked")
+        return None
+
+    def _admits(self, scope: Scope, token: bytes) -> bool:
         state = scope["state"]
         if compare_digest(token, self._token):
             state["rights"] = ALL
@@ -54,9 +60,12 @@ class Guard:
             state["rights"] = _READER
         elif grant := state["service"].tokens.find(token):
             state["rights"], state["token"] = grant.rights, token
-        else:
-            return _refuse(401, "the token is wrong, has expired or was revoked")
-        return None
+        return "rights" in state
+
+
+def _bearer(headers: Headers) -> bytes:
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    return token.strip() if scheme.lower() == b"bearer" else b""
 
 
 def _refusal_of_other_sites(scope: Scope, headers: Headers) -> Response | None:

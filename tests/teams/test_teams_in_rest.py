@@ -1,7 +1,7 @@
 """The routes of limits, holders, du, rename and delete_prefix, and their metrics."""
 
 import pytest
-from pages_of import PAGE, names, pages
+from pages_of import PAGE, names, pages, token_of
 from prometheus_client.parser import text_string_to_metric_families
 
 
@@ -36,6 +36,19 @@ def test_metrics_show_use_and_evictions(store, http):
         "tensorwell_limit_used_bytes": 2 * PAGE,
         "tensorwell_evictions_total": 1,
     }
+
+
+def test_metrics_name_only_the_prefixes_that_the_token_reaches(server, store, http):
+    def prefixes(token):
+        text = http.get("/metrics", headers={"authorization": token}).raise_for_status().text
+        samples = (it for family in text_string_to_metric_families(text) for it in family.samples)
+        return {it.labels["prefix"] for it in samples if "prefix" in it.labels}
+
+    for prefix in ("a/", "a/cache/", "b/"):
+        store.set_limit(prefix, PAGE)
+    assert prefixes("") == prefixes("Bearer wrong") == set()
+    assert prefixes(f"Bearer {token_of(server, 'a/')}") == {"a/", "a/cache/"}
+    assert prefixes(f"Bearer {server.token}") == {"a/", "a/cache/", "b/"}
 
 
 def test_du_and_holders(store, http):

@@ -40,7 +40,7 @@ async def readyz(request: Request) -> Health:
 
 @router.get("/metrics", response_class=PlainTextResponse, openapi_extra=_OPEN)
 async def metrics(request: Request) -> Response:
-    """For Prometheus: the store, and the requests of all workers."""
+    """For Prometheus: the store, the requests of all workers, and a token's limits."""
     usage, tables = await meter_of(request).usage(), await request.scope["state"]["tables"].usage()
     return await asyncio.to_thread(_scrape, request, usage, tables)
 
@@ -57,8 +57,10 @@ def _check_readable(store: LocalStore) -> None:
 def _scrape(request: Request, usage: Usage, tables: TableTotals) -> Response:
     from tensorwell_service.metrics.exposition import Scrape  # it would slow every start
 
-    cluster = service_of(request).cluster
-    limits, totals = service_of(request).store.limits(), request.app.tally.totals()
+    cluster, totals = service_of(request).cluster, request.app.tally.totals()
+    rights = request.scope["state"].get("rights")
+    limits = service_of(request).store.limits() if rights else []
+    limits = [limit for limit in limits if limit.prefix.startswith(rights.prefix)]
     scrape = Scrape(usage, limits, tables, totals, cluster.status() if cluster else None)
     body, content_type = scrape.encode(request.headers.get("accept", ""))
     return Response(body, media_type=content_type)
