@@ -32,7 +32,6 @@ class Guard:
         """The answer to a request that may not go on. One that may gets its rights noted."""
         path = scope["path"]
         if path.startswith(PEER_PATH):  # nodes have their own token, which those routes check
-            scope["state"]["rights"] = _READER
             return None
         if not self._needs_token:
             scope["state"]["rights"] = ALL

@@ -21,7 +21,6 @@ from tensorwell_core.errors import (
     Unauthorized,
     quote,
 )
-from tensorwell_service.cluster import PEER_PATH
 from tensorwell_service.connection import Draining
 
 EXPECTED = (TensorwellError, RequestValidationError, ValidationError, HTTPException, MemoryError)
@@ -35,10 +34,7 @@ def install(app: FastAPI) -> None:
 
 def document(request: Request, error: TensorwellError) -> dict[str, Any]:
     problem = protocol.to_problem(error)
-    is_known = request.scope["state"].get("rights") and not request.scope["path"].startswith(
-        PEER_PATH
-    )
-    if isinstance(error, Unauthorized) and is_known:
+    if isinstance(error, Unauthorized) and request.scope["state"].get("rights"):
         problem["status"] = 403
     elif isinstance(error, Conflict) and not {"if-match", "if-none-match"}.isdisjoint(
         request.headers

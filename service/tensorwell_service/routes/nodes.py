@@ -12,6 +12,7 @@ from starlette.responses import Response
 from tensorwell_core import fibers
 from tensorwell_core.errors import InvalidArgument, NotFound, Unauthorized
 from tensorwell_core.handle import Handle
+from tensorwell_core.rights import Rights
 from tensorwell_core.rules import indexing
 from tensorwell_service.cluster import PEER_PATH
 from tensorwell_service.cluster.blobs import Blob, Verifier
@@ -109,7 +110,7 @@ async def _admit(request: Request) -> "Member":
         raise Unauthorized("this needs the cluster's token; do all nodes have one --cluster-token?")
     if request.path_params["node"] != member.id:
         raise NotFound("another node has this address now")
-    request.scope["state"]["read_only"] = True
+    request.scope["state"]["rights"] = Rights(read_only=True)
     return member
 
 
