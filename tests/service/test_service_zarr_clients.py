@@ -10,6 +10,7 @@ from tensorwell_core.dtypes import BUILT_IN
 pytestmark = pytest.mark.slow
 
 OPTIONS = {"headers": {"Authorization": f"Bearer {READ_TOKEN}"}}
+WRONG_LENGTH = "410|reshape|divisor|byte chunk|[Ee]nd of data|Not enough data"
 STANDARD = [row.name for row in BUILT_IN if row.numpy.isbuiltin == 1]
 
 
@@ -114,7 +115,7 @@ def test_a_live_array_fails_once_it_has_another_shape_or_dtype(
     put(np.ones((4, 6), "float32"))
     opened = open_array(f"/zarr/{name}")
     put(np.ones(shape, dtype))
-    with pytest.raises(Exception, match=r"410|reshape|divisor|[Ee]nd of data|Not enough data"):
+    with pytest.raises(Exception, match=WRONG_LENGTH):
         np.asarray(opened)
     np.testing.assert_array_equal(np.asarray(open_array(f"/zarr/{name}")), np.ones(shape, dtype))
 

@@ -15,6 +15,8 @@ from tensorwell_core.table.spec import Spec
 
 Order = Literal["size", "name"]
 
+_MOST_TABLES = 1_000_000
+
 
 def children(engine: Engine, prefix: str) -> Tree:
     """A token of a prefix starts at that prefix."""
@@ -56,7 +58,7 @@ def page(engine: Engine, found: Tree, order: Order, number: int, length: int) ->
 def counts(engine: Engine) -> dict[str, int]:
     """Of the names that `usage` does not count: tables, and those of the cluster."""
     prefix = engine.rights.prefix
-    found = {"tables": sum(name.kind == "table" for name in engine.scan(prefix))}
+    found = {"tables": len(engine.page(prefix, "", _MOST_TABLES, "table"))}
     if engine.mounts and reaches_cluster(prefix):
         for kind, groups in (("tensors", False), ("groups", True)):
             found[kind] = sum(1 for _ in tree.listed(engine, CLUSTER_PREFIX, groups=groups))

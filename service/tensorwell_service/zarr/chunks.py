@@ -4,6 +4,7 @@ Note [Stale clients]
     A client keeps the metadata that it opened, asks for a chunk by its position alone, and checks
     nothing of the answer but its length. So at the live address, a chunk's length is made to depend
     on all that the client assumes. Once that has changed, it fails instead of misreading the bytes.
+    That is also why `Range` is ignored: a part of a chunk would have the length that was asked for.
 """
 
 import heapq
@@ -53,7 +54,7 @@ def live_shape(layout: Layout, capacity: int) -> Shape:
     chunk = fixed_shape((rows, *row), dtype.itemsize)
     if dtype.itemsize > _USUAL_TILE_BYTES:
         return chunk  # with such elements, padding could take gigabytes
-    # Small marks for the numbers' dtypes keep any two of them apart for certain.
+    # Small marks for the numbers' dtypes keep any two of them apart.
     mark = _DTYPE_MARKS.get(dtype.name, zlib.crc32(dtype.name.encode()))
     return _marked(chunk, (mark + rows + zlib.crc32(repr(row).encode())) % _MARKS)
 
