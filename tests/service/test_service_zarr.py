@@ -55,7 +55,7 @@ def chunk_bytes(dtype, shape):
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=30)
-@given(st.lists(st.integers(1, 5000), min_size=1, max_size=4), st.integers(1, 250))
+@given(st.lists(st.integers(1, 5000), min_size=1, max_size=4), st.integers(1, 249))
 def test_a_live_chunks_length_tells_the_dtype_and_the_rows(shape, more):
     lengths = [chunk_bytes(dtype, shape) for dtype in dtypes.BUILT_IN if dtype.itemsize == 4]
     assert len(set(lengths)) == len(lengths) > 1

@@ -56,16 +56,18 @@ def live_shape(layout: Layout, capacity: int) -> Shape:
         return chunk  # with such elements, padding could take gigabytes
     # Small marks for the numbers' dtypes keep any two of them apart.
     mark = _DTYPE_MARKS.get(dtype.name, zlib.crc32(dtype.name.encode()))
-    return _marked(chunk, (mark + rows + zlib.crc32(repr(row).encode())) % _MARKS)
+    mark += rows + zlib.crc32(repr(row).encode())
+    return _marked(chunk, 1 + mark % (_MARKS - 1))  # zero would need an extent of `_MARKS`
 
 
 @lru_cache(maxsize=1024)
 def _marked(chunk: Shape, mark: int) -> Shape:
     """The smallest shape that holds `chunk`, and whose size leaves that remainder."""
     queue, seen = [(math.prod(chunk), chunk)], {chunk}
+    longest = heapq.nlargest(6, range(len(chunk)), key=chunk.__getitem__)
     while queue[0][0] % _MARKS != mark:
         _, shape = heapq.heappop(queue)
-        for dim in heapq.nlargest(3, range(len(chunk)), key=chunk.__getitem__):
+        for dim in longest:
             grown = (*shape[:dim], shape[dim] + 1, *shape[dim + 1 :])
             if grown not in seen:
                 seen.add(grown)
