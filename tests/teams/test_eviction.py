@@ -6,6 +6,7 @@ import pytest
 from pages_of import LARGE, PAGE, names, pages, used
 
 import tensorwell as tw
+from tensorwell_core.memory import host
 
 
 def fill(store, letters, unit=1):
@@ -149,3 +150,15 @@ def test_setting_a_limit_evicts_the_oldest_at_once(store):
         store.put(f"c/{99 - number}", pages(1))
     store.set_limit("c/", 2 * PAGE, evict=True)
     assert (names(store, "c/"), store.usage().named) == (["20", "21"], 2 * PAGE)
+
+
+def test_growth_that_the_host_has_no_memory_for_evicts_nothing(directory, monkeypatch):
+    with tw.open(directory) as store:
+        store.set_limit("c/", (LARGE + 1) * PAGE, evict=True)
+        store.put("c/old", pages(LARGE))
+        growing = store.put("c/growing", pages(1))
+        room = host.memory_room()._replace(free=PAGE)
+        monkeypatch.setattr(host, "memory_room", lambda: room)
+        with pytest.raises(tw.OutOfMemory):
+            growing.resize_(LARGE * PAGE)
+        assert names(store, "c/") == ["growing", "old"]

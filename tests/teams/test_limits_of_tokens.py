@@ -1,15 +1,21 @@
 """What a scoped token keeps without a name counts against its prefix's limit."""
 
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import pytest
-from pages_of import LARGE, PAGE, names, pages, token_of, used
+from pages_of import LARGE, PAGE, insides_of, names, pages, token_of, used
 
 import tensorwell as tw
 from harness import eventually
+from tensorwell_core import arrays
+from tensorwell_core.operations import copies
+from tensorwell_core.rights import Rights
+from tensorwell_core.store.engine import Engine
+from tensorwell_core.stream import Stream
 
 
 @pytest.fixture
@@ -151,3 +157,48 @@ def test_stalled_uploads_keep_at_most_twice_the_limit(server, store):
     finally:
         for upload in uploads:
             upload.close()
+
+
+@pytest.fixture
+def engine(directory):
+    """A store that this process and a scoped token share, as a worker has them."""
+    with tw.open(directory, capacity=8 * LARGE * PAGE) as owner:
+        yield owner, Engine(insides_of(owner), rights=Rights(prefix="a/"))
+
+
+def test_a_temporary_that_is_cut_off_evicts_nothing(engine):
+    owner, team = engine
+    owner.set_limit("a/", LARGE * PAGE, evict=True)
+    owner.put("a/old", pages(LARGE))
+
+    def cut_off():
+        yield memoryview(pages(1))
+        raise ConnectionError
+
+    data = Stream(arrays.layout_of(pages(LARGE)), cut_off)
+    with pytest.raises(ConnectionError):
+        team.run(copies.FromData.of(data=data))
+    assert (names(owner, "a/"), used(owner, "a/")) == (["old"], LARGE)
+    _kept = team.run(copies.FromData.of(data=pages(LARGE)))
+    assert (names(owner, "a/"), used(owner, "a/")) == ([], LARGE)
+
+
+def test_a_pin_that_is_about_to_go_causes_no_refusal(engine):
+    owner, team = engine
+    owner.set_limit("a/", LARGE * PAGE)
+    team.run(copies.FromData.of(data=pages(LARGE), name="a/x"))
+    in_another_worker = [owner.get("a/x").numpy()]
+    owner.delete("a/x")
+    with pytest.raises(tw.OutOfMemory):
+        team.run(copies.FromData.of(data=pages(LARGE), name="a/y"))
+    threading.Timer(0.05, in_another_worker.clear).start()
+    team.run(copies.FromData.of(data=pages(LARGE), name="a/y"))
+    assert used(owner, "a/") == LARGE
+
+
+def test_what_not_even_the_store_could_hold_is_refused_by_the_limit(store, team):
+    store.set_limit("a/", 4 * PAGE)
+    for make in (lambda: team.empty(1 << 38), lambda: team.draft("a/d", {"x": ("int8", 1 << 38)})):
+        with pytest.raises(tw.OutOfMemory, match="limit of 16 KiB on 'a/'") as refusal:
+            make()
+        assert refusal.value.free == 4 * PAGE

@@ -20,7 +20,7 @@ from tensorwell_core.store.index.entries import Index
 from tensorwell_core.store.index.schema import StorageRecord, encode_layout
 from tensorwell_core.store.lifetime import Lifetime
 from tensorwell_core.store.pins import Pins
-from tensorwell_core.store.quotas import Crowded, PastLimit, Quotas
+from tensorwell_core.store.quotas import Crowded, Lingering, PastLimit, Quotas
 from tensorwell_core.store.transaction import Writer
 
 T = TypeVar("T")
@@ -31,7 +31,8 @@ Publisher: TypeAlias = Callable[[Handle, StorageRecord], None]
 # A few probes per allocation keep up with temporaries that come and go.
 _ROUTINE_PROBES = 3
 _NAMED_PER_SWEEP = 16
-_CROWDED_PAUSE_SECONDS = 0.05
+_LONGEST_PAUSE_SECONDS = 0.05
+_LINGERING_SECONDS = 0.5
 
 
 class Allocator:
@@ -105,6 +106,8 @@ class Allocator:
             if path is not None:
                 backing.flush(pin_of(handle))
                 self.with_room(self._writer.run, self._publish, handle, publish)
+            elif scope and not staged and self._lifetime.record_of(handle.storage.id).passing:
+                self.with_room(self._writer.run, self._quotas.filled, handle.storage.id)
         except BaseException as error:
             self._abandon(handle, error)
             raise
@@ -117,14 +120,17 @@ class Allocator:
         return self.with_room(self._extend, handle, backed, nbytes, scope, may_evict)
 
     def with_room(self, attempt: Callable[..., T], *arguments: Any, shed: bool = True) -> T:
-        is_retry, patience = False, None
+        is_retry, turn, release = False, None, None
         while True:
             try:
                 return attempt(*arguments)
             except PastLimit as error:
                 if isinstance(error, Crowded):
-                    patience = patience or Patience(self._lock_timeout, "an upload's turn")
-                    may_retry = _has_paused(patience)
+                    turn = turn or Patience(self._lock_timeout, "an upload's turn")
+                    may_retry = _has_paused(turn)
+                elif isinstance(error, Lingering) and is_retry:
+                    release = release or Patience(_LINGERING_SECONDS, "a pin's release")
+                    may_retry = _has_paused(release)
                 else:
                     may_retry, is_retry = not is_retry, True
                 if not may_retry:
@@ -200,13 +206,13 @@ class Allocator:
             plan.spec,
         )
         backing = self._backings[device.name]
+        is_limited = self._header.limits and device.charged
+        if is_limited:
+            self._quotas.plan(record, path, staged, is_whole=data is not None)
         if plan.manifest:
             record.members, manifest = plan.manifest
             self._budget.admit(size * device.charged, len(manifest))
             self._index.set_members(number, manifest)
-        is_limited = self._header.limits and device.charged
-        if is_limited:
-            self._quotas.plan(record, path, staged)
         file, recycled = backing.create(record, plan.label, data)
         self._index.add_storage(record)
         if is_limited and not record.names:
@@ -247,8 +253,10 @@ class Allocator:
         if size > storage.size:
             self._budget.admit(size - storage.size)
         self._index.update_storage(storage, size=size, scope=scope or storage.scope)
-        if self._header.limits and size > storage.size:
-            self._quotas.enforce(storage_id, may_evict=may_evict)
+        is_limited = self._header.limits and size > storage.size
+        if is_limited and self._quotas.enforce(storage_id, may_evict=may_evict):
+            # Until the commit, a refusal still brings back what was evicted.
+            self._backings[storage.device].check_room(size - storage.size)
 
     def _abandon(self, handle: Handle, error: BaseException) -> None:
         """Let go now, or whoever keeps the exception keeps the memory through its frames."""
@@ -259,7 +267,7 @@ class Allocator:
 
 def _has_paused(patience: Patience) -> bool:
     try:
-        patience.pause(_CROWDED_PAUSE_SECONDS)
+        patience.pause(_LONGEST_PAUSE_SECONDS)
     except Timeout:
         return False
     return True

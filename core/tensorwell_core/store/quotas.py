@@ -26,7 +26,7 @@ from tensorwell_core.store.index.accounts import (
 )
 from tensorwell_core.store.index.entries import Index
 from tensorwell_core.store.index.schema import Charges, Entry, StorageRecord
-from tensorwell_core.store.lifetime import Lifetime
+from tensorwell_core.store.lifetime import PROBES, Lifetime
 from tensorwell_core.store.recency import Recency
 
 
@@ -36,6 +36,10 @@ class PastLimit(OutOfMemory):
 
 class Crowded(PastLimit):
     """A token's uploads in progress take as much as its limit, so a further one has to wait."""
+
+
+class Lingering(PastLimit):
+    """The room is taken by storages that only pins keep, as a worker's does while it answers."""
 
 
 class Quotas:
@@ -51,10 +55,11 @@ class Quotas:
         self._recency = recency
         self._next_looks: dict[Quota, int] = {}
 
-    def plan(self, storage: StorageRecord, path: str | None, staged: bool) -> None:
+    def plan(self, storage: StorageRecord, path: str | None, staged: bool, is_whole: bool) -> None:
         """Complete the record of a storage that is about to be made, or refuse it early.
 
         An upload may replace as much as it brings, so it is charged only as it gets its name.
+        A temporary that would evict is charged only once it is whole, since filling it may fail.
         Until then, a scoped token's uploads have as much room again as its limit.
         """
         accounts = self._accounts
@@ -63,12 +68,20 @@ class Quotas:
             return
         if path:
             self._check_prospect(storage.size, path)
-        storage.passing = bool(storage.scope and (path or staged))
-        for quota in accounts.covering(storage.scope) if storage.passing else ():
-            if staged and storage.size > quota.size:
-                raise _past(quota, storage.size, quota.size)
-            if self._words[quota.account + PASSING] > quota.size:
+        quotas = accounts.covering(storage.scope) if storage.scope else []
+        may_evict_later = not is_whole and any(quota.evict for quota in quotas)
+        storage.passing = bool(storage.scope and (path or staged or may_evict_later))
+        for quota in quotas:
+            if not path and storage.size > quota.size:
+                used = 0 if storage.passing else accounts.used(quota)
+                raise _past(quota, storage.size, quota.size - used)
+            if storage.passing and self._words[quota.account + PASSING] > quota.size:
                 raise Crowded(f"out of memory: other uploads fill the limit on {quota.prefix!r}")
+
+    def filled(self, storage_id: int) -> None:
+        """Charge a temporary that `plan` let pass."""
+        self._index.update_storage(self._lifetime.record_of(storage_id), passing=False)
+        self.enforce(storage_id)
 
     def named(self, storage: StorageRecord, path: str, expires: float | None) -> StorageRecord:
         """Charge a new name, unless the storage was made with it, and enforce the limits."""
@@ -96,20 +109,24 @@ class Quotas:
             accounts.note_expiry(path_of(new_name, role), expires)
         self.enforce(versions[0].storage.id)
 
-    def enforce(self, storage_id: int, *, may_evict: bool = True) -> None:
-        """At the end of a step that has made, grown or named that storage."""
-        accounts = self._accounts
+    def enforce(self, storage_id: int, *, may_evict: bool = True) -> bool:
+        """At the end of a step that has made, grown or named that storage. Did it evict?"""
+        accounts, has_evicted = self._accounts, False
         self._recency.touch(storage_id)
         for quota in accounts.grown():
             if accounts.excess(quota) <= 0 or accounts.growth(quota) <= 0:
                 continue  # an inner limit may have evicted for it
             if quota.evict and may_evict and self._evict(quota, storage_id):
+                has_evicted = True
                 continue
             if (excess := accounts.excess(quota)) > 0:
                 size = self._lifetime.record_of(storage_id).size
                 asked = min(accounts.growth(quota), size) if accounts.growth(quota) > 0 else size
-                raise _past(quota, asked, asked - excess)
+                if not may_evict:  # room to spare is not worth a wait either
+                    raise _past(quota, asked, asked - excess)
+                raise self._refusal(quota, asked, asked - excess, storage_id)
         accounts.end_step()
+        return has_evicted
 
     def set(self, prefix: str, size: int | None, evict: bool) -> int:
         """Returns how many names it evicted."""
@@ -200,7 +217,18 @@ class Quotas:
             evicts = evicts or quota.evict  # which makes room under the outer ones too
             free = quota.size - (0 if evicts else self._accounts.used(quota) - replaced)
             if size > max(free, replaced):
-                raise _past(quota, size, free)
+                raise self._refusal(quota, size, free)
+
+    def _refusal(self, quota: Quota, requested: int, free: int, spared: int = 0) -> PastLimit:
+        lingering = sum(
+            storage.size
+            for storage in self._index.loose(PROBES)
+            if storage.scope.startswith(quota.prefix)
+            and storage.id != spared
+            and not storage.passing
+        )
+        kind = Lingering if requested <= free + lingering else PastLimit
+        return _past(quota, requested, free, kind)
 
     def _evict(self, quota: Quota, spared: int) -> int:
         """Returns how many names went. What is dead goes before what is merely old.
@@ -233,6 +261,6 @@ class Quotas:
             self._index.update_storage(storage, charges=charges or None)
 
 
-def _past(quota: Quota, requested: int, free: int) -> PastLimit:
+def _past(quota: Quota, requested: int, free: int, kind: type[PastLimit] = PastLimit) -> PastLimit:
     remedy = f"the limit of {format_size(quota.size)} on {quota.prefix!r} (set_limit)"
-    return PastLimit(str(pages.out_of_memory(requested, free, remedy)), requested, max(free, 0))
+    return kind(str(pages.out_of_memory(requested, free, remedy)), requested, max(free, 0))

@@ -16,7 +16,7 @@ from tensorwell_service.cli.target import Target, on_target
 Prefix = Annotated[str, typer.Argument(metavar="PREFIX", help="The start of the names.")]
 
 _OTHERS = {
-    "transit": "a pickled handle on its way",
+    "transit": "a pickled handle on its way, or a REST draft",
     "cluster": "the cluster's copies on this node",
     "unseen": "others, out of sight",
 }

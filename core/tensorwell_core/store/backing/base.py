@@ -32,6 +32,9 @@ class Backing(Protocol):
     ) -> tuple[FileIO, bool]:
         """In a transaction: a pinned file, noted in `storage`, and whether it is a recycled one."""
 
+    def check_room(self, nbytes: int) -> None:
+        """Refuse what `reserve` would, if it were asked for that much more now."""
+
     def reserve(self, pin: Pin, backed: int, size: int) -> int:
         """Reserve every page from `backed` to `size`, or none. Returns the file's old length."""
 

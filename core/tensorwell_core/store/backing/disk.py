@@ -96,8 +96,11 @@ class Disk:
         fcntl.flock(file, fcntl.LOCK_SH)
         return file, False
 
+    def check_room(self, nbytes: int) -> None:
+        pages.check_room(str(self.link), nbytes)
+
     def reserve(self, pin: Pin, backed: int, size: int) -> int:
-        pages.check_room(str(self.link), size)
+        self.check_room(size)
         with pin.open() as file, pages.reporting_full(str(self.link), size):
             try:
                 os.posix_fallocate(file.fileno(), 0, size)

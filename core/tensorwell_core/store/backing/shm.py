@@ -85,6 +85,10 @@ class SharedMemory:
             raise
         return file, recycled is not None
 
+    def check_room(self, nbytes: int) -> None:
+        pages.check_room(self._folder, nbytes)
+        self._memory.expect(nbytes)
+
     def reserve(self, pin: Pin, backed: int, size: int) -> int:
         with pin.open() as file:
             fd = file.fileno()
