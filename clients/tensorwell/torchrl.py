@@ -12,7 +12,7 @@ from torchrl.data.replay_buffers import Sampler, Storage, TensorDictReplayBuffer
 from tensorwell._rows import Rows
 from tensorwell._table import Table
 from tensorwell_core import dtypes
-from tensorwell_core.errors import InvalidArgument
+from tensorwell_core.errors import InvalidArgument, NotFound
 from tensorwell_core.layout import Shape
 
 __all__ = ["TableReplayBuffer", "fields_of"]
@@ -96,13 +96,21 @@ class _Storage(_KeptInTheStore, Storage):  # type: ignore[misc]
         if drawn and index is drawn[0]:
             return _nested(drawn[1])
         if isinstance(index, slice) or (isinstance(index, int) and index < 0):
-            held = self.table.latest(self.max_size) if len(self) else self.table.read([])
-            return _nested(held)[index]
-        return _nested(self.table.read(np.ravel(index))).reshape(np.shape(index))
+            try:
+                return self._read(np.asarray(self._ids()[index], np.int64))
+            except NotFound:  # a writer has just displaced one
+                return _nested(self.table.latest(self.max_size))[index]
+        return self._read(index)
 
     def contains(self, item: int) -> bool:
+        return int(item) in self._ids()
+
+    def _ids(self) -> range:
         status = self.table.status()
-        return status.next_id - status.length <= item < status.next_id
+        return range(status.next_id - status.length, status.next_id)
+
+    def _read(self, ids: Any) -> TensorDictBase:
+        return _nested(self.table.read(np.ravel(ids))).reshape(np.shape(ids))
 
     def __len__(self) -> int:
         return len(self.table)

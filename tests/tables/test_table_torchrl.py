@@ -2,6 +2,7 @@
 
 import pickle
 import threading
+import tracemalloc
 
 import pytest
 
@@ -120,3 +121,19 @@ def test_a_collectors_processes_fill_it_and_a_loss_learns_from_it(directory, tor
     loss(batch)["loss"].backward()
     buffer.update_tensordict_priority(batch)
     assert len(set(buffer.table.sample(500, prioritized=True).probabilities)) > 10
+
+
+def test_a_few_rows_by_position_are_read_without_the_others(store, torch):
+    from tensorwell.torchrl import TableReplayBuffer
+
+    table = store.table("t", {"n": "int64"}, 500_000)
+    buffer = TableReplayBuffer(table)
+    assert buffer[:].shape == (0,)
+    table.extend({"n": torch.arange(500_000)})
+    table.add({"n": 500_000})
+    tracemalloc.start()
+    try:
+        assert (buffer[-1]["n"].item(), buffer[:4:2]["n"].tolist()) == (500_000, [1, 3])
+        assert tracemalloc.get_traced_memory()[1] < table.nbytes / 8
+    finally:
+        tracemalloc.stop()
