@@ -255,3 +255,18 @@ def test_no_acknowledged_row_is_lost_under_random_kills(directory, kills):
         assert count > kills
         assert seen[:count].all()
         assert (seen == added)[added > 0].all()
+
+
+@pytest.mark.parametrize("path", ["embedded"])
+def test_no_draw_is_made_twice_nor_by_a_forked_learner_too(store):
+    def draws(count):
+        return {tuple(table.sample(256).ids) for _ in range(count)}
+
+    def in_the_child():
+        store.put("drawn", np.array([*draws(20)]))
+
+    table = store.table("t", {"key": "int64"}, 1000)
+    table.extend({"key": np.arange(1000)})
+    before = draws(20)
+    in_child(in_the_child)
+    assert len(before | draws(20) | set(map(tuple, store.read("drawn")))) == 60

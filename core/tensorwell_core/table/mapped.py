@@ -1,21 +1,19 @@
 """A mapped table. Its arguments arrive checked, and a call that would wait raises `Unready`."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from io import FileIO
 from typing import Any, TypeVar
 
 import numpy as np
-import numpy.random  # now, and not in a first `sample`, which another thread may fork during
 
 from tensorwell_core import arrays, fibers
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import Conflict, NotFound
-from tensorwell_core.kernels.bits import Bits
 from tensorwell_core.limits import KiB, MiB
 from tensorwell_core.memory.pin import damaged, file_size
+from tensorwell_core.table import randomness
 from tensorwell_core.table.bell import Bell
 from tensorwell_core.table.locks import Seat, TableLock
 from tensorwell_core.table.manifest import Dump, Manifest
@@ -43,7 +41,6 @@ _BRIEF_BYTES = 128 * KiB
 _LONG_BYTES = MiB  # too many to copy on an event loop
 _ROW_COST_BYTES = 128  # finding a row takes about as long as copying so many
 _IDLE_SEATS = 8
-_UINT64 = np.dtype(np.uint64)
 
 
 class MappedTable:
@@ -148,7 +145,7 @@ class MappedTable:
     def sample(
         self, count: int, seed: int | None, prioritized: bool, out: list[Array] | None
     ) -> Picked:
-        random = _unseeded() if seed is None else partial(_fractions, Bits(f"sample {seed}"))
+        random = randomness.unseeded if seed is None else randomness.seeded(seed)
         fractions = random(count)
         if count <= self._brief_rows:
             return self._locked(self._sample, (fractions, prioritized, out))
@@ -322,16 +319,3 @@ def _ids_and_attempts(runs: list[Run]) -> tuple[Array, Array]:
     counts = np.empty(run.stop - run.start, np.int64)
     counts.fill(run.attempts)
     return np.arange(run.start, run.stop), counts
-
-
-def _fractions(bits: Bits, count: int) -> Array:
-    """In [0, 1). Unlike a `Generator`'s, they are the same in every version of NumPy."""
-    return (bits.words(count, _UINT64) >> 11).view(np.int64) * 2.0**-53
-
-
-@cache
-def _unseeded() -> Callable[[int], Array]:
-    return np.random.Generator(np.random.SFC64()).random
-
-
-os.register_at_fork(after_in_child=_unseeded.cache_clear)

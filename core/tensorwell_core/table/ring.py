@@ -122,13 +122,13 @@ class Ring:
     def draw(self, fractions: Array, prioritized: bool) -> tuple[Array, Array]:
         """An id and its probability for each random number in [0, 1)."""
         held = self.held()
-        if not held:
+        if not (length := float(len(held))):
             raise NotFound("the table has no row to sample")
         if not prioritized:
-            ids = (fractions * float(len(held))).astype(_INT64)
+            ids = (fractions * length).astype(_INT64)
             ids += held.start
             probabilities = np.empty(len(ids))
-            probabilities.fill(1 / len(held))
+            probabilities.fill(1 / length)
             return ids, probabilities
         self._sum_new_rows()
         drawn = self._tree.draw(fractions)
