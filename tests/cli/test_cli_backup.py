@@ -2,7 +2,7 @@
 
 import json
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import count
 from types import SimpleNamespace
 
@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 
 import tensorwell as tw
 from harness import MiB, empty_out
-from tensorwell_service.backup import files
+from tensorwell_service.backup import files, making
 
 GRID = np.arange(24.0).reshape(2, 3, 4)
 POINT = np.dtype([("day", "M8[D]"), ("city", "U3")])
@@ -326,14 +326,17 @@ def test_a_table_that_there_is_no_room_to_copy(cli, store, tmp_path, new_store, 
         add(n)
     assert cli("backup", tmp_path / "b").status == 0
 
-    checksum = files.zlib.crc32
-    busy = SimpleNamespace(crc32=lambda *given: add(0) or checksum(*given))
+    def add_while_writing(_):
+        add(0)
+
     with monkeypatch.context() as patch:
-        patch.setattr(files, "zlib", busy)
-        assert "pause its writers" in cli("backup", tmp_path / "b").refusal()
+        patch.setattr(making, "progress_bar", lambda *_: nullcontext(add_while_writing))
+        overtaken = cli("backup", tmp_path / "b")
+    assert overtaken.status == 1
+    assert "pause its writers" in overtaken.errors
 
     other, other_cli = new_store
-    other_cli("restore", tmp_path / "b")
+    other_cli("restore", tmp_path / "b/backup-000001")
     rows = other.table("t").latest(10)
     assert (
         rows.ids.tolist() == rows["n"].tolist() == rows["frame"][:, -1].tolist() == [*range(4, 14)]

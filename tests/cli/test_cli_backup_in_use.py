@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import threading
 
 import numpy as np
@@ -10,7 +11,9 @@ from command_line import EXECUTABLE, Terminal, invoke
 
 import tensorwell as tw
 from harness import MiB, eventually
+from tensorwell_core import dtypes
 from tensorwell_service.backup import folder as folders
+from tensorwell_service.backup.files import Writer
 
 
 def killed_at(call, count, *arguments):
@@ -151,3 +154,89 @@ def test_progress_shows_at_a_terminal(directory, tmp_path):
             eventually(lambda: "1 name" in terminal.shown, 60)
             assert label in terminal.shown
             assert "4.0/4.0 MiB" in terminal.shown
+
+
+def restored_names(folder, directory):
+    other = directory.with_name("other")
+    outcome = invoke("restore", folder, "--dir", other)
+    assert outcome.status == 0
+    with tw.open(other) as store:
+        return sorted([*store, *(table.name for table in store.list_tables())]), outcome.errors
+
+
+@pytest.mark.parametrize("through", ["directory", "service"])
+@pytest.mark.parametrize("harm", [os.unlink, lambda file: os.truncate(file, 0)], ids=["rm", "cut"])
+def test_a_damaged_name_costs_neither_the_rest_nor_its_last_backup(
+    serve, directory, tmp_path, monkeypatch, harm, through
+):
+    def back_up():
+        with monkeypatch.context() as patched:
+            if through == "service":  # or the command would map the store
+                patched.setattr("tensorwell_core.store.directory.read_note", lambda *_: None)
+            outcome = invoke("backup", tmp_path / "b", *flags)
+        return outcome, sorted(int(path.name[-6:]) for path in (tmp_path / "b").iterdir())
+
+    flags = ("--dir", directory)
+    with tw.open(directory) as store:
+        store.ones(MiB, name="x")
+        store.put_group("g", {"a": np.ones(MiB)})
+        for length in (MiB, 1):
+            store.put_group("h", {"a": np.ones(length)}, keep=2)
+        store.table("t", {"a": "int64"}, rows=MiB)
+    if through == "service":
+        server = serve()
+        flags = ("--url", server.url, "--token", server.token)
+    assert back_up()[0].status == 0
+    for file in directory.glob("store-*/storages/*"):
+        if file.stat().st_size > MiB:
+            harm(file)
+    with tw.open(directory) as store:
+        store.put("new", 1)
+        for number in (2, 3):
+            outcome, backups = back_up()
+            assert (outcome.status, backups) == (1, [1, number])
+        names, notices = restored_names(tmp_path / "b", directory)
+        assert names == ["h/a", "new"]
+        for name in "xght":
+            assert f"lacks {name!r}" in outcome.errors
+            assert f"lacks {name!r}" in notices
+            store.delete_prefix(name)
+    outcome, backups = back_up()
+    assert (outcome.status, backups) == (0, [4])
+
+
+def test_a_dtype_whose_package_is_missing_costs_only_its_names(directory, tmp_path, monkeypatch):
+    plugin = tw.DType("posit16", np.dtype([("posit", "u2")]), bytes(2))
+    with monkeypatch.context() as patched, tw.open(directory) as store:
+        patched.setattr(dtypes, "_plugins", lambda: dtypes._Plugins({plugin.name: plugin}, ""))
+        store.put_group("g", {"a": store.empty(3, dtype=plugin, name="x")})
+        store.put("plain", 1)
+    command = [EXECUTABLE, "backup", tmp_path, "--dir", directory]
+    done = subprocess.run(command, capture_output=True, check=False)
+    assert (done.returncode, done.stderr.count(b"install that package")) == (1, 2)
+    assert restored_names(tmp_path, directory)[0] == ["plain"]
+
+
+def test_what_is_renamed_or_changes_kind_meanwhile_is_there(directory, tmp_path, monkeypatch):
+    with tw.open(directory) as store:
+        for name in ("first", "group", "to_tensor"):
+            store.put_group(name, {"a": 1})
+        for name in ("tensor", "to_group", "deleted"):
+            store.put(name, 1)
+        store.table("table", {"a": "int64"}, rows=1)
+        add_members = Writer.add_members
+
+        def change_and_add(*arguments):
+            monkeypatch.undo()
+            for name in ("first", "group", "tensor", "table"):
+                store.rename(name, f"new/{name}")
+            for name in ("to_tensor", "to_group", "deleted"):
+                store.delete_prefix(name)
+            store.put("to_tensor", 2)
+            store.put_group("to_group", {"a": 2})
+            return add_members(*arguments)
+
+        monkeypatch.setattr(Writer, "add_members", change_and_add)
+        assert invoke("backup", tmp_path, "--dir", directory).status == 0
+    expected = ["first/a", "new/group/a", "new/table", "new/tensor", "to_group/a", "to_tensor"]
+    assert restored_names(tmp_path, directory)[0] == expected

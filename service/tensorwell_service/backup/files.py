@@ -2,13 +2,13 @@
 
 import os
 import re
-import zlib
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+from xxhash import xxh3_64
 
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.formats import safetensors
@@ -73,19 +73,19 @@ class Writer:
 
     def _write(self, name: str, members: Mapping[str, Stream], notes: Notes) -> str:
         nbytes, chunks = safetensors.write(members, notes)
-        checksum = 0
+        checksum = xxh3_64()
         with (self._folder / name).open("xb") as file, ExitStack() as on_failure:
             on_failure.callback(os.unlink, file.name)  # a table is tried again, in another file
             for chunk in chunks:
                 for start in range(0, len(chunk), CHUNK_BYTES):
                     # A copy, since a writable mapping takes no lock and may change meanwhile.
                     piece = bytes(chunk[start : start + CHUNK_BYTES])
-                    checksum = zlib.crc32(piece, checksum)
+                    checksum.update(piece)
                     file.write(piece)
                 if self._advance:
                     self._advance(len(chunk))
             on_failure.pop_all()
-        self.files[name] = File(nbytes, checksum)
+        self.files[name] = File(nbytes, checksum.hexdigest())
         return name
 
 
@@ -93,11 +93,12 @@ def verify(folder: Path, files: Mapping[str, File], advance: Advance | None) -> 
     for name, expected in files.items():
         if not (folder / name).is_file():
             raise InvalidArgument(f"{folder} is damaged: {name} is missing")
-        nbytes = checksum = 0
+        nbytes, checksum = 0, xxh3_64()
         with (folder / name).open("rb") as file:
             while piece := file.read(CHUNK_BYTES):
-                nbytes, checksum = nbytes + len(piece), zlib.crc32(piece, checksum)
+                nbytes += len(piece)
+                checksum.update(piece)
                 if advance:
                     advance(len(piece))
-        if File(nbytes, checksum) != expected:
+        if File(nbytes, checksum.hexdigest()) != expected:
             raise InvalidArgument(f"{folder} is damaged: {name} has changed since it was written")

@@ -64,8 +64,7 @@ def adding_backup(folder: Path, store_id: str) -> Iterator[tuple[Path, Path]]:
     """Where to write, and what that will be called if the block succeeds."""
     for leftover in partial_backups(folder):
         shutil.rmtree(leftover)
-    earlier = whole_backups(folder)
-    whole = folder / f"backup-{max(map(_number, earlier), default=0) + 1:06}"
+    whole = folder / f"backup-{max(map(_number, whole_backups(folder)), default=0) + 1:06}"
     partial = whole.with_suffix(_PARTIAL)
     partial.mkdir(0o700)  # it holds all of the store's data
     try:
@@ -77,9 +76,10 @@ def adding_backup(folder: Path, store_id: str) -> Iterator[tuple[Path, Path]]:
         shutil.rmtree(partial, ignore_errors=True)
     sync_directory(folder)
     sync_directory(folder.parent)
-    for backup in earlier:
-        if was_in(backup, store_id):
-            shutil.rmtree(backup.rename(backup.with_suffix(_PARTIAL)))
+
+
+def remove(backup: Path) -> None:
+    shutil.rmtree(backup.rename(backup.with_suffix(_PARTIAL)))
 
 
 def _number(backup: Path) -> int:

@@ -22,7 +22,7 @@ Attrs: TypeAlias = dict[str, Any] | None
 
 class File(Struct):
     nbytes: int
-    crc32: int
+    xxh3_64: str
 
 
 class Geometry(Struct, array_like=True):
@@ -119,6 +119,8 @@ class Manifest(Struct, tag_field="format", tag=2):
     limits: list[Limit] = []
     tokens: dict[str, Grant] = {}
     """By their hashes."""
+    left_out: dict[str, str] = {}
+    """The names that could not be read, or of which a version could not, and why."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -138,9 +140,10 @@ class Manifest(Struct, tag_field="format", tag=2):
         (folder / _CHECKSUM).write_bytes(b"%08x\n" % zlib.crc32(text))
 
     @property
-    def name_count(self) -> int:
-        tensors = sum(len(storage.names) for storage in self.tensors)
-        return tensors + len(self.groups) + len(self.member_links) + len(self.tables)
+    def names(self) -> list[str]:
+        names = [name.name for storage in self.tensors for name in storage.names]
+        names += [link.name.name for link in self.member_links]
+        return names + [group.name for group in self.groups] + [it.name for it in self.tables]
 
     @property
     def nbytes(self) -> int:

@@ -31,7 +31,7 @@ class Restored(NamedTuple):
     names: int
     kept: int
     """Names for which the store had something newer."""
-    created: float
+    manifest: m.Manifest
 
 
 def is_in_use(subject: Subject) -> bool:
@@ -67,7 +67,7 @@ def restore(subject: Subject, backup: Path) -> Restored:
         with suppress(OSError):  # a folder that is read-only gets no later backup either
             folders.note_store(backup, backend.store_id)
         store.delete(UNFINISHED)
-    return Restored(backup, restored, kept, manifest.created)
+    return Restored(backup, restored, kept, manifest)
 
 
 def _build(subject: Subject, backup: Path, manifest: m.Manifest, progress: dict[str, Any]) -> None:
@@ -106,10 +106,7 @@ def _publish(store: tw.Store, manifest: m.Manifest) -> tuple[int, int]:
 
 
 def _staged_names(manifest: m.Manifest) -> dict[str, str]:
-    names = [name.name for storage in manifest.tensors for name in storage.names]
-    names += [link.name.name for link in manifest.member_links]
-    names += [group.name for group in manifest.groups] + [table.name for table in manifest.tables]
-    staged = {name: f"{UNFINISHED}/{number}" for number, name in enumerate(names)}
+    staged = {name: f"{UNFINISHED}/{number}" for number, name in enumerate(manifest.names)}
     for group in manifest.groups:
         if len(staged[group.name]) + 1 + group.longest_key_bytes > MAX_NAME_BYTES:
             staged[group.name] = group.name  # its members' names leave no room for a longer one

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +14,7 @@ from tensorwell_core.formats.paths import check_path
 from tensorwell_core.sizes import format_size
 from tensorwell_service.backup import folder as folders
 from tensorwell_service.backup import making, restoring
+from tensorwell_service.backup.manifest import Manifest
 from tensorwell_service.backup.subject import LocalSubject, ServedSubject, Subject
 from tensorwell_service.cli import output
 from tensorwell_service.cli.commands import Misuse
@@ -20,6 +22,8 @@ from tensorwell_service.cli.output import AsJson, counted, printable, tell
 from tensorwell_service.cli.target import Target, on_target
 
 Folder = Annotated[str, typer.Argument(metavar="DIR", help="The folder of the backups.")]
+
+_NAMES_TOLD = 20
 
 
 @on_target
@@ -32,19 +36,22 @@ def backup(
     as_json: AsJson = False,
 ) -> None:
     """The store may be in use meanwhile. The previous backup is removed only once this one is whole
-    and on the disk.
+    and on the disk. If a name cannot be read, the rest is saved and the status is 1.
     """
     path = _path(folder)
     with _subject(target, create=False) as subject:
-        made, manifest = making.back_up(subject, path, skip_disk=skip_disk)
-    for other in folders.whole_backups(path):
-        if other != made:
-            tell(f"{other} is of a store that this one was not restored from, so it is kept")
-    names, nbytes = manifest.name_count, manifest.nbytes
+        made, manifest, kept = making.back_up(subject, path, skip_disk=skip_disk)
+    _tell_left_out(manifest)
+    for other, reason in kept.items():
+        tell(f"{other} {reason}, so it is kept")
+    names, nbytes = len(manifest.names), manifest.nbytes
     if as_json:
-        output.print_json({"backup": str(made), "names": names, "nbytes": nbytes})
+        summary = {"backup": str(made), "names": names, "nbytes": nbytes}
+        output.print_json(summary | {"left_out": manifest.left_out})
     else:
         print(f"{printable(str(made))}: {counted(names, 'name')}, {format_size(nbytes)}")
+    if manifest.left_out:
+        raise typer.Exit(1)
 
 
 @on_target
@@ -85,15 +92,26 @@ def restore(
                 restored = restoring.restore(subject, newest)
         else:
             tell(f"there is no backup in {path} yet")
+    if restored:
+        _tell_left_out(restored.manifest)
+    if restored and (tokens := restored.manifest.tokens):
+        tell(f"restored {counted(len(tokens), 'token')}, also any revoked since the backup")
     if restored and restored.kept:
         tell(f"the store had taken {counted(restored.kept, 'name')} meanwhile, and keeps its own")
     if as_json:
         source, names = (str(restored.backup), restored.names) if restored else (None, 0)
         output.print_json({"backup": source, "names": names})
     elif restored:
-        made = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(restored.created))
+        made = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(restored.manifest.created))
         source = printable(str(restored.backup))
         print(f"restored {counted(restored.names, 'name')} from {source}, made at {made}")
+
+
+def _tell_left_out(manifest: Manifest) -> None:
+    for name, reason in islice(manifest.left_out.items(), _NAMES_TOLD):
+        tell(f"the backup lacks {name!r}: {reason}")
+    if (more := len(manifest.left_out) - _NAMES_TOLD) > 0:
+        tell(f"and {counted(more, 'other name')}, which its manifest.json lists")
 
 
 def _path(folder: str) -> Path:
