@@ -169,6 +169,19 @@ def test_in_rest(http):
     assert http.post(f"{url}:publish", json={"prefix": "other"}).status_code == 409
 
 
+@pytest.mark.parametrize("device", ["shm", "disk"])
+def test_a_retry_in_rest_reserves_no_second_one(serve, tmp_path, device):
+    body = {"prefix": "scan", "specs": {"x": ["uint8", [10 << 20]]}, "device": device}
+    request = {"url": "/v1/drafts", "json": body, "headers": {"idempotency-key": "scan"}}
+    with serve("--capacity", "16MiB", "--disk-dir", tmp_path / "disk").http() as http:
+        first, retried = (http.post(**request).raise_for_status().json() for _ in range(2))
+        assert (retried["id"], retried["members"]) == (first["id"], first["members"])
+        http.delete(f"/v1/drafts/{first['id']}").raise_for_status()
+        eventually(lambda: http.get(f"/v1/drafts/{first['id']}").status_code == 404)
+        again = http.post(**request).raise_for_status().json()
+        assert http.post(f"/v1/drafts/{again['id']}:publish", json={"prefix": "scan"}).is_success
+
+
 def test_abandoning_one_in_rest(http):
     made = http.post("/v1/drafts", json={"prefix": "scan", "specs": {"x": "int8"}})
     url = f"/v1/drafts/{made.json()['id']}"

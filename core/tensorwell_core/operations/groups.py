@@ -1,5 +1,6 @@
 """Operations on groups: many tensors in one storage, published and replaced as one."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
@@ -8,7 +9,7 @@ from tensorwell_core import arrays, blueprint, documents, dtypes
 from tensorwell_core.blueprint import MEMBER_ALIGNMENT, Blueprint, GroupPlan
 from tensorwell_core.devices import SHM, Device
 from tensorwell_core.dtypes import Array
-from tensorwell_core.errors import Conflict, InvalidArgument, Unavailable
+from tensorwell_core.errors import Conflict, InvalidArgument, NotFound, Unavailable
 from tensorwell_core.formats import safetensors
 from tensorwell_core.handle import GroupHandle, Handle, Member
 from tensorwell_core.kernels import copying
@@ -157,6 +158,13 @@ class Draft(_GroupOperation, op="draft"):
         storage, members = _arrange(self.prefix, self.device, self.specs, {}, list(self.specs))
         paint = partial(self.paint, engine, members)
         return engine.create_group(GroupPlan(storage, paint, {}, members), None)
+
+    def replay(self, engine: Context, receipt: Handle) -> GroupHandle:
+        """The draft that the first attempt made, unless that has been freed."""
+        with suppress(NotFound):
+            if draft := engine.group_of(engine.attach(receipt)):
+                return draft
+        return self.run(engine)
 
     def paint(
         self, engine: Context, members: dict[str, Member], memory: Array, zeroed: bool

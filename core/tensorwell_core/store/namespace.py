@@ -138,6 +138,8 @@ class LocalNamespace:
             engine, storage, plan.contents, binding, "group", plan.key, plan.by_once
         )
         whole.role = "group"
+        if binding is None and engine.journal:  # or a retry would take its room a second time
+            engine.write(engine.record, whole)
         return GroupHandle(whole, plan.members, plan.key, plan.by_once, self.keep_of(whole))
 
     def keep_of(self, whole: Handle) -> int:
