@@ -240,3 +240,13 @@ def test_what_is_renamed_or_changes_kind_meanwhile_is_there(directory, tmp_path,
         assert invoke("backup", tmp_path, "--dir", directory).status == 0
     expected = ["first/a", "new/group/a", "new/table", "new/tensor", "to_group/a", "to_tensor"]
     assert restored_names(tmp_path, directory)[0] == expected
+
+
+def test_a_prefix_that_was_past_its_limit_comes_back_into_the_same_store(directory, tmp_path):
+    with tw.open(directory) as store:
+        store.ones(MiB, name="a/x")
+        store.set_limit("a/", MiB)
+        invoke("backup", tmp_path, "--dir", directory)
+        store.delete("a/x")
+        assert invoke("restore", tmp_path, "--dir", directory).status == 0
+        assert (list(store), [limit.size for limit in store.limits()]) == (["a/x"], [MiB])

@@ -60,6 +60,8 @@ def restore(subject: Subject, backup: Path) -> Restored:
             progress = {"backup": str(backup.absolute()), "created": manifest.created}
             _build(subject, backup, manifest, progress)
             store.set_attrs(UNFINISHED, progress | {"is_built": True})
+        for limit in manifest.limits:  # one that was lowered would refuse what lay under it
+            store.set_limit(limit.prefix, None)
         restored, kept = _publish(store, manifest)
         for limit in manifest.limits:  # after the names, which must not evict each other
             store.set_limit(limit.prefix, limit.size, evict=limit.evict)
