@@ -10,6 +10,7 @@ import sysconfig
 import tomllib
 import venv
 import zipfile
+from itertools import chain
 
 import pytest
 from containers import run
@@ -87,7 +88,7 @@ def test_everything_that_the_packages_import_is_a_declared_dependency():
             elif isinstance(node, ast.ImportFrom):
                 imported.add(node.module.partition(".")[0])
     project = PROJECT["project"]
-    requirements = project["dependencies"] + project["optional-dependencies"]["torch"]
+    requirements = chain(project["dependencies"], *project["optional-dependencies"].values())
     declared = {Requirement(line).name.replace("-", "_") for line in requirements}
     ours = {package.name for package in PACKAGES}
     assert imported - sys.stdlib_module_names - ours - declared == set()
