@@ -12,16 +12,10 @@ from tensorwell_core.errors import OutOfMemory, Timeout
 from tensorwell_core.handle import Handle, Storage
 from tensorwell_core.memory.locks import Patience
 from tensorwell_core.memory.pin import pin_of
-from tensorwell_core.store.backing.base import Backing
 from tensorwell_core.store.backing.pool import LARGE_BYTES
-from tensorwell_core.store.budget import Budget
-from tensorwell_core.store.header import Header
-from tensorwell_core.store.index.entries import Index
 from tensorwell_core.store.index.schema import StorageRecord, encode_layout
-from tensorwell_core.store.lifetime import Lifetime
-from tensorwell_core.store.pins import Pins
 from tensorwell_core.store.quotas import Crowded, Lingering, PastLimit, Quotas
-from tensorwell_core.store.transaction import Writer
+from tensorwell_core.store.storages import Storages
 
 T = TypeVar("T")
 
@@ -37,31 +31,20 @@ _LINGERING_SECONDS = 0.5
 
 class Allocator:
     def __init__(
-        self,
-        header: Header,
-        index: Index,
-        writer: Writer,
-        budget: Budget,
-        quotas: Quotas,
-        pins: Pins,
-        lifetime: Lifetime,
-        backings: dict[str, Backing],
-        remind: Callable[[], None],
-        make_room: Callable[[int | None], bool],
-        lock_timeout: float,
+        self, storages: Storages, quotas: Quotas, make_room: Callable[[int | None], bool]
     ) -> None:
         """`make_room` frees what it can. Given bytes, it sheds a cached copy if that helps."""
-        self._header = header
-        self._index = index
-        self._writer = writer
-        self._budget = budget
+        self._header = storages.header
+        self._index = storages.index
+        self._writer = storages.writer
+        self._budget = storages.budget
+        self._pins = storages.pins
+        self._lifetime = storages.lifetime
+        self._backings = storages.backings
+        self._remind = storages.remind
+        self._lock_timeout = storages.database.lock_timeout
         self._quotas = quotas
-        self._pins = pins
-        self._lifetime = lifetime
-        self._backings = backings
-        self._remind = remind
         self._make_room = make_room
-        self._lock_timeout = lock_timeout
         self._unswept = 0
 
     def create(

@@ -13,12 +13,8 @@ from tensorwell_core.errors import AlreadyExists, Conflict, InvalidArgument, Una
 from tensorwell_core.handle import GroupHandle
 from tensorwell_core.memory import locks, pages
 from tensorwell_core.names import Binding, ancestors
-from tensorwell_core.store.backing.disk import Disk
 from tensorwell_core.store.backing.disk_directory import FORMAT, Record, Records
 from tensorwell_core.store.directory import Directory
-from tensorwell_core.store.index.audit import Audit
-from tensorwell_core.store.index.database import Database
-from tensorwell_core.store.index.entries import Index
 from tensorwell_core.store.index.schema import (
     Entry,
     StorageRecord,
@@ -26,32 +22,23 @@ from tensorwell_core.store.index.schema import (
     encode_layout,
     encode_members,
 )
-from tensorwell_core.store.lifetime import Lifetime
 from tensorwell_core.store.lookup import Lookup
 from tensorwell_core.store.naming import Naming
-from tensorwell_core.store.transaction import Writer
-from tensorwell_core.store.versions import Versions
+from tensorwell_core.store.storages import Storages
 
 
 class Durability:
-    def __init__(
-        self,
-        database: Database,
-        index: Index,
-        writer: Writer,
-        disk: Disk,
-        lookup: Lookup,
-        versions: Versions,
-        lifetime: Lifetime,
-        naming: Naming,
-    ) -> None:
-        self._database, self._header, self._audit = database, database.header, Audit(database)
-        self._index = index
-        self._writer = writer
-        self._disk, self._records, self._unsettled = disk, disk.records, disk.unsettled
+    def __init__(self, storages: Storages, lookup: Lookup, naming: Naming) -> None:
+        self._database = storages.database
+        self._header = storages.header
+        self._audit = storages.audit
+        self._index = storages.index
+        self._writer = storages.writer
+        self._versions = storages.versions
+        self._lifetime = storages.lifetime
+        self._disk = storages.disk
+        self._records, self._unsettled = storages.disk.records, storages.disk.unsettled
         self._lookup = lookup
-        self._versions = versions
-        self._lifetime = lifetime
         self._naming = naming
 
     def enter(self) -> None:

@@ -30,26 +30,17 @@ from tensorwell_core.store import permissions
 from tensorwell_core.store.allocator import Allocator
 from tensorwell_core.store.attempts import Attempts
 from tensorwell_core.store.backing import disk_directory, pool
-from tensorwell_core.store.backing.base import Backing
-from tensorwell_core.store.backing.disk import Disk
-from tensorwell_core.store.backing.shm import SharedMemory
-from tensorwell_core.store.budget import Budget
 from tensorwell_core.store.directory import Directory, Format, StrPath, locate
 from tensorwell_core.store.durability import Durability
 from tensorwell_core.store.index import database, ledgers, migration
-from tensorwell_core.store.index.accounts import Accounts
-from tensorwell_core.store.index.audit import Audit
-from tensorwell_core.store.index.entries import Index
 from tensorwell_core.store.janitor import Janitor
-from tensorwell_core.store.leases import LOAN, Copies, Leases
-from tensorwell_core.store.lifetime import PROBES, Lifetime
+from tensorwell_core.store.leases import LOAN, Leases
+from tensorwell_core.store.lifetime import PROBES
 from tensorwell_core.store.lookup import Lookup
 from tensorwell_core.store.naming import Naming
-from tensorwell_core.store.pins import Pins
 from tensorwell_core.store.quotas import Quotas
-from tensorwell_core.store.recency import Recency
-from tensorwell_core.store.transaction import Writer
-from tensorwell_core.store.versions import Versions
+from tensorwell_core.store.replicas import Copies
+from tensorwell_core.store.storages import Storages
 from tensorwell_core.store.waiters import Waiters
 
 T = TypeVar("T")
@@ -63,21 +54,7 @@ _ID = "[0-9a-f]{32}"
 _open_stores: WeakValueDictionary[tuple[str, str], "LocalStore"] = WeakValueDictionary()
 
 
-class Tokens(ledgers.Tokens):
-    """Documents by a token's hash, for the service to make sense of."""
-
-    def __init__(self, index: database.Database, writer: Writer) -> None:
-        super().__init__(index)
-        self._writer = writer
-
-    def add(self, digest: str, document: str) -> None:
-        self._writer.run(self.insert, digest, document)
-
-    def remove(self, digest: str) -> bool:
-        return self._writer.run(self.drop, digest)
-
-
-class LocalStore:
+class LocalStore(Storages):
     def __init__(self, directory: Directory, store_id: str) -> None:
         self.directory, self.id, self.lock_timeout = directory, store_id, _lock_timeout()
         home = directory.make_folder(f"store-{store_id}")
@@ -86,50 +63,24 @@ class LocalStore:
         database.create(home)
         home.make_file("claims")
         home.make_file("ballast")
-        self.database = db = database.Database(home, self.lock_timeout)
-        self.header = header = db.header
+        db = database.Database(home, self.lock_timeout)
         self.janitor = Janitor(self._tidy_routinely)
-        remind = self.janitor.remind
-        self.writer = writer = Writer(db, self.recover)
-        self.index = index = Index(db, Accounts(db, writer))
-        self.audit = Audit(db)
-        self.holds, self.receipts = ledgers.Holds(db), ledgers.Receipts(db)
-        self.budget = budget = Budget(db)
-        self.memory = SharedMemory(db, writer, budget, remind)
-        self.disk = disk = Disk(db, writer, budget, store_id)
-        self.backings: dict[str, Backing] = {"shm": self.memory, "meta": self.memory, "disk": disk}
-        self.pins = pins = Pins(db, index, self.backings)
-        self.versions = versions = Versions(header, index, pins)
-        self.lifetime = lifetime = Lifetime(index, writer, pins, self.backings, remind)
-        self.recency = recency = Recency(db, index, writer)
-        self.names = names = Lookup(header, index, pins, versions, recency)
-        self.quotas = quotas = Quotas(header, index, lifetime, recency)
-        self.naming = naming = Naming(
-            header, index, writer, budget, names, versions, lifetime, quotas, disk.unsettled, remind
-        )
-        quotas.unbind = naming.unbind
-        self.durability = Durability(db, index, writer, disk, names, versions, lifetime, naming)
-        self.allocator = Allocator(
-            header,
-            index,
-            writer,
-            budget,
-            quotas,
-            pins,
-            lifetime,
-            self.backings,
-            remind,
-            self.make_room,
-            self.lock_timeout,
-        )
-        self.leases = Leases(self.holds, writer, lifetime)
-        self.copies = Copies(header, index, self.holds, writer, pins, versions, lifetime)
+        super().__init__(db, store_id, self.recover, self.janitor.remind)
+        self.names = Lookup(self)
+        self.quotas = Quotas(self)
+        self.naming = Naming(self, self.names, self.quotas)
+        self.quotas.unbind = self.naming.unbind
+        self.durability = Durability(self, self.names, self.naming)
+        self.allocator = Allocator(self, self.quotas, self.make_room)
+        self.leases = Leases(self)
+        self.copies = Copies(self)
+        self.receipts = ledgers.Receipts(db)
         self.attempts = Attempts(partial(db.open_file, "claims"), self.lock_timeout)
-        self.tokens = Tokens(db, writer)
-        self.waiters = Waiters(db, names)
+        self.tokens = ledgers.Tokens(db, self.writer.run)
+        self.waiters = Waiters(db, self.names)
         self.users = self.recovered_bytes = 0
-        if not header.counter:
-            writer.run(self._initialise)
+        if not self.header.counter:
+            self.writer.run(self._initialise)
         with suppress(TensorwellError):  # a damaged store must open, so that it can be checked
             self.remind_if_untidy()
 

@@ -10,24 +10,18 @@ from tensorwell_core.binding import Kind, expect
 from tensorwell_core.errors import InvalidArgument, NotFound
 from tensorwell_core.handle import GroupHandle, Handle, Listed, Member
 from tensorwell_core.names import CLUSTER_PREFIX, ancestors, beyond
-from tensorwell_core.store.header import Header
 from tensorwell_core.store.index.database import Row
-from tensorwell_core.store.index.entries import Index
 from tensorwell_core.store.index.schema import Entry, NameRecord
-from tensorwell_core.store.pins import Pins
-from tensorwell_core.store.recency import Recency
-from tensorwell_core.store.versions import Versions
+from tensorwell_core.store.storages import Storages
 
 
 class Lookup:
-    def __init__(
-        self, header: Header, index: Index, pins: Pins, versions: Versions, recency: Recency
-    ) -> None:
-        self._header = header
-        self._index = index
-        self._pins = pins
-        self._versions = versions
-        self._recency = recency
+    def __init__(self, storages: Storages) -> None:
+        self._header = storages.header
+        self._index = storages.index
+        self._pins = storages.pins
+        self._versions = storages.versions
+        self._recency = storages.recency
 
     def entry(self, name: str) -> Entry | None:
         """Of any kind, a group's member included."""

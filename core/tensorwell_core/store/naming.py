@@ -1,7 +1,7 @@
 """Binding names to storages, and unbinding them. Whatever changes one runs in a transaction."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -17,43 +17,26 @@ from tensorwell_core.binding import (
 from tensorwell_core.errors import AlreadyExists, Conflict, NotFound
 from tensorwell_core.handle import Handle
 from tensorwell_core.names import Binding, beyond
-from tensorwell_core.store.budget import Budget
-from tensorwell_core.store.header import Header
 from tensorwell_core.store.index.accounts import path_of
-from tensorwell_core.store.index.entries import Index
-from tensorwell_core.store.index.ledgers import Unsettled
 from tensorwell_core.store.index.schema import Entry, NameRecord, StorageRecord, encode_layout
-from tensorwell_core.store.lifetime import PROBES, Lifetime
+from tensorwell_core.store.lifetime import PROBES
 from tensorwell_core.store.lookup import Lookup, has_expired
 from tensorwell_core.store.quotas import Quotas
-from tensorwell_core.store.transaction import Writer
-from tensorwell_core.store.versions import Versions
+from tensorwell_core.store.storages import Storages
 
 
 class Naming:
-    def __init__(
-        self,
-        header: Header,
-        index: Index,
-        writer: Writer,
-        budget: Budget,
-        lookup: Lookup,
-        versions: Versions,
-        lifetime: Lifetime,
-        quotas: Quotas,
-        unsettled: Unsettled,
-        remind: Callable[[], None],
-    ) -> None:
-        self._header = header
-        self._index = index
-        self._writer = writer
-        self._budget = budget
+    def __init__(self, storages: Storages, lookup: Lookup, quotas: Quotas) -> None:
+        self._header = storages.header
+        self._index = storages.index
+        self._writer = storages.writer
+        self._budget = storages.budget
+        self._versions = storages.versions
+        self._lifetime = storages.lifetime
+        self._remind = storages.remind
+        self._unsettled = storages.disk.unsettled
         self._lookup = lookup
-        self._versions = versions
-        self._lifetime = lifetime
         self._quotas = quotas
-        self._unsettled = unsettled
-        self._remind = remind
 
     def check(self, binding: Binding, kind: Kind) -> tuple[Entry | None, list[Entry]]:
         """Raise what binding would. Returns the predecessor, and expired names in the way."""

@@ -15,7 +15,6 @@ from tensorwell_core.handle import Limit, Usage
 from tensorwell_core.limits import MiB
 from tensorwell_core.memory import pages
 from tensorwell_core.sizes import format_size
-from tensorwell_core.store.header import Header
 from tensorwell_core.store.index.accounts import (
     EVICTIONS,
     FIRST_EXPIRY,
@@ -24,10 +23,9 @@ from tensorwell_core.store.index.accounts import (
     Quota,
     path_of,
 )
-from tensorwell_core.store.index.entries import Index
 from tensorwell_core.store.index.schema import Charges, Entry, StorageRecord
-from tensorwell_core.store.lifetime import PROBES, Lifetime
-from tensorwell_core.store.recency import Recency
+from tensorwell_core.store.lifetime import PROBES
+from tensorwell_core.store.storages import Storages
 
 
 class PastLimit(OutOfMemory):
@@ -48,11 +46,12 @@ class Quotas:
     unbind: Callable[[Entry], None]
     """Naming's, which in turn enforces the limits."""
 
-    def __init__(self, header: Header, index: Index, lifetime: Lifetime, recency: Recency) -> None:
-        self._header = header
-        self._index, self._accounts, self._words = index, index.accounts, header.accounts
-        self._lifetime = lifetime
-        self._recency = recency
+    def __init__(self, storages: Storages) -> None:
+        self._header = storages.header
+        self._index = storages.index
+        self._lifetime = storages.lifetime
+        self._recency = storages.recency
+        self._accounts, self._words = storages.index.accounts, storages.header.accounts
         self._next_looks: dict[Quota, int] = {}
 
     def plan(self, storage: StorageRecord, path: str | None, staged: bool, is_whole: bool) -> None:

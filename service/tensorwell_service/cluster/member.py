@@ -12,8 +12,8 @@ from tensorwell_core.errors import Unavailable
 from tensorwell_core.handle import Handle
 from tensorwell_core.memory import pages
 from tensorwell_core.store.engine import Engine
-from tensorwell_core.store.leases import CopyRole
 from tensorwell_core.store.local import LocalStore
+from tensorwell_core.store.replicas import CopyRole
 from tensorwell_service.chores import chore
 from tensorwell_service.cluster import keys, membership
 from tensorwell_service.cluster.blobs import Blob, Corrupt, Verifier

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tensorwell_core.memory.locks import KeyLock
-from tensorwell_core.store.leases import CopyRole
+from tensorwell_core.store.replicas import CopyRole
 from tensorwell_service.cluster import keys, membership
 from tensorwell_service.cluster.blobs import Blob
 from tensorwell_service.cluster.mirror import State

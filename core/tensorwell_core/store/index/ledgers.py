@@ -1,6 +1,7 @@
 """The index's tables beside names and storages. Whatever changes one runs in a transaction."""
 
 import time
+from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 from tensorwell_core.limits import MAX_RECEIPTS, RECEIPT_SECONDS
@@ -153,6 +154,13 @@ class Unsettled(_Table):
 
 
 class Tokens(_Table):
+    """Documents by a token's hash, for the service to make sense of."""
+
+    def __init__(self, database: Database, write: Callable[..., int]) -> None:
+        """`write` runs a change as a transaction of its own."""
+        super().__init__(database)
+        self._write = write
+
     def find(self, digest: str) -> str | None:
         rows = self._rows("SELECT document FROM tokens WHERE digest = ?", (digest,))
         return str(rows[0][0]) if rows else None
@@ -160,8 +168,8 @@ class Tokens(_Table):
     def all(self) -> dict[str, str]:
         return dict(self._rows("SELECT digest, document FROM tokens"))
 
-    def insert(self, digest: str, document: str) -> None:
-        self._change("INSERT OR REPLACE INTO tokens VALUES (?, ?)", (digest, document))
+    def add(self, digest: str, document: str) -> None:
+        self._write(self._change, "INSERT OR REPLACE INTO tokens VALUES (?, ?)", (digest, document))
 
-    def drop(self, digest: str) -> bool:
-        return bool(self._change("DELETE FROM tokens WHERE digest = ?", (digest,)))
+    def remove(self, digest: str) -> bool:
+        return bool(self._write(self._change, "DELETE FROM tokens WHERE digest = ?", (digest,)))
