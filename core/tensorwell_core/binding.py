@@ -1,6 +1,5 @@
 """What may happen to a name, given what it means now: the same in a store and in a cluster."""
 
-import time
 from typing import Literal
 
 from tensorwell_core.errors import AlreadyExists, Conflict, NotFound
@@ -20,10 +19,6 @@ def kind_of_role(role: Role) -> Kind:
 
 def kind_of(handle: Handle) -> Kind:
     return kind_of_role(handle.role)
-
-
-def has_expired(handle: Handle) -> bool:
-    return handle.expires is not None and handle.expires <= time.time()
 
 
 def expect(found: Handle | None, name: str, kind: Kind) -> Handle:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from tensorwell_core import documents
 from tensorwell_core.errors import Conflict, TensorwellError, Timeout
+from tensorwell_core.formats import paths
 from tensorwell_core.handle import GroupHandle, Handle
 from tensorwell_core.limits import MiB
 from tensorwell_core.memory import descriptors, locks, pages
@@ -124,7 +125,7 @@ class Records:
         with suppress(FileNotFoundError), descriptors.open_file(path) as file:
             os.fsync(file)
         FORMAT.mark(self._root)
-        _sync_folder(self._root.path)
+        paths.sync(Path(self._root.path))
         contents = json.dumps(record.to_document()).encode()
         try:
             self._replace(self._path(name), contents)
@@ -139,7 +140,7 @@ class Records:
         self._path(name).unlink(missing_ok=True)
 
     def sync(self) -> None:
-        _sync_folder(str(self._folder))
+        paths.sync(self._folder)
 
     def remove_strays(self, known: set[str]) -> int:
         """Remove files of ours that are not `known`, recorded or held. Returns their bytes."""
@@ -188,14 +189,6 @@ def _read(path: Path) -> Record | None:
             f"names/{path.name} in the disk directory is damaged: restore it, or remove it and "
             "lose that name"
         ) from error
-
-
-def _sync_folder(path: str) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
 
 
 def _remove_unpinned(path: str) -> int:

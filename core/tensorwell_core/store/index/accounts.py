@@ -10,6 +10,7 @@ Note [Accounts]
 import time
 from collections import Counter
 from collections.abc import Iterator
+from itertools import starmap
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
@@ -19,7 +20,12 @@ from tensorwell_core.limits import MAX_INT64, MAX_LIMITS
 from tensorwell_core.names import beyond
 from tensorwell_core.store.header import ACCOUNT_WORDS
 from tensorwell_core.store.index.database import Database, Row
-from tensorwell_core.store.index.schema import Charges, NameRecord, StorageRecord, decode_storage
+from tensorwell_core.store.index.schema import (
+    Charges,
+    NameRecord,
+    StorageRecord,
+    read_storage,
+)
 
 NAMED, HELD, PASSING, EVICTIONS, FIRST_EXPIRY = range(ACCOUNT_WORDS)
 """Three sums of bytes, a count, and a second before which none of its names expires."""
@@ -161,18 +167,21 @@ class Accounts:
     # Queries.
 
     def storages(self) -> Iterator[StorageRecord]:
-        return map(_storage, self._rows("SELECT names, facts FROM storages WHERE NOT on_disk"))
+        return starmap(
+            read_storage, self._rows("SELECT names, facts FROM storages WHERE NOT on_disk")
+        )
 
     def temporaries(self, prefix: str) -> Iterator[StorageRecord]:
         sql = "SELECT 0, facts FROM storages INDEXED BY unnamed WHERE names = 0 AND NOT on_disk"
-        unnamed = map(_storage, self._rows(sql))
+        unnamed = starmap(read_storage, self._rows(sql))
         return (found for found in unnamed if found.scope and found.scope.startswith(prefix))
 
     def references(self, prefix: str) -> Iterator[tuple[StorageRecord, int]]:
         """Each storage in memory that is named under the prefix, and how many times."""
         sql = f"""SELECT names, facts, count(*) FROM ({_REFERENCES}) JOIN storages ON id = storage
                   WHERE NOT on_disk GROUP BY id"""
-        return ((_storage(row), row[2]) for row in self._rows(sql, _range(prefix)))
+        rows = self._rows(sql, _range(prefix))
+        return ((read_storage(names, facts), count) for names, facts, count in rows)
 
     def sizes(self, prefix: str) -> tuple[int, int]:
         """Of the storages that are named under the prefix: in memory, and on disk."""
@@ -186,7 +195,7 @@ class Accounts:
         counts = Counter[str](dict(self._rows(sql, _range(prefix))))
         sql = f"""SELECT 0, facts FROM storages
                   JOIN (SELECT storage FROM {_NAMES} AND kind = 'group') ON id = storage"""
-        groups = map(_storage, self._rows(sql, _range(prefix)))
+        groups = starmap(read_storage, self._rows(sql, _range(prefix)))
         counts["tensor"] += sum(group.members or 0 for group in groups)
         return counts
 
@@ -288,9 +297,3 @@ def _second(moment: float) -> int:
 
 def _range(prefix: str) -> tuple[str, str, str | None]:
     return prefix, beyond(prefix), prefix[:-1] if prefix.endswith("/") else None
-
-
-def _storage(row: Row) -> StorageRecord:
-    storage = decode_storage(row[1])
-    storage.names = row[0]
-    return storage

@@ -22,8 +22,8 @@ from tensorwell_core.store.index.schema import (
     decode_layout,
     decode_members,
     decode_name,
-    decode_storage,
     encode,
+    read_storage,
 )
 
 _CACHE_BYTES = 16 << 20
@@ -111,7 +111,7 @@ class Index:
             return entry
         seen = self._header.sequence
         for row in self._rows("SELECT names, facts FROM storages WHERE id = ?", (storage_id,)):
-            storage = _storage(*row)
+            storage = read_storage(*row)
             self.remember(entry := Entry(seen, storage, decode_layout(storage.layout)))
         return entry
 
@@ -149,12 +149,12 @@ class Index:
                     raise TensorwellError(DAMAGED)
                 return None
             attrs = found[0][0]
-        storage = _storage(row[2], row[3])
+        storage = read_storage(row[2], row[3])
         layout = decode_layout(record.layout or storage.layout)
         return Entry(seen, storage, layout, row[0], record, attrs)
 
     def storage_of(self, row: Row) -> StorageRecord:
-        return _storage(row[2], row[3])
+        return read_storage(row[2], row[3])
 
     def history(self, name: str) -> list[Entry]:
         """The versions before the present one, newest first."""
@@ -191,7 +191,7 @@ class Index:
         """The newest storages that have no name and no hold."""
         sql = """SELECT 0, facts FROM storages INDEXED BY unnamed
                  WHERE names = 0 AND holds = 0 AND id < ? ORDER BY id DESC LIMIT ?"""
-        return [_storage(*row) for row in self._rows(sql, (below, length))]
+        return [read_storage(*row) for row in self._rows(sql, (below, length))]
 
     def unnamed_bytes(self) -> int:
         sql = "SELECT sum(size) FROM storages INDEXED BY unnamed WHERE names = 0 AND NOT on_disk"
@@ -320,9 +320,3 @@ class Index:
 @cache
 def _groups_among(count: int) -> str:
     return f"{_SELECT} WHERE name IN ({', '.join('?' * count)}) AND kind = 'group'"
-
-
-def _storage(names: int, facts: str) -> StorageRecord:
-    storage = decode_storage(facts)
-    storage.names = names  # the column is the one that `check` recounts
-    return storage

@@ -148,6 +148,13 @@ decode_storage = msgspec.json.Decoder(StorageRecord).decode
 decode_name = msgspec.json.Decoder(NameRecord).decode
 
 
+def read_storage(names: int, facts: str) -> StorageRecord:
+    """From two columns of its row. The count of names there is the one that `check` repairs."""
+    storage = decode_storage(facts)
+    storage.names = names
+    return storage
+
+
 @lru_cache(maxsize=1024)
 def encode_layout(layout: Layout) -> str:
     """The dtype's name and item size, the offset, the sizes and then the strides."""
