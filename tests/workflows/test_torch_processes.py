@@ -12,11 +12,12 @@ from harness import run_python
 torch = pytest.importorskip("torch")
 
 
-def write(whole, view, parameter, halves):
+def write(whole, view, parameter, halves, ordinary):
     whole[0] = 1
     view[0] = 2
     parameter.data[2] = 3
     halves[1] = 4
+    ordinary[0] = 6
 
 
 @pytest.mark.parametrize("path", ["shared_memory"])
@@ -24,23 +25,27 @@ def test_a_writable_tensor_stays_the_stores_memory_in_another_process(store):
     x, y = store.zeros(5), store.zeros(3, dtype="uint16")
     whole = x.torch(writable=True).share_memory_()
     arguments = whole, whole[1:], torch.nn.Parameter(whole), y[1:].torch(writable=True)
-    process = multiprocessing.get_context("spawn").Process(target=write, args=arguments)
+    ordinary = torch.zeros(1)
+    process = multiprocessing.get_context("spawn").Process(
+        target=write, args=(*arguments, ordinary)
+    )
     process.start()
     process.join()
     whole[3] = 5
     assert (x.tolist(), y.tolist()) == ([1, 2, 3, 5, 0], [0, 0, 4])
+    assert whole.is_shared() and ordinary.item() == 6
 
 
 @pytest.mark.parametrize("path", ["embedded"])
-def test_a_copy_of_a_writable_tensor_is_an_ordinary_one(store):
-    x, file = store.ones(2), io.BytesIO()
+@pytest.mark.parametrize("dtype", ["float32", "uint16", "float8_e4m3fn"])
+def test_a_copy_of_a_writable_tensor_is_an_ordinary_one(store, dtype):
+    x, file = store.ones(2, dtype=dtype), io.BytesIO()
     torch.save(x.torch(writable=True), file)
     file.seek(0)
     for copied in (torch.load(file), copy.deepcopy(x.torch(writable=True))):
-        assert (copied.add_(1).tolist(), copied.is_shared()) == ([2, 2], False)
+        assert (copied.dtype, copied.tolist()) == (getattr(torch, dtype), [1, 1])
+        assert not copied.zero_().is_shared()
     assert x.tolist() == [1, 1]
-    with pytest.raises(tw.InvalidArgument, match="save its clone"):
-        torch.save(store.ones(2, dtype="uint16").torch(writable=True), file)
 
 
 FORK_AFTERWARDS = """
