@@ -1,6 +1,7 @@
 """A torch module that follows the weights that are published under a name."""
 
 import gc
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -46,7 +47,8 @@ class LiveModule(Generic[Module]):
         self._store = store
         self._find = entries.Find.of(name=name)
         self._is_near = store.shared_memory and not name.startswith(CLUSTER_PREFIX)
-        self._swapping = Mutex()
+        self._swapping: dict[int, Mutex] = {}
+        """By process, since a fork copies a lock that another thread holds."""
         self._misfit: TensorwellError | None = None
         self._outage: Exception | None = None
         self._retry_at = 0.0
@@ -116,7 +118,7 @@ class LiveModule(Generic[Module]):
     def _try_to_catch_up(self) -> None:
         try:
             if (version := self._newest_version()) > self._seen:
-                with self._swapping:
+                with self._swapping.setdefault(os.getpid(), Mutex()):
                     self._swap(version)
         except Exception as error:  # the store is out of reach, or `build` has failed
             if self._outage is None:

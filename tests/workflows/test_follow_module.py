@@ -3,6 +3,8 @@ import contextvars
 import functools
 import gc
 import importlib
+import os
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -276,6 +278,33 @@ def test_a_module_that_cannot_be_copied_may_be_built_on_meta(store):
     live = store.follow_module("m", lambda: on_meta(BUILDS["closure over a tensor"]))
     with live.current() as model:
         assert torch.equal(model(), trained())
+
+
+@embedded
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_that_is_forked_during_a_swap_catches_up_by_itself(store):
+    def build():
+        if threading.current_thread() is not threading.main_thread():
+            swapping.set()
+            forked.wait()
+        return Entangled("lock")
+
+    def version_served():
+        with live.current():
+            return live.version
+
+    swapping, forked = threading.Event(), threading.Event()
+    live = store.follow_module("m", build)
+    version = store.publish_module("m", build()).version
+    with ThreadPoolExecutor(1) as pool:
+        served = pool.submit(version_served)
+        swapping.wait()
+        if not (child := os.fork()):
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(10)
+            os._exit(version_served() != version)
+        forked.set()
+    assert (os.waitpid(child, 0)[1], served.result()) == (0, version)
 
 
 @embedded
