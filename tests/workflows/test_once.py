@@ -142,3 +142,21 @@ def test_an_earlier_fork_keeps_no_claim_alive(store):
     finally:
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key", [None, "v1"])
+def test_a_loader_that_lost_its_turn_to_a_restart_publishes_over_nobody(serve, key):
+    def load_across_a_restart():
+        server.kill()
+        server.start()
+        with server.connect(shared_memory=False) as other, ThreadPoolExecutor(1) as pool:
+            second = pool.submit(other.once, "data", lambda: {"by": 2}, key=key)
+            versions.append(second.result().version)
+        return {"by": 1}
+
+    server, versions = serve(), []
+    with server.connect(shared_memory=False) as store:
+        group = store.once("data", load_across_a_restart, key=key)
+        assert (group["by"].item(), [group.version]) == (2, versions)
+        assert store.get_group("data").version == group.version
