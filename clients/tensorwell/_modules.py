@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 Module = TypeVar("Module", bound=torch.nn.Module)
 
 _SHOWN_DIFFERENCES = 3
+# What torch's wrappers add to keys.
+_COMPILED = "_orig_mod"
+_CHECKPOINTED = "_checkpoint_wrapped_module"
 
 
 def check_build(build: object) -> None:
@@ -43,8 +46,7 @@ def weights_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
         raise InvalidArgument(
             f"expected a torch.nn.Module, not {type(module).__name__}; put_group takes a state dict"
         )
-    if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
-        module = module.module
+    module = _unwrapped(module)
     weights = module.state_dict(keep_vars=True)
     persistent = set(map(id, weights.values()))
     buffers = module.named_buffers(remove_duplicate=False)
@@ -56,8 +58,16 @@ def weights_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def plain_key(key: str) -> str:
-    """The same whether or not `torch.compile` has wrapped the module, or parts of it."""
-    return key.replace("_orig_mod.", "")
+    """The same whether or not the module, or parts of it, are compiled or checkpointed."""
+    return key.replace(f"{_COMPILED}.", "").replace(f"{_CHECKPOINTED}.", "")
+
+
+def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """Trainers nest `torch.compile` and data parallelism in either order."""
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+        return _unwrapped(module.module)
+    children = dict(module.named_children())
+    return _unwrapped(children[_COMPILED]) if list(children) == [_COMPILED] else module
 
 
 def return_freed_memory(store: "Store") -> None:

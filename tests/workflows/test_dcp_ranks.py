@@ -2,8 +2,10 @@
 
 import gc
 import importlib
+import multiprocessing
 import os
 import signal
+import socket
 
 import pytest
 
@@ -189,3 +191,53 @@ def resume_fsdp(rank, where):
 def test_fsdp_resumes_on_more_ranks_and_separate_stores_are_refused(where, directory, tmp_path):
     jobs = (save_fsdp, 2, where), (resume_fsdp, 3, where), (save_apart, 2, str(directory.parent))
     assert run_jobs(tmp_path, *jobs) == [[0, 0], [0, 0, 0], [0, 0]]
+
+
+def save_from_another_process(rank, where, port):
+    os.environ |= {"DCP_USE_PREFIX_STORE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    kind = checkpoint.state_dict_saver.AsyncCheckpointerType.PROCESS
+    with connect(where, rank) as store:
+        for seed in (1, 2):
+            writer = dcp.Writer(store, "run")
+            checkpoint.async_save(
+                sharded(seed), storage_writer=writer, async_checkpointer_type=kind
+            ).result()
+        load(rank, where, seed)
+        if rank == 0:
+            store.delete_group("run")
+        eventually(lambda: not store.usage().used)  # while torch's processes live
+    for child in multiprocessing.active_children():
+        child.kill()
+
+
+@pytest.mark.slow
+def test_torchs_own_processes_save_in_the_background(where, tmp_path):
+    listener = socket.create_server(("127.0.0.1", 0))  # left to itself, torch listens everywhere
+    port = listener.getsockname()[1]
+    meeting = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    assert run_jobs(tmp_path, (save_from_another_process, 2, where, str(meeting.port))) == [[0, 0]]
+
+
+def publish_wrapped(rank, where):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    def build(wrap=lambda layer: layer):
+        layer = torch.nn.Linear(2, 2)
+        layer.register_buffer("table", torch.rand(2), persistent=False)
+        return torch.nn.Sequential(wrap(layer))
+
+    parallel = torch.nn.parallel.DistributedDataParallel
+    with connect(where, rank) as store:
+        live = store.follow_module("m", build)
+        for outer, inner in (torch.compile, parallel), (parallel, torch.compile):
+            trained = build(checkpoint_wrapper)
+            store.publish_module("m", outer(inner(trained)))
+            with live.current() as model:
+                assert live.error is None
+                assert torch.equal(model[0].weight, trained[0].weight)
+                assert torch.equal(model[0].table, trained[0].table)
+
+
+@pytest.mark.slow
+def test_a_trainers_wrappers_leave_no_trace_in_the_keys(where, tmp_path):
+    assert run_jobs(tmp_path, (publish_wrapped, 1, where)) == [[0]]
