@@ -33,7 +33,7 @@ def test_a_writable_tensor_stays_the_stores_memory_in_another_process(store):
     process.join()
     whole[3] = 5
     assert (x.tolist(), y.tolist()) == ([1, 2, 3, 5, 0], [0, 0, 4])
-    assert whole.is_shared() and ordinary.item() == 6
+    assert (whole.is_shared(), ordinary.item()) == (True, 6)
 
 
 @pytest.mark.parametrize("path", ["embedded"])
