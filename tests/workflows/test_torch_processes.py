@@ -6,7 +6,6 @@ import multiprocessing
 
 import pytest
 
-import tensorwell as tw
 from harness import run_python
 
 torch = pytest.importorskip("torch")
