@@ -170,7 +170,7 @@ class ServiceMount(ClusterMount):
                 yield stream
         else:
             array = self._service.read(source, index, None)
-            yield Stream(arrays.layout_of(array), lambda: copying.chunks(array))
+            yield Stream.of(array)
 
 
 class FarSnapshot(Snapshot):

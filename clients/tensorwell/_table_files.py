@@ -1,16 +1,14 @@
 """A table as a file keeps it: a group of arrays, with one attribute that describes the rest."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, TypeVar
 
 from tensorwell._session import Session
 from tensorwell._table import Table
 from tensorwell._types import DeviceLike
-from tensorwell_core import arrays, devices
+from tensorwell_core import devices
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.formats.contents import Contents, Notes
-from tensorwell_core.kernels import copying
 from tensorwell_core.memory import host
 from tensorwell_core.stream import Stream
 from tensorwell_core.table import operations
@@ -38,10 +36,7 @@ def save(table: Table, write: Callable[[Contents], T]) -> T:
                 raise
         del streaming
     manifest, members = table._access.dump()
-    streams = {
-        key: Stream(arrays.layout_of(array), partial(copying.chunks, array))
-        for key, array in members.items()
-    }
+    streams = {key: Stream.of(array) for key, array in members.items()}
     return write(_contents(table, manifest, streams))
 
 

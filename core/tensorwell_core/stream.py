@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
+from tensorwell_core import arrays
 from tensorwell_core.dtypes import Array
 from tensorwell_core.kernels import copying
 from tensorwell_core.layout import Layout
@@ -27,6 +29,11 @@ class Stream:
     """Instead of `chunks()`, where the bytes can go to their place without a copy: all of them."""
     blocks_a_writer: Callable[[], bool] | None = None
     """Where that can be known: whether somebody waits to change what is being read."""
+
+    @staticmethod
+    def of(array: Array) -> "Stream":
+        """The elements of an array, whatever its strides."""
+        return Stream(arrays.layout_of(array), partial(copying.chunks, array))
 
     def pour(self, memory: Array) -> None:
         """Fill exactly `layout.nbytes` contiguous bytes."""

@@ -110,7 +110,7 @@ class HttpBackend:
     @contextmanager
     def reading(self, source: Handle | str) -> Iterator[Stream]:
         if (array := self._prefetched(source)) is not None:
-            yield Stream(arrays.layout_of(array), lambda: copying.chunks(array))
+            yield Stream.of(array)
             return
         with self._connection.stream(lambda: self._read_request(source, None)) as response:
             yield Stream(layout_of(response), response.chunks)

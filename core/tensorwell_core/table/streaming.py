@@ -55,8 +55,7 @@ class Streaming:
                 self.manifest.spec.fields, self._ring.columns, self._copies, strict=True
             )
         }
-        priorities = Stream(layouts[PRIORITIES], partial(copying.chunks, self._priorities))
-        return found | {PRIORITIES: priorities}
+        return found | {PRIORITIES: Stream.of(self._priorities)}
 
     def _chunks(self, column: Array, copy: Array) -> Iterator[Chunk]:
         step, start = max(MiB // max(column[:1].nbytes, 1), 1), self._ids.start

@@ -174,7 +174,7 @@ def _encoded(stream: Stream, name: str, format: Format, notes: Notes) -> Iterato
 
 def _stream(selection: Selection) -> Stream:
     if isinstance(selection, np.ndarray):
-        return Stream(_layout(selection), partial(copying.chunks, selection))
+        return Stream.of(selection)
     if selection.nbytes <= _SLAB_BYTES:
         return _stream(selection.numpy(copy=True))
     selection[(0,) * selection.ndim].item()  # one with no data is refused before the first byte
