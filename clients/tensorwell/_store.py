@@ -19,7 +19,6 @@ from tensorwell._types import Attrs, DataLike, DeviceLike, GroupOptions, LinkOpt
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.handle import Holder, Limit, Usage
-from tensorwell_core.limits import MAX_PAGE_LENGTH
 from tensorwell_core.names import check_name
 from tensorwell_core.operations import accounting, entries, fields, groups, queries, tree
 from tensorwell_core.operations.base import TensorOperation
@@ -298,13 +297,10 @@ class Store(StoreMethods[Tensor]):
 
     def _entries(self, prefix: str, *, groups: bool) -> Iterator[TensorInfo]:
         """A page at a time, starting with a short one."""
-        cursor: str | None = ""
-        limit = _FIRST_PAGE_LENGTH
-        while cursor is not None:
-            page = entries.List.of(prefix=prefix, cursor=cursor, limit=limit, groups=groups)
-            handles, cursor = self._backend.run(page)
-            yield from map(TensorInfo, handles)
-            limit = MAX_PAGE_LENGTH
+        handles = entries.listing(
+            self._backend.run, _FIRST_PAGE_LENGTH, prefix=prefix, groups=groups
+        )
+        return map(TensorInfo, handles)
 
 
 def open(

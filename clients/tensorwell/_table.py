@@ -17,7 +17,6 @@ from tensorwell_core.dtypes import Array
 from tensorwell_core.handle import Handle
 from tensorwell_core.layout import Shape
 from tensorwell_core.lazy import cached_attribute, importing
-from tensorwell_core.limits import MAX_PAGE_LENGTH
 from tensorwell_core.operations import entries
 from tensorwell_core.operations import fields as f
 from tensorwell_core.table.results import Picked, ReaderStatus, TableStatus
@@ -243,13 +242,7 @@ def open_table(
 
 
 def list_tables(session: Session, prefix: str) -> list[TableInfo]:
-    found: list[TableInfo] = []
-    cursor: str | None = ""
-    while cursor is not None:
-        page = entries.List.of(prefix=prefix, cursor=cursor, limit=MAX_PAGE_LENGTH, tables=True)
-        handles, cursor = session.backend.run(page)
-        found += map(TableInfo, handles)
-    return found
+    return list(map(TableInfo, entries.listing(session.backend.run, prefix=prefix, tables=True)))
 
 
 def _left_to_the_service() -> None:

@@ -1,5 +1,6 @@
 """Operations on names."""
 
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 from tensorwell_core import documents
@@ -149,3 +150,15 @@ class List(Operation[Page], op="list"):
 
     def decode(self, document: Any) -> Page:
         return Page([documents.to_handle(entry) for entry in document["items"]], document["cursor"])
+
+
+def listing(
+    run: Callable[[List], Page], first_length: int = MAX_PAGE_LENGTH, **arguments: Any
+) -> Iterator[Handle]:
+    """All that `List` gives for these arguments, a page at a time."""
+    cursor: str | None = ""
+    limit = first_length
+    while cursor is not None:
+        handles, cursor = run(List.of(cursor=cursor, limit=limit, **arguments))
+        yield from handles
+        limit = MAX_PAGE_LENGTH

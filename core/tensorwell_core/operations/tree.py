@@ -11,7 +11,6 @@ import msgspec
 
 from tensorwell_core.errors import NotFound
 from tensorwell_core.handle import Handle
-from tensorwell_core.limits import MAX_PAGE_LENGTH
 from tensorwell_core.names import CLUSTER_PREFIX, FIRST_BLOB_ID, reaches_cluster
 from tensorwell_core.operations import entries
 from tensorwell_core.operations import fields as f
@@ -129,11 +128,7 @@ def _names(engine: Context, prefix: str) -> list[Leaf]:
 
 def listed(engine: Context, prefix: str, *, groups: bool) -> Iterator[Leaf]:
     """Slower than a scan, but it reaches members and the cluster."""
-    cursor: str | None = ""
-    while cursor is not None:
-        asked = entries.List.of(prefix=prefix, cursor=cursor, limit=MAX_PAGE_LENGTH, groups=groups)
-        found, cursor = asked.run(engine)
-        yield from map(_leaf, found)
+    return map(_leaf, entries.listing(lambda page: page.run(engine), prefix=prefix, groups=groups))
 
 
 def _branch(name: str, kind: str, leaves: Sequence[Leaf]) -> Branch:
