@@ -36,7 +36,8 @@ from tensorwell_core.store.local import LocalStore
 from tensorwell_core.store.snapshot import catch_up_storage, check_readout
 from tensorwell_core.stream import Stream
 
-_BRIEF_BYTES = 64 * KiB
+# A smaller write is over so soon that it need not check its size, or let others queue.
+_UNCHECKED_BYTES = 64 * KiB
 
 
 class Edit:
@@ -192,7 +193,7 @@ class Edit:
         if not storage.device.holds_data:
             self.allocate()
             return None
-        if layout.nbytes >= _BRIEF_BYTES or storage.device.durable:
+        if layout.nbytes >= _UNCHECKED_BYTES or storage.device.durable:
             check_readout(self._store, current, layout)
             self._expect_work(layout.nbytes)
         self.allocate()

@@ -37,7 +37,7 @@ from tensorwell_core.table.waiting import Unready
 T = TypeVar("T")
 
 # Up to this, a copy is made under the lock. A longer one would hold up the others.
-_BRIEF_BYTES = 128 * KiB
+_UNDER_LOCK_BYTES = 128 * KiB
 _LONG_BYTES = MiB  # too many to copy on an event loop
 _ROW_COST_BYTES = 128  # finding a row takes about as long as copying so many
 _IDLE_SEATS = 8
@@ -64,7 +64,7 @@ class MappedTable:
         self._readers = Readers(parts, lock.is_taken)
         self._waits = self.spec.when_full == "wait"
         row_cost = self.spec.row_bytes + _ROW_COST_BYTES
-        self._brief_rows = _BRIEF_BYTES // row_cost
+        self._rows_under_lock = _UNDER_LOCK_BYTES // row_cost
         self._long_rows = _LONG_BYTES // row_cost + 1
         self._idle_seats: deque[Seat] = deque(maxlen=_IDLE_SEATS)
         self._lent = [arrays.read_only(column) for column in parts.columns]
@@ -135,7 +135,7 @@ class MappedTable:
             ids = choose()
             return Picked(self._ring.copy(ids), ids)
 
-        if count > self._brief_rows:
+        if count > self._rows_under_lock:
             ids = self._locked(choose, (), timeout)
             columns = self._long(len(ids), self._ring.copy, ids)
             if self._locked(self._ring.held, (), timeout).start <= ids[0]:
@@ -147,7 +147,7 @@ class MappedTable:
     ) -> Picked:
         random = randomness.unseeded if seed is None else randomness.seeded(seed)
         fractions = random(count)
-        if count <= self._brief_rows:
+        if count <= self._rows_under_lock:
             return self._locked(self._sample, (fractions, prioritized, out))
         arguments = (fractions, prioritized)
         ids, probabilities = self._long_locked(count, self._ring.draw, arguments, None)
@@ -293,7 +293,7 @@ class MappedTable:
         if not runs:
             raise Unready(f"the reader {reader!r} had no row to take", self._added)
         span = runs[-1].stop - runs[0].start
-        if holder.borrows or (self._waits and span > self._brief_rows):
+        if holder.borrows or (self._waits and span > self._rows_under_lock):
             return runs, None
         return runs, self._rows_in(runs, borrow=False)
 

@@ -21,7 +21,7 @@ from tensorwell_core.stream import Stream
 from tensorwell_service.backup.manifest import File
 
 # Tensors below this share files: each file costs a sync.
-_SMALL_BYTES = MiB
+_OWN_FILE_BYTES = MiB
 _SHARED_BYTES = 16 * MiB
 # With the longest keys, a header of so many entries is still within the format's limit.
 _MEMBERS_IN_A_FILE = 50_000
@@ -40,7 +40,7 @@ class Writer:
     def add_tensor(self, key: str, stream: Stream, notes: Notes) -> str:
         """Returns the name of the file that will have it by `finish`."""
         nbytes = stream.layout.nbytes
-        if nbytes >= _SMALL_BYTES:
+        if nbytes >= _OWN_FILE_BYTES:
             return self._write(self._new_name(key), {key: stream}, notes)
         if self._shared_bytes + nbytes > _SHARED_BYTES or len(self._shared) == _MEMBERS_IN_A_FILE:
             self.finish()
