@@ -150,7 +150,7 @@ class Builder:
                 part, rest = rest[: count(shape)].reshape(shape), rest[count(shape) :]
                 self._run(in_place.Copy.of(tensor=target, index=box, source=part))
             done += run.size
-        if target.storage.device is DISK:
+        if target.storage.device.durable:
             self._run(queries.Flush.of(tensor=target))
 
     def _link(self, storage: Handle, name: m.TensorName) -> None:

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from tensorwell_core.devices import DISK
 from tensorwell_core.errors import Conflict, InvalidArgument
 from tensorwell_core.formats.progress import progress_bar
 from tensorwell_core.handle import Handle
@@ -26,7 +25,7 @@ def back_up(subject: Subject, folder: Path, *, skip_disk: bool) -> Made:
     store, backend = subject.store, subject.store._backend
 
     def is_wanted(found: Handle) -> bool:
-        return not (skip_disk and found.storage.device is DISK)
+        return not (skip_disk and found.storage.device.durable)
 
     folder.mkdir(parents=True, exist_ok=True)
     with folders.locked(folder, to_write=True):
@@ -74,7 +73,7 @@ def _check_worth(listed: list[Handle], earlier: list[Path], store_id: str) -> No
             "a restore into this store has not finished: restore again, or give it up with "
             f"`tensorwell rm -r '{UNFINISHED}'`"
         )
-    is_empty = all(found.storage.device is DISK for found in listed)
+    is_empty = all(found.storage.device.durable for found in listed)
     if is_empty and earlier and not folders.was_in(earlier[-1], store_id):
         raise Conflict(
             f"this store has nothing in memory, and was not restored from {earlier[-1]}: restore "

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import tensorwell as tw
-from tensorwell_core.devices import DISK
 from tensorwell_core.errors import AlreadyExists, Conflict, NotFound
 from tensorwell_core.formats.progress import progress_bar
 from tensorwell_core.limits import MAX_NAME_BYTES
@@ -39,7 +38,7 @@ def is_in_use(subject: Subject) -> bool:
 
     Those on the disk device do not count, since a new store has them after a reboot.
     """
-    in_memory = (found.storage.device is not DISK for found in subject.names())
+    in_memory = (not found.storage.device.durable for found in subject.names())
     return UNFINISHED not in subject.store and any(in_memory)
 
 
@@ -80,7 +79,7 @@ def _build(subject: Subject, backup: Path, manifest: m.Manifest, progress: dict[
         with progress_bar("checking", manifest.nbytes) as advance:
             files.verify(backup, manifest.files, advance)
         # A disk directory that has names has outlived the store, and is newer than any backup.
-        has_disk = any(it.storage.device is DISK for it in subject.names())
+        has_disk = any(it.storage.device.durable for it in subject.names())
         with progress_bar("restoring", manifest.nbytes) as advance:
             builder = Builder(store, backup, manifest, _staged_names(manifest), advance)
             builder.build(skip_disk=has_disk)
