@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from datetime import date, timedelta
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from tensorwell_core.dtypes import Array, DType
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.layout import Layout, strided
 from tensorwell_core.limits import MAX_RANK
+from tensorwell_core.rules import literals
 
 if TYPE_CHECKING:
     import torch
@@ -35,17 +37,22 @@ def is_wrapper(tensor: "torch.Tensor") -> bool:
 
 def without_torch(literal: Any, depth: int = MAX_RANK) -> Any:
     """Lists of torch tensors as lists of arrays. NumPy cannot read all of them by itself."""
-    first = literal
+    if not isinstance(literal, list | tuple):
+        return _from_torch(literal) if is_torch(literal) else literal
+    if not _first_row_has_torch(literal, depth):
+        return literal
+    return [without_torch(item, depth - 1) for item in literal]
+
+
+def _first_row_has_torch(row: Any, depth: int) -> bool:
+    """As in `[step, loss]`, the tensor need not come first."""
+    if (torch := sys.modules.get("torch")) is None:
+        return False
     for _ in range(depth):
-        if isinstance(first, list | tuple) and first:
-            first = first[0]
-        elif first is literal:
-            return _from_torch(first) if is_torch(first) else first
-        elif is_torch(first):
-            return [without_torch(item, depth - 1) for item in literal]
-        else:
-            break
-    return literal
+        if not (row and isinstance(row[0], list | tuple)):
+            return any(issubclass(kind, torch.Tensor) for kind in set(map(type, row)))
+        row = row[0]
+    return False
 
 
 def to_array(value: DataLike) -> Array:
@@ -57,8 +64,7 @@ def to_array(value: DataLike) -> Array:
             f"a {type(value).__name__} is not one tensor; store a flat mapping with put_group, "
             "and a nested one with put_state"
         )
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise InvalidArgument("a tensor has no mask; pass the masked array's filled() values")
+    literals.check_unmasked(value)
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         return _dlpack.to_array(value)
     array = np.asarray(value)
@@ -69,8 +75,18 @@ def to_array(value: DataLike) -> Array:
             "give it a fixed-width dtype, or store it in a group with tw.records"
         )
     if not is_numpys and (array.dtype.kind == "O" or isinstance(value, str | bytes)):
-        raise InvalidArgument(f"expected a tensor, an array or numbers, not {type(value).__name__}")
+        raise InvalidArgument(
+            f"expected a tensor, an array or numbers, not {type(value).__name__}{_remedy(value)}"
+        )
     return array
+
+
+def _remedy(value: object) -> str:
+    if isinstance(value, date | timedelta):
+        return "; a time is stored as NumPy's datetime64 or timedelta64"
+    if isinstance(value, str | bytes):
+        return "; text is stored from a NumPy array, in attrs, or with put_state"
+    return ""
 
 
 def destination(out: DataLike) -> Array | None:

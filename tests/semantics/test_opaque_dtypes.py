@@ -156,3 +156,25 @@ def test_packed_floats_cross_to_torch(store):
     packed = torch.arange(6, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
     back = store.put("x", packed).torch()
     assert (back.dtype, back.view(torch.uint8).tolist()) == (packed.dtype, list(range(6)))
+
+
+def test_pandas_times_keep_their_nanoseconds(store):
+    pd = pytest.importorskip("pandas")
+    time = pd.Timestamp("2024-01-05 03:00:00.000000004+02:00")
+    exact = np.array(["2024-01-05T01:00:00.000000004", "NaT"], "M8[ns]")
+    assert_same(store.tensor([time, pd.NaT], dtype="M8[ns]").numpy(), exact)
+    assert_same(store.empty(0, dtype="M8[ns]").append_(time).numpy(), exact[:1])
+    table = store.table("events", {"at": "M8[ns]", "took": "m8[ns]"}, rows=1)
+    table.add({"at": time, "took": pd.Timedelta(1001)})
+    row = table.sample(1)
+    assert (row["at"][0], row["took"][0]) == (exact[0], np.timedelta64(1001, "ns"))
+    with refused("would become"):
+        store.tensor([time], dtype="M8[us]")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_time_with_a_zone_is_stored_in_utc(store):
+    time = dt.datetime.fromisoformat("2024-01-05T03:00+02:00")
+    assert store.tensor([time], dtype="M8[s]").numpy()[0] == np.datetime64("2024-01-05T01:00")
+    with refused("datetime64"):
+        store.put("x", time)

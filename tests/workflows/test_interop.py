@@ -209,3 +209,17 @@ def test_a_series_of_strings_is_refused_for_what_it_holds(store):
     with pytest.raises(tw.InvalidArgument, match="Series holds Python objects, such as strings"):
         store.put("x", pandas.Series(["a", "b"]))
     assert store.put("x", pandas.Series([1, 2])).tolist() == [1, 2]
+
+
+def test_a_torch_tensor_need_not_come_first_in_its_list(store, torch):
+    loss = torch.tensor(0.5, requires_grad=True)
+    assert store.put("log", [[1798876812.345, loss]]).tolist() == [[1798876812.345, 0.5]]
+    assert store["log"].append_([2, loss.bfloat16()])[1].tolist() == [2, 0.5]
+
+
+def test_what_a_mask_hides_in_a_list_is_not_stored(store):
+    whole, masked = np.ma.array([1, 2]), np.ma.array([1, -9999], mask=[0, 1])
+    assert store.put("x", [whole, whole]).tolist() == [[1, 2], [1, 2]]
+    for call in (lambda rows: store.put("x", rows), store.tensor, store["x"].append_):
+        with pytest.raises(tw.InvalidArgument, match="filled"):
+            call([whole, masked])

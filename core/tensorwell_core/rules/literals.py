@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Sequence
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -25,13 +26,17 @@ _INFERRED = {"f": dtypes.FLOAT32, "c": dtypes.COMPLEX64}
 
 def widest(data: Any) -> Array:
     """The values with nothing rounded away."""
+    kinds = _types_in(data)
+    has_text = any(issubclass(kind, str | bytes) for kind in kinds)
     try:
+        if any(issubclass(kind, np.ndarray) for kind in kinds - {np.ndarray}):
+            _map_leaves(check_unmasked, data, list | tuple)
         # NumPy would make every element as wide as the longest string.
-        array = np.asarray(data, object if _has_text(data) else None)
+        array = np.asarray(data, object if has_text else None)
         if array.dtype.kind == "O" or _lost_integers(data, array):
             array = _parsed(np.array(data, dtype=object))
     except (ValueError, TypeError, RuntimeError) as error:
-        if isinstance(error, InvalidArgument) and _has_text(data):
+        if isinstance(error, InvalidArgument) and has_text:
             hint = "text is stored from a NumPy array, or with a dtype such as '<U8'"
             raise InvalidArgument(f"{error}; {hint}") from None
         if isinstance(error, InvalidArgument):
@@ -39,6 +44,12 @@ def widest(data: Any) -> Array:
         raise InvalidArgument(f"data must be numbers in lists of equal length: {error}") from error
     dtypes.of_numpy(array.dtype)
     return array
+
+
+def check_unmasked(value: Any) -> None:
+    """NumPy drops a mask without a word, which makes data of whatever it hid."""
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise InvalidArgument("a tensor has no mask; pass the masked array's filled() values")
 
 
 def to_array(data: Any, dtype: DType | None) -> Array:
@@ -95,6 +106,8 @@ def _strings(data: Any, numpy: np.dtype[Any]) -> Array:
 
 def _times(data: Any, numpy: np.dtype[Any]) -> Array:
     def checked(value: Any) -> Any:
+        if isinstance(value, datetime | timedelta):
+            value = _exact_time(value)
         element = np.array(value, numpy)
         if not isinstance(value, int):  # which counts the dtype's own unit
             given = np.array(value, numpy.type)
@@ -104,6 +117,16 @@ def _times(data: Any, numpy: np.dtype[Any]) -> Array:
         return element
 
     return np.array(_map_leaves(checked, data, list | tuple), numpy)
+
+
+def _exact_time(time: datetime | timedelta) -> Any:
+    """NumPy takes pandas' times for Python's, which have no nanoseconds, and warns of a zone."""
+    if hasattr(time, "to_numpy"):
+        exact = time.to_numpy()
+        return "NaT" if np.isnat(exact) else exact
+    if isinstance(time, datetime) and time.utcoffset() is not None:
+        return time.astimezone(UTC).replace(tzinfo=None)
+    return time
 
 
 def _structures(data: Any, numpy: np.dtype[Any]) -> Array:
@@ -190,16 +213,16 @@ def _json_values(values: Any) -> Any:
     return scalars.to_json(scalars.parse(values))
 
 
-def _has_text(data: Any) -> bool:
+def _types_in(data: Any) -> set[type]:
+    found: set[type] = set()
     level = [data]
     for _ in range(MAX_RANK + 1):
         kinds = set(map(type, level))
-        if any(issubclass(kind, str | bytes) for kind in kinds):
-            return True
+        found |= kinds
         if not any(issubclass(kind, list | tuple) for kind in kinds):
             break
         level = list(chain.from_iterable(row for row in level if isinstance(row, list | tuple)))
-    return False
+    return found
 
 
 def _first_leaf(data: Any) -> Any:
