@@ -65,8 +65,17 @@ def test_strings_that_name_no_format_are_saved_beside_one(store, tmp_path):
     save_file({"a": GRID}, tmp_path / "theirs.safetensors", {"epoch": "3"})
     assert store.load(tmp_path / "theirs.safetensors", "g").attrs == {"epoch": "3"}
     store.save("g", tmp_path / "ours.safetensors")
-    assert metadata_of(tmp_path / "ours.safetensors").items() > {("epoch", "3"), ("format", "pt")}
+    assert metadata_of(tmp_path / "ours.safetensors") == {"epoch": "3", "format": "pt"}
     assert store.load(tmp_path / "ours.safetensors", "g").attrs == {"epoch": "3"}
+
+
+def test_metadata_that_another_tool_has_edited(store, tmp_path):
+    path = tmp_path / "a.safetensors"
+    store.put_group("g", {"a": GRID}, attrs={"stage": "draft", "step": 7})
+    store.save("g", path)
+    save_file({"a": GRID}, path, metadata_of(path) | {"stage": "final", "by": "me"})
+    attrs = {"stage": "final", "step": 7, "by": "me", "format": "pt"}
+    assert store.load(path, "g").attrs == attrs
 
 
 def test_a_models_config(store, tmp_path):

@@ -6,7 +6,7 @@ carries the rest as JSON:
     tensorwell.ties    {alias: key}  an alias has no entry of its own
     tensorwell.dtypes  {key: dtype}  its entry is U8, with one more dimension for an element's bytes
     tensorwell.order   {"keys": []}  all keys, where aliases must find their places among the rest
-    tensorwell.attrs   {}            the attributes, unless they are exactly the other metadata
+    tensorwell.attrs   {}            the attributes, unless all are strings and so plain metadata
 
 `tensorwell.key` is a group's key, as it is. No other metadata are ever taken for ties: what
 `safetensors.torch.save_model` writes cannot tell a tie from a slice, or from a user's note.
@@ -35,6 +35,9 @@ _METADATA = "__metadata__"
 _OWN = "tensorwell."
 _TIES, _DTYPES, _ORDER = _LAYOUT_KEYS = ("tensorwell.ties", "tensorwell.dtypes", "tensorwell.order")
 _ATTRS, _KEY = "tensorwell.attrs", "tensorwell.key"
+# Accelerate, like Transformers before version 5, refuses metadata that names no format, so we add
+# one. The space, which means nothing in JSON, tells us that it is not one of the attributes.
+_WITH_ADDED_FORMAT = b'{"__metadata__" :{"format":"pt"'
 _LENGTH_BYTES = 8
 _ALIGNMENT = 64
 
@@ -66,9 +69,12 @@ def read_header(read: Read) -> Header:
     length = int.from_bytes(prefix, "little")
     _check_header_length(length)
     what = "the safetensors header"
-    document = json_object(read_exactly(read, length, what), what)
+    text = read_exactly(read, length, what)
+    document = json_object(text, what)
     given = document.pop(_METADATA, None)
     metadata = {} if given is None else text_mapping(given, _METADATA)
+    if text.startswith(_WITH_ADDED_FORMAT):
+        metadata.pop("format", None)
     check_member_count(len(document))
     own = {
         key: json_object(_utf8(metadata.pop(key)), key) for key in _LAYOUT_KEYS if key in metadata
@@ -94,9 +100,10 @@ def read_header(read: Read) -> Header:
 
 
 def notes_in(metadata: dict[str, str]) -> Notes:
-    plain = {name: text for name, text in metadata.items() if name != _KEY}
-    attrs = json_object(_utf8(metadata[_ATTRS]), _ATTRS) if _ATTRS in metadata else plain
-    return Notes(attrs, metadata.get(_KEY))
+    """Plain metadata win over our JSON, which another tool that edits them leaves as it is."""
+    plain = {name: text for name, text in metadata.items() if name not in (_ATTRS, _KEY)}
+    attrs = json_object(_utf8(metadata[_ATTRS]), _ATTRS) if _ATTRS in metadata else {}
+    return Notes(attrs | plain, metadata.get(_KEY))
 
 
 def metadata_of(notes: Notes) -> dict[str, str]:
@@ -106,9 +113,8 @@ def metadata_of(notes: Notes) -> dict[str, str]:
         for name, value in notes.attrs.items()
         if isinstance(value, str) and not name.startswith(_OWN)
     }
-    if "format" not in metadata or len(metadata) < len(notes.attrs):
-        # Accelerate, like Transformers before version 5, refuses metadata that names no format.
-        metadata = {"format": "pt"} | metadata | {_ATTRS: _compact(dict(notes.attrs))}
+    if len(metadata) < len(notes.attrs):
+        metadata[_ATTRS] = _compact(dict(notes.attrs))
     return metadata if notes.key is None else metadata | {_KEY: notes.key}
 
 
@@ -212,10 +218,12 @@ def header(
         end = begin + layout.nbytes
         document[key] = {"dtype": code, "shape": shape, "data_offsets": (begin, end)}
         begin = end
-    if metadata := (metadata_of(notes) if notes else {}) | _layout_metadata(layouts, ties):
-        document = {_METADATA: metadata} | document
-
-    text = _utf8(_compact(document))
+    metadata = (metadata_of(notes) if notes else {}) | _layout_metadata(layouts, ties)
+    if notes and "format" not in metadata:
+        text = _utf8(_compact({_METADATA: {"format": "pt"} | metadata} | document))
+        text = _WITH_ADDED_FORMAT + text.removeprefix(_WITH_ADDED_FORMAT.replace(b" ", b""))
+    else:
+        text = _utf8(_compact({_METADATA: metadata} | document if metadata else document))
     text += b" " * (-(_LENGTH_BYTES + len(text)) % _ALIGNMENT)
     _check_header_length(len(text))
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text, order
