@@ -30,7 +30,8 @@ class Binding(NamedTuple):
 def check_name(name: object) -> str:
     text = check_prefix(name)
     if not _FORBIDDEN_PARTS.isdisjoint(text.split("/")):
-        raise InvalidArgument(f"name {quote(name)} has a part that is empty, '.' or '..'")
+        hint = "; this takes one whole name, not a prefix" if text.endswith("/") else ""
+        raise InvalidArgument(f"name {quote(name)} has a part that is empty, '.' or '..'{hint}")
     return text
 
 

@@ -102,6 +102,16 @@ def test_location_keeps_the_prefix_of_nginx(server, local, tmp_path, path, argum
             assert http.delete(location).status_code == 204
 
 
+def test_location_after_a_slash_that_nginx_decodes(server, local, tmp_path):
+    local.ones(1, name="a/b")
+    named = "proxy_set_header X-Forwarded-Prefix /team/store;"
+    with nginx(tmp_path, server, named) as url, server.http() as http:
+        for base in (url, server.url):
+            made = http.post(f"{base}/v1/tensors/a%2Fb:clone", json={"name": "c"})
+            assert urljoin(str(made.url), made.headers["location"]) == f"{base}/v1/tensors/c"
+            local.delete("c")
+
+
 def test_a_body_that_nginx_refuses_names_the_setting(server, local, tmp_path):
     with (
         nginx(tmp_path, server) as url,

@@ -122,3 +122,10 @@ def test_the_rows_of_a_batch_count_against_what_it_may_read(http):
         "/v1/batch", json={"operations": [{"op": "sample", "table": "a/t", "n": 65}] * 99}
     )
     assert (answer.status_code, answer.json()["results"]) == (400, [])
+
+
+def test_an_unknown_key_is_told_what_a_body_takes(http):
+    http.put(TABLE, json={"fields": {"number": "int64"}, "rows": 1})
+    refused = http.post(f"{TABLE}:add", json={"number": 1})
+    assert refused.status_code == 400
+    assert refused.json()["detail"] == "add takes no 'number', only timeout, priority, row"

@@ -45,3 +45,10 @@ def test_delete_prefix_counts_the_names_that_it_removes(store):
     assert (store.delete_prefix("a/"), store.delete_prefix("a/"), list(store)) == (3, 0, ["ab"])
     with pytest.raises(tw.InvalidArgument):
         store.delete_prefix(None)
+
+
+def test_rename_says_that_it_takes_no_prefix(store):
+    store.put("vision/a", 1)
+    for old, new in (("vision/", "audio/"), ("vision/a", "audio/")):
+        with pytest.raises(tw.InvalidArgument, match="not a prefix"):
+            store.rename(old, new)

@@ -22,6 +22,7 @@ from tensorwell_core.errors import InvalidArgument, Unavailable, quote
 from tensorwell_service.context import header, service_of
 
 _STORE = protocol.STORE.encode()
+_PREFIX = re.compile(r"(/[\w.~%-]+)+/?", re.ASCII)
 
 
 class _NameConvertor(PathConvertor):
@@ -113,8 +114,14 @@ def _check_store(request: Request) -> None:
 
 
 def location(request: Request, path: str) -> tuple[bytes, bytes]:
-    """Relative to the request's URL, so that it keeps whatever prefix a proxy serves us under."""
-    to_root = "../" * (request.scope["raw_path"].count(b"/") - 1)
+    """Relative to the request's URL, so that it keeps whatever prefix a proxy serves us under.
+
+    A proxy that decodes `%2F` hides how deep that URL was, so we believe one that names a prefix.
+    """
+    if _PREFIX.fullmatch(prefix := header(request, b"x-forwarded-prefix") or ""):
+        to_root = prefix.removesuffix("/") + "/"
+    else:
+        to_root = "../" * (request.scope["raw_path"].count(b"/") - 1)
     return b"location", (to_root + quote_url(path.removeprefix("/"))).encode()
 
 

@@ -38,6 +38,8 @@ from tensorwell_service.uploads import Body
 
 router = APIRouter(tags=["tables"], route_class=StrictRoute)
 
+# The path names the table, and REST retries with an Idempotency-Key, not as a numbered writer.
+_NOT_IN_A_BODY = ("table", "writer", "number")
 _VERBS: dict[str, type[operations.OnTable[Any]]] = {
     "add": operations.Add,
     "extend": operations.Extend,
@@ -137,16 +139,21 @@ def _metadata(handle: Handle) -> Document:
     return documents.of_handle(handle) | Spec.of(handle).to_json()
 
 
+def _check_keys(verb: str, arguments: Document) -> None:
+    known = [key for key in _VERBS[verb].kinds if key not in _NOT_IN_A_BODY]
+    for key in arguments:
+        if key not in known and key != "table":
+            raise InvalidArgument(f"{verb} takes no {quote(key)}, only {', '.join(known)}")
+
+
 def _with(arguments: Document, key: str, value: Any) -> Document:
     if key in arguments:
         raise InvalidArgument(f"the path names the table, so the body takes no {key!r}")
     return arguments | {key: value}
 
 
-async def _serve(
-    request: Request, kind: type[operations.OnTable[Any]], name: str, is_binary: bool
-) -> Response:
-    body, engine = Body(request), engine_of(request)
+async def _serve(request: Request, verb: str, name: str, is_binary: bool) -> Response:
+    body, engine, kind = Body(request), engine_of(request), _VERBS[verb]
 
     def receive() -> tuple[operations.OnTable[Any], Spec]:
         handle = engine.get(check_name(name), "table").detached()
@@ -154,6 +161,7 @@ async def _serve(
             arguments = _read_file(body, engine)
         else:
             arguments = body.json()
+            _check_keys(verb, arguments)
         if kind is consuming.Take:
             arguments.setdefault("take", _take_number(request))
         operation: Any = Decoder(engine.attach).operation(kind, _with(arguments, "table", handle))
@@ -223,14 +231,16 @@ def _as_safetensors(columns: Document, extras: Document) -> Response:
 
 def _add_route(verb: str, kind: type[operations.OnTable[Any]]) -> None:
     async def plain(request: Request, name: Name) -> Response:
-        return await _serve(request, kind, name, is_binary=False)
+        return await _serve(request, verb, name, is_binary=False)
 
     async def with_rows(
         request: Request, name: Name, query: Annotated[FormatQuery, Query()]
     ) -> Response:
-        return await _serve(request, kind, name, query.format == "safetensors")
+        return await _serve(request, verb, name, query.format == "safetensors")
 
     schema = schemas.of_operation(kind, without="table")
+    for key in _NOT_IN_A_BODY:
+        schema["properties"].pop(key, None)
     if kind is consuming.Take:
         schema["required"].remove("take")
         del schema["examples"][0]["take"]
