@@ -81,9 +81,9 @@ class Service:
 
     def _join_cluster(self) -> None:
         """A service on its own starts sooner without these imports."""
-        from tensorwell_service.cluster import member, namespace
+        from tensorwell_service.cluster import namespace, running
 
-        self.cluster = member.Member(self.store, self.settings)
+        self.cluster = running.RunningMember(self.store, self.settings)
         self.engine.mounts = (namespace.ClusterNamespace(self.cluster),)
 
 

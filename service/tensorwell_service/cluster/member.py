@@ -1,20 +1,16 @@
-"""One worker's part in a cluster: the pieces, wired together, and the threads that run them."""
+"""One worker's part in a cluster: the pieces, wired together, and this node's copies."""
 
 import logging
-import time
 from collections import deque
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
 from tensorwell_core.blueprint import Blueprint, Contents
-from tensorwell_core.errors import Unavailable
 from tensorwell_core.handle import Handle
 from tensorwell_core.memory import pages
 from tensorwell_core.store.engine import Engine
 from tensorwell_core.store.local import LocalStore
 from tensorwell_core.store.replicas import CopyRole
-from tensorwell_service.chores import chore
 from tensorwell_service.cluster import keys, membership
 from tensorwell_service.cluster.blobs import Blob, Corrupt, Verifier
 from tensorwell_service.cluster.etcd import MAX_CLAUSES, Etcd
@@ -23,14 +19,10 @@ from tensorwell_service.cluster.membership import Roster, Silent
 from tensorwell_service.cluster.mirror import Mirror
 from tensorwell_service.cluster.peers import Peers
 from tensorwell_service.cluster.registry import Registry
-from tensorwell_service.cluster.repair import Repairer
 from tensorwell_service.cluster.session import Session
 from tensorwell_service.settings import Settings
 
 _log = logging.getLogger("tensorwell")
-
-_PERIOD_SECONDS = 0.25
-_START_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -54,22 +46,6 @@ class Member:
         self.session = Session(self.etcd, store, settings)
         self.registry = Registry(self.etcd, self.session, self.mirror)
         self.peers = Peers(self.session, timeout=max(settings.node_seconds / 2, 2))
-        self._repairer = Repairer(self)
-        self._chores = [
-            chore("cluster lease", self.session.maintain, _PERIOD_SECONDS, self.session.wake),
-            chore("cluster watch", self.mirror.follow, _PERIOD_SECONDS, self.mirror.wake),
-            chore(
-                "cluster repair",
-                self._repairer.work,
-                _PERIOD_SECONDS,
-                self.mirror.changed,
-                rest_per_work=4,
-            ),
-        ]
-        # A node that answers should count as a member, but local names must not wait for etcd.
-        deadline = time.monotonic() + _START_SECONDS
-        while self.id not in self.mirror.state.nodes and time.monotonic() < deadline:
-            time.sleep(0.01)
 
     def status(self) -> Status:
         """As last heard. It does not block."""
@@ -131,11 +107,4 @@ class Member:
             self.copies.drop(blob for blob, known in zip(some, found, strict=True) if not known)
 
     def close(self) -> None:
-        for janitor in self._chores:
-            janitor.stop()
-        if current := self.session.current:
-            with suppress(Unavailable):  # then the lease runs out by itself
-                self.etcd.revoke(current.lease)
-                membership.say_goodbye(self.etcd, self.itself, self.settings.replicas)
-        self._repairer.resign()
         self.peers.close()

@@ -4,7 +4,6 @@ import random
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from tensorwell_core.errors import NotFound, OutOfMemory, TensorwellError, Unavailable
 from tensorwell_core.memory.region import HUGE_PAGE
@@ -12,10 +11,8 @@ from tensorwell_core.sizes import format_size
 from tensorwell_core.stream import Chunk
 from tensorwell_service.cluster.blobs import Blob, Corrupt, Verifier
 from tensorwell_service.cluster.keys import Node
+from tensorwell_service.cluster.member import Member
 from tensorwell_service.cluster.membership import Roster
-
-if TYPE_CHECKING:
-    from tensorwell_service.cluster.member import Member
 
 # A smaller blob is read before its storage is made, so even a node with no room would spend it.
 _BUFFERED_BYTES = HUGE_PAGE
@@ -25,7 +22,7 @@ _ROOM_SECONDS = 0.3
 
 
 class Placement:
-    def __init__(self, member: "Member", blob: Blob, holders: Iterable[Node] = ()) -> None:
+    def __init__(self, member: Member, blob: Blob, holders: Iterable[Node] = ()) -> None:
         self.blob = blob
         self.holders = {node.id: node for node in holders}
         self._member = member

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from tensorwell._http.backend import layout_of
 from tensorwell._http.sockets import TransportError
@@ -15,9 +15,7 @@ from tensorwell_core.stream import Chunk, Stream
 from tensorwell_core.wire import Encoder
 from tensorwell_service.cluster.blobs import Blob, Corrupt, Verifier
 from tensorwell_service.cluster.keys import Node
-
-if TYPE_CHECKING:
-    from tensorwell_service.cluster.member import Member
+from tensorwell_service.cluster.member import Member
 
 T = TypeVar("T")
 
@@ -34,7 +32,7 @@ class Lost(Unavailable):
     """No member holds the blob."""
 
 
-def pull(member: "Member", blob_id: int) -> Handle:
+def pull(member: Member, blob_id: int) -> Handle:
     """The blob as pinned bytes. Of all who ask on this node, one fetches it."""
     if whole := member.copies.open(blob_id):
         return whole
@@ -54,7 +52,7 @@ def pull(member: "Member", blob_id: int) -> Handle:
         return member.copies.open(blob_id) or from_a_holder(member, blob_id, fetch)
 
 
-def read_tail(member: "Member", blob_id: int, start: int) -> bytes:
+def read_tail(member: Member, blob_id: int, start: int) -> bytes:
     """A blob's last bytes, without pulling the rest."""
     if whole := member.copies.open(blob_id):
         return member.engine.array(whole, "read")[start:].tobytes()
@@ -66,7 +64,7 @@ def read_tail(member: "Member", blob_id: int, start: int) -> bytes:
     return from_a_holder(member, blob_id, fetch)
 
 
-def from_a_holder(member: "Member", blob_id: int, attempt: Callable[[Node, Blob], T]) -> T:
+def from_a_holder(member: Member, blob_id: int, attempt: Callable[[Node, Blob], T]) -> T:
     failures: dict[str, str] = {}
     while True:
         blob, holders = member.registry.locate(blob_id)
@@ -89,7 +87,7 @@ def from_a_holder(member: "Member", blob_id: int, attempt: Callable[[Node, Blob]
 
 
 @contextmanager
-def reading(member: "Member", far: Handle, index: Index | None) -> Iterator[Stream]:
+def reading(member: Member, far: Handle, index: Index | None) -> Iterator[Stream]:
     """For a node with no room for a copy: a holder does the read."""
     request = Encoder().operation(queries.Read(tensor=far, index=index))
     del request["op"]

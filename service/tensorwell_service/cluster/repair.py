@@ -4,18 +4,15 @@ import hashlib
 import math
 import time
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from tensorwell_core.memory.locks import KeyLock
 from tensorwell_core.store.replicas import CopyRole
 from tensorwell_service.cluster import keys, membership
 from tensorwell_service.cluster.blobs import Blob
+from tensorwell_service.cluster.member import Member
 from tensorwell_service.cluster.mirror import State
 from tensorwell_service.cluster.node_store import REPAIR_LOCK
 from tensorwell_service.cluster.placement import Placement
-
-if TYPE_CHECKING:
-    from tensorwell_service.cluster.member import Member
 
 # Every node hears each announcement, so small changes of free memory are not worth one.
 _ANNOUNCED_FRACTION = 0.02
@@ -24,7 +21,7 @@ _REST_PER_SECOND = 4
 
 
 class Repairer:
-    def __init__(self, member: "Member") -> None:
+    def __init__(self, member: Member) -> None:
         self._member = member
         self._lock: KeyLock | None = None
         self._announced_under = 0
