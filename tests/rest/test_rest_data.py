@@ -194,13 +194,30 @@ def test_conditions_on_reads(http):
     ],
     ids=["put", "patch", "append", "fill", "delete"],
 )
-def test_if_match_guards_every_write(http, method, path, body):
-    old, now = (put(http, "x", GRID)["version"] for _ in range(2))
-    refused = http.request(method, f"/v1/{path}", content=body, headers={"if-match": f'"{old}"'})
-    problem(refused, 412, "version")
+@pytest.mark.parametrize(
+    "lines", [['"{}"'], [f'"1", "{{}}",, "{10**17}"'], ['"{}"', '"1"']], ids=str
+)
+def test_if_match_guards_every_write(http, method, path, body, lines):
+    def write(version):
+        headers = [("if-match", line.format(version)) for line in lines]
+        return http.request(method, f"/v1/{path}", content=body, headers=headers)
+
+    old = put(http, "x", GRID)["version"]
+    now = http.post("/v1/tensors/x:touch").json()["version"]
+    problem(write(old), 412, "version")
     np.testing.assert_array_equal(get(http, "x"), GRID)
-    done = http.request(method, f"/v1/{path}", content=body, headers={"if-match": f'"{now}"'})
-    assert done.is_success
+    assert write(now).is_success
+
+
+def test_if_match_with_several_versions_of_a_group(http):
+    def any_of(answer):
+        return {"if-match": f'{answer.headers["etag"]}, "{10**17}"'}
+
+    file = safetensors.numpy.save({"a": GRID})
+    first = http.put("/v1/groups/g", content=file)
+    second = http.put("/v1/groups/g", content=file, headers=any_of(first))
+    problem(http.delete("/v1/groups/g", headers=any_of(first)), 412, "version")
+    ok(http.delete("/v1/groups/g", headers=any_of(second)), 204)
 
 
 def test_if_none_match_creates_only(http):

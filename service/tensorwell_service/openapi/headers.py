@@ -11,7 +11,10 @@ _BYTES = {"type": "integer", "minimum": 0}
 _JSON_LENGTH = "The body is this many bytes of JSON, and then the arrays that it describes."
 
 _OF_REQUESTS: dict[str, tuple[str, Schema]] = {
-    "If-Match": ("Act only at this version, or with `*` if the name exists; otherwise 412.", _TEXT),
+    "If-Match": (
+        "Act only at a listed version, or with `*` if the name exists; otherwise 412.",
+        _TEXT,
+    ),
     "If-None-Match": (
         "A write with `*` acts only if the name is free. A download of this version gets 304.",
         _TEXT,

@@ -31,7 +31,7 @@ from tensorwell_service.context import (
     service_of,
 )
 from tensorwell_service.responses import with_arrays
-from tensorwell_service.routes.conventions import StrictRoute, if_version
+from tensorwell_service.routes.conventions import StrictRoute, is_conditional
 from tensorwell_service.routes.leases import LeaseNews, Ticket, lease_of
 from tensorwell_service.uploads import Body
 
@@ -154,7 +154,7 @@ def _json_length(request: Request) -> int | None:
 
 def _read(request: Request, body: Body, json_bytes: int | None) -> Batch:
     """Whatever is wrong with the message as a whole is refused before any step runs."""
-    if if_version(request) is not None:
+    if is_conditional(request):
         raise InvalidArgument("a batch takes no If-Match: give its steps an if_version")
     asked = body.parse(Batch, json_bytes)
     if len(asked.operations) > MAX_BATCH_LISTINGS:

@@ -19,9 +19,12 @@ from starlette.responses import Response
 from tensorwell import protocol
 from tensorwell_core.binding import ANY_VERSION
 from tensorwell_core.errors import InvalidArgument, Unavailable, quote
-from tensorwell_service.context import header, service_of
+from tensorwell_core.names import check_name
+from tensorwell_core.operations import Operation
+from tensorwell_service.context import apply_once, engine_of, header, on_loop, service_of
 
 _STORE = protocol.STORE.encode()
+_TAG = re.compile(r'"?\d{1,18}"?', re.ASCII)
 _PREFIX = re.compile(r"(/[\w.~%-]+)+/?", re.ASCII)
 
 
@@ -125,16 +128,45 @@ def location(request: Request, path: str) -> tuple[bytes, bytes]:
     return b"location", (to_root + quote_url(path.removeprefix("/"))).encode()
 
 
-def if_version(request: Request) -> int | None:
-    """`If-Match: "7"` asks for that version, `*` for any, and `If-None-Match: *` for none."""
+def is_conditional(request: Request) -> bool:
+    return any(header(request, name) is not None for name in (b"if-match", b"if-none-match"))
+
+
+def if_version(request: Request, name: object) -> int | None:
+    """`If-Match: "7"` asks for that version, `*` for any, and `If-None-Match: *` for none.
+
+    Of several versions it gives the one that `name` has now, and so may block. The write checks
+    that again, and a name that has moved on never returns to a version that a client has seen.
+    """
     if (unless := header(request, b"if-none-match")) is not None:
         if unless != "*" or header(request, b"if-match") is not None:
             raise InvalidArgument("a write takes If-None-Match only as *, and without If-Match")
         return 0
-    if (tag := header(request, b"if-match")) is None:
+    if header(request, b"if-match") is None:
         return None
-    if tag == "*":
+    if (tags := ",".join(request.headers.getlist("if-match"))) == "*":
         return ANY_VERSION
-    if not re.fullmatch(r'"?\d{1,18}"?', tag, re.ASCII):
-        raise InvalidArgument(f'If-Match takes one version, such as "7", or *, not {quote(tag)}')
-    return int(tag.strip('"'))
+    versions = _versions_in(tags)
+    if len(versions) > 1 and isinstance(name, str):
+        found = engine_of(request).find(check_name(name))
+        if found and found.version in versions:
+            return found.version
+    return max(versions)
+
+
+def _versions_in(tags: str) -> list[int]:
+    items = [item for tag in tags.split(",") if (item := tag.strip(" \t"))]
+    if not items or not all(map(_TAG.fullmatch, items)):
+        raise InvalidArgument(f'If-Match takes versions, such as "7", or *, not {quote(tags)}')
+    return [int(item.strip('"')) for item in items]
+
+
+async def run_if_matched(
+    request: Request, subject: str, operation: type[Operation[Any]], /, **arguments: Any
+) -> None:
+    """Run an operation under the request's conditions on the name `subject`."""
+
+    def apply() -> None:
+        apply_once(request, operation.of(if_version=if_version(request, subject), **arguments))
+
+    await on_loop(request, apply)

@@ -131,7 +131,9 @@ async def _upload(
         arguments[operand], notes = contents(body, query)
         if notes.attrs and operation is copies.Put and arguments["attrs"] is None:
             arguments["attrs"] = notes.attrs
-        built = operation.of(if_version=if_version(request), **arguments)
+        built = operation.of(
+            if_version=if_version(request, request.path_params["name"]), **arguments
+        )
         return metadata(apply_once(request, built))
 
     return await body.feed(apply, json_bytes=0)

@@ -68,7 +68,8 @@ async def publish(request: Request, draft: Id) -> Response:
 
     def apply() -> Response:
         whole = _find(request, draft).whole
-        arguments = {"if_version": if_version(request)} | body.json() | {"draft": whole}
+        arguments = body.json() | {"draft": whole}
+        arguments.setdefault("if_version", if_version(request, arguments.get("prefix")))
         group = apply_once(request, groups.Publish.of(**arguments))
         engine_of(request).run(queries.Attach(tensor=whole, ticket=draft))
         return json_reply(documents.of_group(group), 200, etag_header(group.whole.version))

@@ -18,7 +18,7 @@ from tensorwell_service import schemas
 from tensorwell_service.context import apply_once, engine_of, in_thread, run
 from tensorwell_service.downloads import Download, etag
 from tensorwell_service.routes import tensors
-from tensorwell_service.routes.conventions import Name, StrictRoute, if_version
+from tensorwell_service.routes.conventions import Name, StrictRoute, if_version, run_if_matched
 from tensorwell_service.uploads import Body
 
 router = APIRouter(tags=["groups"], route_class=StrictRoute)
@@ -85,7 +85,8 @@ async def put_group(request: Request, name: Name, query: Annotated[PutQuery, Que
         arguments = read_file(body) | query.model_dump(exclude_none=True)
         if query.attrs is not None:
             arguments["attrs"] = json_object(query.attrs.encode(), "attrs")
-        operation = groups.PutGroup.of(prefix=name, if_version=if_version(request), **arguments)
+        expected = if_version(request, name)
+        operation = groups.PutGroup.of(prefix=name, if_version=expected, **arguments)
         return _metadata(apply_once(request, operation))
 
     return await body.feed(apply)
@@ -101,7 +102,8 @@ async def link_group(request: Request, name: Name) -> Response:
         if "name" not in arguments or arguments.keys() - LinkBody.model_fields.keys():
             raise InvalidArgument("link takes a name, and may take a version, keep and ttl")
         arguments |= {"prefix": arguments.pop("name"), "group": name}
-        operation = groups.LinkGroup.of(if_version=if_version(request), **arguments)
+        expected = if_version(request, arguments["prefix"])
+        operation = groups.LinkGroup.of(if_version=expected, **arguments)
         return _metadata(apply_once(request, operation))
 
     return await body.feed(apply)
@@ -117,7 +119,7 @@ async def history(request: Request, name: Name) -> Response:
 
 @router.delete("/v1/groups/{name:name}", status_code=204)
 async def delete_group(request: Request, name: Name) -> None:
-    await run(request, groups.DeleteGroup, prefix=name, if_version=if_version(request))
+    await run_if_matched(request, name, groups.DeleteGroup, prefix=name)
 
 
 def _metadata(group: GroupHandle) -> Response:

@@ -13,7 +13,7 @@ from tensorwell_core.wire import Decoder
 from tensorwell_service import schemas
 from tensorwell_service.context import apply_once, engine_of, run
 from tensorwell_service.responses import etag_header, json_reply
-from tensorwell_service.routes.conventions import Name, StrictRoute, if_version
+from tensorwell_service.routes.conventions import Name, StrictRoute, is_conditional
 from tensorwell_service.routes.tensors import Version
 from tensorwell_service.uploads import Body
 
@@ -63,5 +63,5 @@ async def delete_prefix(request: Request, query: Annotated[DoomedQuery, Query()]
 
 
 def _refuse_conditions(request: Request) -> None:
-    if if_version(request) is not None:
+    if is_conditional(request):
         raise InvalidArgument("this route takes no If-Match or If-None-Match")

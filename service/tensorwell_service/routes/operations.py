@@ -36,7 +36,7 @@ async def _serve(request: Request, operation: type[Operation[Any]], tensor: str 
         arguments = body.json()
         if tensor is not None and arguments.setdefault("tensor", tensor) != tensor:
             raise InvalidArgument("the path names the tensor, so the body takes no 'tensor'")
-        expected = if_version(request)
+        expected = if_version(request, arguments.get("name", tensor))
         if expected is not None and arguments.setdefault("if_version", expected) != expected:
             raise InvalidArgument("If-Match and if_version name different versions")
         if (

@@ -33,7 +33,7 @@ from tensorwell_service import schemas
 from tensorwell_service.context import apply_once, engine_of, idempotency_key, on_loop, run
 from tensorwell_service.responses import BINARY, InPieces, etag_header, json_reply
 from tensorwell_service.routes import groups, tensors
-from tensorwell_service.routes.conventions import Name, StrictRoute, if_version
+from tensorwell_service.routes.conventions import Name, StrictRoute, is_conditional, run_if_matched
 from tensorwell_service.uploads import Body
 
 router = APIRouter(tags=["tables"], route_class=StrictRoute)
@@ -115,7 +115,7 @@ async def create_table(request: Request, name: Name) -> Response:
     body = Body(request)
 
     def apply() -> Handle:
-        if if_version(request) is not None:
+        if is_conditional(request):
             raise InvalidArgument("a table is never replaced, so this takes no If-Match")
         return apply_once(request, operations.Open.of(**_with(body.json(), "name", name)))
 
@@ -124,9 +124,8 @@ async def create_table(request: Request, name: Name) -> Response:
 
 @router.delete("/v1/tables/{name:name}", status_code=204)
 async def delete_table(request: Request, name: Name) -> Response:
-    found = await run(request, operations.Open, name=name)  # so that no tensor goes by mistake
-    expected = if_version(request)
-    await run(request, entries.Delete, name=found.name, if_version=expected)
+    await run(request, operations.Open, name=name)  # so that no tensor goes by mistake
+    await run_if_matched(request, name, entries.Delete, name=name)
     return Response(status_code=204)
 
 

@@ -16,7 +16,7 @@ from tensorwell_core.wire import Encoder
 from tensorwell_service import schemas
 from tensorwell_service.context import check_token_again, engine_of, in_thread, on_loop, run
 from tensorwell_service.responses import etag_header, json_reply
-from tensorwell_service.routes.conventions import Name, StrictRoute, if_version
+from tensorwell_service.routes.conventions import Name, StrictRoute, run_if_matched
 
 router = APIRouter(tags=["tensors"], route_class=StrictRoute)
 
@@ -54,7 +54,7 @@ async def list_tensors(request: Request, query: Annotated[PageQuery, Query()]) -
 
 @router.delete("/v1/tensors/{name:name}", status_code=204)
 async def delete_tensor(request: Request, name: Name) -> Response:
-    await run(request, entries.Delete, name=name, if_version=if_version(request))
+    await run_if_matched(request, name, entries.Delete, name=name)
     return Response(status_code=204)
 
 
