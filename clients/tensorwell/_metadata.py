@@ -122,6 +122,9 @@ class TensorInfo:
     def __repr__(self) -> str:
         name = "" if self.name is None else f"{self.name!r}, "
         device = "" if self.device == "shm" else f", device={self.device!r}"
+        if self._handle.role == "group":  # whose shape and dtype are only those of its bytes
+            described = f"version={self.version}, nbytes={self.nbytes}"
+            return f"{type(self).__name__}({name}a group, {described}{device})"
         dtype = self._handle.layout.dtype
         return f"{type(self).__name__}({name}shape={self.shape}, dtype={dtype}{device})"
 

@@ -441,3 +441,12 @@ def test_a_block_may_end_in_another_context(store):
     with live.current():
         contextvars.copy_context().run(use.__exit__, None, None, None)
         assert (use.version, live.version) == (first, newer)
+
+
+@embedded
+def test_a_printed_history_shows_the_versions_to_roll_back_to(store):
+    group = store.publish_module("m", Tied(), keep=2)
+    [entry] = store.history("m")
+    assert (
+        repr(entry) == f"TensorInfo('m', a group, version={group.version}, nbytes={entry.nbytes})"
+    )
