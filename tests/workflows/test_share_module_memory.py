@@ -74,7 +74,9 @@ def test_no_worker_keeps_a_private_copy(directory, tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
-def test_a_real_model_is_not_kept_private(directory, tmp_path):
+def test_a_real_model_is_not_kept_private(directory, tmp_path, monkeypatch):
+    # It loads on threads, and malloc_trim leaves the free end of a thread's own heap alone.
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
     program = """
     from transformers import AutoModel, BertModel
 
