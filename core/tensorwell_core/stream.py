@@ -1,14 +1,16 @@
 """Contents that arrive in pieces, from a file or a socket, and are never whole in memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from tensorwell_core import arrays
 from tensorwell_core.dtypes import Array
 from tensorwell_core.kernels import copying
 from tensorwell_core.layout import Layout
+
+T = TypeVar("T")
 
 Chunk: TypeAlias = bytes | memoryview
 
@@ -41,3 +43,8 @@ class Stream:
             self.read_into(memory.data)
         else:
             copying.pour(memory, self.chunks())
+
+
+def in_reading_order(sources: Mapping[str, T]) -> dict[str, T]:
+    """Streams by their `position`. Any other source can be read at any time."""
+    return dict(sorted(sources.items(), key=lambda item: getattr(item[1], "position", 0)))

@@ -18,7 +18,7 @@ from tensorwell_core.names import Binding, check_member_names
 from tensorwell_core.operations import fields as f
 from tensorwell_core.operations.base import Operation
 from tensorwell_core.operations.context import Context
-from tensorwell_core.stream import Stream
+from tensorwell_core.stream import Stream, in_reading_order
 
 
 class _GroupOperation(Operation[GroupHandle]):
@@ -108,7 +108,7 @@ class PutGroup(_Publishing, op="put_group"):
                 layouts[key] = contiguous(layout.dtype, layout.shape)
             else:
                 ties[key], layouts[key] = holder, layouts[holder]
-        sources = dict(sorted(sources.items(), key=lambda item: getattr(item[1], "position", 0)))
+        sources = in_reading_order(sources)
         storage, members = _arrange(self.prefix, self.device, layouts, ties, list(sources))
 
         def paint(memory: Array, zeroed: bool) -> None:
@@ -212,10 +212,9 @@ class Publish(_Publishing, op="publish"):
         check_member_names(self.prefix, [*draft.members, *sources])
         if any(isinstance(source, Stream) for source in sources.values()):
             engine.expect_work()
-        in_order = sorted(sources.items(), key=lambda item: getattr(item[1], "position", 0))
         extra = {
             key: engine.read(data, None, None) if isinstance(data, Handle) else engine.stage(data)
-            for key, data in in_order
+            for key, data in in_reading_order(sources).items()
         }
         marked = replace(draft, key=self.key, by_once=self.by_once)
         return engine.publish(marked, extra, self.binding())
@@ -243,9 +242,8 @@ def plan_copy(engine: Context, group: GroupHandle, prefix: str) -> GroupPlan:
     members: dict[str, Any] = {
         key: tied.setdefault(member, group.member(key)) for key, member in group.members.items()
     }
-    return PutGroup(prefix=prefix, members=members, key=group.key, by_once=group.by_once).plan(
-        engine
-    )
+    put = PutGroup(prefix=prefix, members=members, key=group.key, by_once=group.by_once)
+    return put.plan(engine)
 
 
 def _arrange(

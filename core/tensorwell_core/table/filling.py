@@ -9,7 +9,7 @@ from tensorwell_core.blueprint import Painter
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument, quote
 from tensorwell_core.kernels import copying
-from tensorwell_core.stream import Chunk, Stream
+from tensorwell_core.stream import Chunk, Stream, in_reading_order
 from tensorwell_core.table import placement
 from tensorwell_core.table.manifest import Manifest
 from tensorwell_core.table.readers import Readers
@@ -48,8 +48,8 @@ def restored(manifest: Manifest, sources: Mapping[str, Array | Stream]) -> Paint
         ring = Ring(parts)
         pieces = ring.pieces(ring.held())
         targets = dict(zip(layouts, [*parts.columns, parts.levels[0]], strict=True))
-        for key in sorted(sources, key=lambda key: getattr(sources[key], "position", 0)):
-            source, target = sources[key], targets[key]
+        for key, source in in_reading_order(sources).items():
+            target = targets[key]
             if isinstance(source, Stream):
                 _pour(source, [arrays.as_bytes(target[slots]) for slots, _ in pieces])
             else:
