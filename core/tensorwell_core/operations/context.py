@@ -14,12 +14,17 @@ from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import NotFound
 from tensorwell_core.handle import GroupHandle, Handle, Holder, Limit, Listed, Usage
 from tensorwell_core.layout import Layout
-from tensorwell_core.limits import MAX_INT64
+from tensorwell_core.limits import MAX_INT64, KiB
 from tensorwell_core.names import Binding
 from tensorwell_core.operations.fields import Ref, Source, Template
 from tensorwell_core.rights import Rights
 from tensorwell_core.rules.indexing import Index
 from tensorwell_core.stream import Stream
+
+BRIEF_BYTES = 256 * KiB
+"""Less work than this takes less time than the hop to a thread."""
+ENTRY_BYTES = KiB
+"""As much work as one name or member is."""
 
 Access: TypeAlias = Literal["read", "write", "copy_on_write"]
 

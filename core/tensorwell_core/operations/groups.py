@@ -17,7 +17,7 @@ from tensorwell_core.layout import Layout, contiguous
 from tensorwell_core.names import Binding, check_member_names
 from tensorwell_core.operations import fields as f
 from tensorwell_core.operations.base import Operation
-from tensorwell_core.operations.context import Context
+from tensorwell_core.operations.context import ENTRY_BYTES, Context
 from tensorwell_core.stream import Stream, in_reading_order
 
 
@@ -93,7 +93,7 @@ class PutGroup(_Publishing, op="put_group"):
     device: f.Device = SHM
 
     def run(self, engine: Context) -> GroupHandle:
-        engine.expect_work(len(self.members) * 1024)
+        engine.expect_work(len(self.members) * ENTRY_BYTES)
         return engine.create_group(self.plan(engine), self.binding())
 
     def plan(self, engine: Context) -> GroupPlan:
@@ -154,7 +154,7 @@ class Draft(_GroupOperation, op="draft"):
     deterministic: f.Flag | None = None
 
     def run(self, engine: Context) -> GroupHandle:
-        engine.expect_work(len(self.specs) * 1024)
+        engine.expect_work(len(self.specs) * ENTRY_BYTES)
         storage, members = _arrange(self.prefix, self.device, self.specs, {}, list(self.specs))
         paint = partial(self.paint, engine, members)
         return engine.create_group(GroupPlan(storage, paint, {}, members), None)

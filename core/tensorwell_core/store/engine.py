@@ -34,7 +34,7 @@ from tensorwell_core.memory.region import HUGE_PAGE
 from tensorwell_core.names import Binding
 from tensorwell_core.operations import Operation, in_place
 from tensorwell_core.operations.base import Waiting
-from tensorwell_core.operations.context import Access
+from tensorwell_core.operations.context import BRIEF_BYTES, ENTRY_BYTES, Access
 from tensorwell_core.operations.fields import Earlier, Ref
 from tensorwell_core.rights import Rights
 from tensorwell_core.rules.indexing import Index
@@ -46,7 +46,7 @@ from tensorwell_core.store.leases import LOAN, Lease
 from tensorwell_core.store.lifetime import gone
 from tensorwell_core.store.local import LocalStore
 from tensorwell_core.store.request import Request
-from tensorwell_core.store.routing import BRIEF_BYTES, ENTRY_BYTES, Router
+from tensorwell_core.store.routing import Router
 from tensorwell_core.store.snapshot import Snapshot, read_small
 from tensorwell_core.stream import Stream
 

@@ -23,9 +23,10 @@ from tensorwell_core.errors import (
     WouldBlock,
 )
 from tensorwell_core.handle import GroupHandle, Handle, Holder, Limit, Listed, Usage
-from tensorwell_core.limits import MAX_INT64, KiB
+from tensorwell_core.limits import MAX_INT64
 from tensorwell_core.names import Binding, ancestors, beyond
 from tensorwell_core.operations import Operation, groups
+from tensorwell_core.operations.context import BRIEF_BYTES, ENTRY_BYTES
 from tensorwell_core.rights import ALL, Rights
 from tensorwell_core.store import holders
 from tensorwell_core.store.caller import Caller, Journal
@@ -35,11 +36,6 @@ from tensorwell_core.store.namespace import LocalNamespace, Mount, Namespace
 
 Arguments = TypeVarTuple("Arguments")
 T = TypeVar("T")
-
-BRIEF_BYTES = 256 * KiB
-"""Less work than this takes less time than the hop to a thread."""
-ENTRY_BYTES = KiB
-"""As much work as one name or member is."""
 
 
 class Router(Caller):
