@@ -12,18 +12,17 @@ from pydantic import BaseModel, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tensorwell_core import arrays, documents, fibers
+from tensorwell_core import documents, fibers
 from tensorwell_core.documents import Document
 from tensorwell_core.errors import InvalidArgument, NotFound, quote
 from tensorwell_core.formats import safetensors
 from tensorwell_core.handle import Handle
-from tensorwell_core.kernels import copying
 from tensorwell_core.limits import MAX_JSON_ELEMENTS
 from tensorwell_core.names import check_name
 from tensorwell_core.operations import entries
 from tensorwell_core.operations.context import Context
 from tensorwell_core.rules import literals
-from tensorwell_core.stream import Stream
+from tensorwell_core.stream import Stream, in_reading_order
 from tensorwell_core.table import consuming, operations
 from tensorwell_core.table.manifest import PRIORITIES
 from tensorwell_core.table.results import Picked, ReaderStatus
@@ -189,8 +188,7 @@ async def _serve(request: Request, verb: str, name: str, is_binary: bool) -> Res
 def _read_file(body: Body, engine: Context) -> Document:
     """The arguments of `Extend`. They are whole before it may have to wait."""
     streams = groups.read_file(body)["members"]
-    order = sorted(streams, key=lambda key: streams[key].position)
-    columns = {key: engine.stage(streams[key]) for key in order}
+    columns = {key: engine.stage(stream) for key, stream in in_reading_order(streams).items()}
     for key in (*Picked._fields, "take"):  # as in a file that `sample` or `take` gave
         columns.pop(f"__{key}__", None)
     return {"priority": columns.pop(PRIORITIES, None), "columns": columns}
@@ -220,10 +218,7 @@ def _as_json(columns: Document, extras: Document) -> Response:
 
 def _as_safetensors(columns: Document, extras: Document) -> Response:
     members = columns | {f"__{key}__": np.asarray(value) for key, value in extras.items()}
-    streams = {
-        key: Stream(arrays.layout_of(array), partial(copying.chunks, array))
-        for key, array in members.items()
-    }
+    streams = {key: Stream.of(array) for key, array in members.items()}
     nbytes, chunks = safetensors.write(streams)
     return InPieces(b"", chunks, nbytes, 200, BINARY)
 
