@@ -22,7 +22,7 @@ class _Table:
 class Holds(_Table):
     """What keeps a storage that has neither a name nor a pin: a lease, or the cluster.
 
-    Each `add` and `drop` returns the storages that have lost a hold.
+    Each `add` and `drop` returns the storages that have lost a hold and have no name.
     """
 
     def is_held(self, storage_id: int) -> bool:
@@ -93,11 +93,14 @@ class Holds(_Table):
         return self._change("UPDATE storages SET holds = holds + 1 WHERE id = ?", (storage_id,))
 
     def _drop(self, rows: str, *parameters: object) -> list[int]:
-        held = [storage_id for (storage_id,) in self._rows(f"SELECT storage {rows}", parameters)]
+        sql = f"SELECT storage, (SELECT names FROM storages WHERE id = storage) {rows}"
+        held, unnamed = self._rows(sql, parameters), []
         self._change(f"DELETE {rows}", parameters)
-        for storage_id in held:
+        for storage_id, names in held:
             self._change("UPDATE storages SET holds = holds - 1 WHERE id = ?", (storage_id,))
-        return held
+            if not names:
+                unnamed.append(storage_id)
+        return unnamed
 
 
 class Receipts(_Table):
