@@ -17,7 +17,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import numpy as np
 
-from tensorwell_core import arrays, documents, dtypes
+from tensorwell_core import documents, dtypes
 from tensorwell_core.devices import SHM
 from tensorwell_core.documents import Document
 from tensorwell_core.dtypes import Array
@@ -38,7 +38,7 @@ from tensorwell_core.names import check_name
 from tensorwell_core.operations import OPERATIONS, Operation
 from tensorwell_core.operations.base import map_operand
 from tensorwell_core.operations.entries import Page
-from tensorwell_core.operations.fields import Earlier, flag, integer, integers, version
+from tensorwell_core.operations.fields import Earlier, flag, integer, integers
 from tensorwell_core.rules import scalars
 from tensorwell_core.stream import Chunk, Stream
 
@@ -53,7 +53,7 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_INT64)]
 class _Place(msgspec.Struct):
     dtype: str
     shape: Shape
-    start: int
+    start: Count
 
 
 class _Window(msgspec.Struct):
@@ -191,10 +191,13 @@ class Encoder:
         return {"handle": reference}
 
     def _attach(self, value: Array | Stream) -> Document:
-        layout = value.layout if isinstance(value, Stream) else arrays.layout_of(value)
-        place = {"dtype": layout.dtype.name, "shape": layout.shape, "start": self.nbytes}
+        if isinstance(value, Stream):
+            dtype, shape, numel = value.layout.dtype, value.layout.shape, value.layout.numel
+        else:
+            dtype, shape, numel = dtypes.of_numpy(value.dtype), value.shape, value.size
+        place = {"dtype": dtype.name, "shape": shape, "start": self.nbytes}
         self._attached.append(value)
-        self.nbytes += layout.nbytes
+        self.nbytes += numel * dtype.itemsize
         return {"attached": place}
 
 
@@ -306,14 +309,13 @@ def _quickly(text: bytes) -> Document | None:
 
 def with_arrays(document: Any, receive: Callable[[Layout], Array]) -> Any:
     """A result of the service's, with each array that it describes received in turn."""
-    match document:
-        case {"attached": place}:
-            return receive(_layout(place["dtype"], tuple(place["shape"])))
-        case dict():
-            return {key: with_arrays(value, receive) for key, value in document.items()}
-        case list():
-            return [with_arrays(value, receive) for value in document]
-    return document
+    if type(document) is list:
+        return [with_arrays(value, receive) for value in document]
+    if type(document) is not dict:
+        return document
+    if place := document.get("attached"):
+        return receive(_layout(place["dtype"], tuple(place["shape"])))
+    return {key: with_arrays(value, receive) for key, value in document.items()}
 
 
 def attached_bytes(steps: Iterable[Any]) -> int:
@@ -334,7 +336,7 @@ def attached_bytes(steps: Iterable[Any]) -> int:
 
 def _place(document: object) -> tuple[Layout, int]:
     place = _checked(document, _Place, "attached data has a dtype, a shape and a start")
-    return _layout(place.dtype, place.shape), version(place.start)
+    return _layout(place.dtype, place.shape), place.start
 
 
 def _checked(document: object, kind: type[T], rule: str) -> T:

@@ -6,6 +6,7 @@ from itertools import zip_longest
 from types import EllipsisType
 from typing import NamedTuple, TypeAlias
 
+import msgspec
 import numpy as np
 
 from tensorwell_core.dtypes import Array
@@ -211,7 +212,7 @@ def _render_item(item: Item) -> str:
         bounds = (item.start, item.stop, item.step)
         return ":".join("" if bound is None else str(bound) for bound in bounds).removesuffix(":")
     if isinstance(item, np.ndarray):
-        entries = json.dumps(item.ravel().tolist(), separators=(",", ":"))
+        entries = msgspec.json.encode(item.ravel().tolist()).decode()
         return entries if item.ndim == 1 else f"{entries}({','.join(map(str, item.shape))})"
     return "..." if item is ... else str(item)
 
