@@ -17,7 +17,8 @@ EXTREMES ?= .extremes
 QUICK_TESTS := tests/contract tests/kernels/test_kernel_random.py tests/rest/test_rest_routes.py \
 	tests/reliability/test_stored_formats.py tests/cli/test_cli_process.py \
 	tests/workflows/test_async_store.py tests/workflows/test_interop.py \
-	tests/workflows/test_pickling.py tests/workflows/test_state.py tests/tables/test_table_calls.py
+	tests/workflows/test_pickling.py tests/workflows/test_state.py tests/tables/test_table_calls.py \
+	tests/semantics/test_opaque_dtypes.py
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import tensorwell as tw
 from semantics.support import refused
 from tensorwell_core import dtypes
 from tensorwell_core.rules import literals
@@ -178,3 +179,10 @@ def test_a_time_with_a_zone_is_stored_in_utc(store):
     assert store.tensor([time], dtype="M8[s]").numpy()[0] == np.datetime64("2024-01-05T01:00")
     with refused("datetime64"):
         store.put("x", time)
+
+
+def test_a_far_date_does_not_wrap_in_its_lists_finest_unit(store):
+    moment = np.datetime64(1, "ns")
+    assert store.put("x", [np.datetime64("2024"), moment]).numpy()[0] == np.datetime64("2024")
+    with pytest.raises(tw.InvalidArgument):
+        store.put("x", [np.datetime64("9999-12-31"), moment])

@@ -35,7 +35,9 @@ def widest(data: Any) -> Array:
         array = np.asarray(data, object if has_text else None)
         if array.dtype.kind == "O" or _lost_integers(data, array):
             array = _parsed(np.array(data, dtype=object))
-    except (ValueError, TypeError, RuntimeError) as error:
+        elif array.dtype.kind in "mM":
+            _map_leaves(partial(_check_unit, array.dtype), data, list | tuple)
+    except (ValueError, TypeError, RuntimeError, OverflowError) as error:
         if isinstance(error, InvalidArgument) and has_text:
             hint = "text is stored from a NumPy array, or with a dtype such as '<U8'"
             raise InvalidArgument(f"{error}; {hint}") from None
@@ -44,6 +46,12 @@ def widest(data: Any) -> Array:
         raise InvalidArgument(f"data must be numbers in lists of equal length: {error}") from error
     dtypes.of_numpy(array.dtype)
     return array
+
+
+def _check_unit(finest: np.dtype[Any], time: Any) -> None:
+    """NumPy gives a list its finest unit, in which a far date wraps around."""
+    if getattr(time, "dtype", finest) != finest:
+        opaque_array(time, dtypes.of_numpy(finest))
 
 
 def check_unmasked(value: Any) -> None:
@@ -109,7 +117,7 @@ def _times(data: Any, numpy: np.dtype[Any]) -> Array:
         if isinstance(value, datetime | timedelta):
             value = _exact_time(value)
         element = np.array(value, numpy)
-        if not isinstance(value, int):  # which counts the dtype's own unit
+        if _has_a_unit(value, numpy):
             given = np.array(value, numpy.type)
             is_kept = (element == given) & (element.astype(given.dtype) == given)
             if not np.all(is_kept | np.isnat(given)):
@@ -117,6 +125,13 @@ def _times(data: Any, numpy: np.dtype[Any]) -> Array:
         return element
 
     return np.array(_map_leaves(checked, data, list | tuple), numpy)
+
+
+def _has_a_unit(value: Any, numpy: np.dtype[Any]) -> bool:
+    """A count is in the dtype's own, and NaT has none, which NumPy is ceasing to allow."""
+    if isinstance(value, str):
+        return numpy.kind == "M" and value.lower() not in ("", "nat")
+    return value is not None and not isinstance(value, int)
 
 
 def _exact_time(time: datetime | timedelta) -> Any:
