@@ -290,3 +290,39 @@ def test_scipy_shares_the_parts_of_a_sparse_matrix(store):
     parts = tuple(group.numpy().values())
     shared = sparse.csr_array(parts, shape=matrix.shape, copy=False)
     assert all(map(np.shares_memory, parts, (shared.data, shared.indices, shared.indptr)))
+
+
+GROWTH = {
+    "tokens": lambda engine, x, n: engine.store.tokens.add(f"{n:064}", "x" * 2000),
+    "holds": lambda engine, x, n: engine.store.leases.update(
+        str(n), 60, {f"{ticket:0200}": x.storage.id for ticket in range(20)}
+    ),
+    "a huge lease": lambda engine, x, n: engine.store.leases.update(
+        str(n), 60, {f"{ticket:0200}": x.storage.id for ticket in range(12_000)}
+    ),
+    "receipts": lambda engine, x, n: engine.run_batch(
+        [in_place.Touch.of(tensor=x)], str(n), Lease("client" * 300, 60)
+    ).only(),
+    "attributes": lambda engine, x, n: engine.run(
+        entries.Link.of(tensor=x, name=str(n), attrs={"text": "x" * 50_000})
+    ),
+}
+
+
+@pytest.mark.parametrize("growth", GROWTH)
+def test_deletes_work_however_the_index_grows_on_a_full_filesystem(tmp_path, growth):
+    def scenario(folder):
+        with tw.open(folder / "store") as store:
+            x = store.put("x", ONE, attrs={"text": "x" * 4 * MiB})._handle  # this lengthens the log
+            store.put("large", np.ones(8 * MiB, np.uint8))
+            room = 64 * MiB - taken(folder)
+            with (folder / "another program's").open("wb") as file:
+                os.posix_fallocate(file.fileno(), 0, room)
+            with pytest.raises(tw.OutOfMemory):  # noqa: PT012
+                for number in itertools.count():
+                    GROWTH[growth](store._backend, x, number)
+            store._backend.run_batch([entries.Delete.of(name="large")], "key").only()
+            store.delete_prefix("")
+            assert store.put("new", np.ones(MiB, np.uint8)).nbytes
+
+    on_a_tmpfs(tmp_path, scenario)

@@ -16,6 +16,7 @@ Note [Slots]
 """
 
 import ctypes
+import operator
 import os
 import time
 from ctypes import c_double, c_int64, c_uint32
@@ -48,6 +49,12 @@ class Totals(ctypes.Structure):
     tables: int
 
     _fields_ = tuple((name, c_int64) for name in ("charged", "disk", "tensors", "groups", "tables"))
+
+    def fell_since(self, earlier: bytes) -> bool:
+        """Whether a name or a storage has gone."""
+        return any(
+            map(operator.lt, memoryview(bytes(self)).cast("q"), memoryview(earlier).cast("q"))
+        )
 
 
 class PooledFile(ctypes.Structure):

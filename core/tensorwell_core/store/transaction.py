@@ -96,6 +96,8 @@ class Writer:
         try:
             database.begin()
             result = change(*arguments)
+            if database.may_outgrow_ballast() and not header.totals.fell_since(totals):
+                database.check_growth()
             database.commit()
         except BaseException as error:
             self.on_commit = []

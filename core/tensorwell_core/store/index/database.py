@@ -8,7 +8,7 @@ from io import FileIO
 from typing import Any, TypeAlias
 from weakref import WeakSet
 
-from tensorwell_core.errors import TensorwellError, Unavailable
+from tensorwell_core.errors import OutOfMemory, TensorwellError, Unavailable
 from tensorwell_core.limits import MiB
 from tensorwell_core.memory import descriptors, locks, pages
 from tensorwell_core.mutex import Mutex
@@ -23,6 +23,11 @@ DAMAGED = "the store's index is damaged: save what can still be read, and start 
 
 # Space set aside so that a delete can still commit when another program fills the filesystem.
 _BALLAST_BYTES = 2 * MiB
+# The log starts over only once its pages are in the database, which may have to grow for them. So
+# the ballast must be able to take a whole log.
+_LOG_BYTES = _BALLAST_BYTES * 3 // 4
+_BYTES_FOR_DELETES = _BALLAST_BYTES // 8
+_MANY_ROWS = 32
 _PAGE_BYTES = 1024  # a commit logs whole pages
 _SLACK_PAGES = 1024
 _NO_SPACE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
@@ -31,7 +36,7 @@ PRAGMA synchronous = OFF;
 PRAGMA secure_delete = OFF;
 PRAGMA temp_store = MEMORY;
 PRAGMA cache_size = -8192;
-PRAGMA journal_size_limit = {4 * MiB};
+PRAGMA journal_size_limit = {_LOG_BYTES};
 """
 
 
@@ -47,6 +52,7 @@ class Database:
         self._connection: sqlite3.Connection | None = None
         self._cursor: sqlite3.Cursor | None = None
         self._lock_file: FileIO | None = None
+        self._changed_rows = 0
         if not os.path.exists(directory / "header"):
             _check_unused(directory)
         self.header = Header.of(directory)
@@ -72,8 +78,27 @@ class Database:
             self.change(sql, row)
 
     def begin(self) -> None:
+        if self.header.ballast_spent:  # nothing is left to take a long log
+            with suppress(OutOfMemory):
+                self.shorten_file()
         # Readers take SQLite's write lock for a moment at times, and only this form waits.
         self.change("BEGIN IMMEDIATE")
+
+    def may_outgrow_ballast(self) -> bool:
+        """Once in each transaction. Most are too small to be worth `check_growth`."""
+        before = self._changed_rows
+        self._changed_rows = now = (self._connection or self._connect()).total_changes
+        return bool(self.header.ballast_spent) or not 0 <= now - before < _MANY_ROWS
+
+    def check_growth(self) -> None:
+        """Before a commit: the database must find room for the log's pages, or no delete could."""
+        length = self.rows("PRAGMA page_count")[0][0] * _PAGE_BYTES
+        try:
+            growth = length - os.path.getsize(self.directory / FILE)
+        except FileNotFoundError:
+            raise removed() from None
+        if growth > (0 if self.header.ballast_spent else _LOG_BYTES):  # the log may grow as much
+            pages.check_room(self.directory.path, 2 * growth + _BYTES_FOR_DELETES)
 
     def commit(self) -> None:
         self.change("COMMIT")
