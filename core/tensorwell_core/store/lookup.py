@@ -32,8 +32,7 @@ class Lookup:
         """The handle keeps nothing alive."""
         while entry := self.entry(name):
             handle = self._versions.handle(entry)
-            # Or the version may have moved from its slot to the index between the two looks.
-            if self._index.is_current(entry) or self._header.sequence == entry.seen:
+            if self._still_holds(entry):
                 return handle
         return None
 
@@ -105,12 +104,18 @@ class Lookup:
                 self.describe(name, kind)
                 continue
             handle = expect(self._versions.handle(entry), name, kind)
+            if not self._still_holds(entry):
+                continue
             handle.check_dtype()
             handle.storage.keeper = pin = self._pins.pin(entry)
             if pin:
                 if self._header.limits:
                     self._recency.touch(entry.storage.id)
                 return entry, handle
+
+    def _still_holds(self, entry: Entry) -> bool:
+        """Or the version may have moved from its slot to the index between the two looks."""
+        return self._index.is_current(entry) or self._header.sequence == entry.seen
 
     def _version(self, name: str, version: int) -> Entry:
         kept = self.versions(name)

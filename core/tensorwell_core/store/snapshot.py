@@ -145,6 +145,8 @@ def read_small(
         if entry is None or source.role == "table":
             return None
         layout, start = source.layout, source.storage.start
+        if layout.end > entry.layout.end:  # an append may be writing there, and sets no PENDING
+            return None
     storage, dtype = entry.storage, layout.dtype
     nbytes = layout.numel * dtype.itemsize
     is_plain = storage.device == "shm" and storage.allocated and dtype.kind != "opaque"

@@ -45,6 +45,13 @@ class Versions:
             found.spec,
         )
 
+    def latest(self, entry: Entry) -> Handle:
+        """For a conditional change, which comes after a write that has begun, or would undo it."""
+        pending = self.pending(entry.storage)
+        handle = self.handle(entry)
+        handle.storage.written = max(handle.storage.written, pending)
+        return handle
+
     def pending(self, storage: StorageRecord) -> int:
         """The version of a write that has begun, and that is neither over nor known to be torn."""
         slots, slot = self._slots, slot_of(storage.id)
