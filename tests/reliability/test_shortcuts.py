@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -14,6 +15,8 @@ from processes import Child, at_step, held_files, storage_files
 
 import tensorwell as tw
 from harness import KiB, MiB, empty_out, eventually, python
+from tensorwell_core.store.fsck import check
+from tensorwell_core.store.header import SLOTS, slot_of
 
 POOLED = 200 * KiB
 
@@ -205,3 +208,90 @@ def test_a_refused_put_leaves_the_pool_as_it_was(store, directory):
     with pytest.raises(tw.Conflict):
         store.put("x", np.zeros(POOLED, np.uint8), if_version=0)
     assert (store.usage().pooled, len(storage_files(directory))) == (POOLED, 2)
+
+
+@contextmanager
+def half_written(store, name, value):
+    """Stops in the middle of a fill of four elements."""
+    handle = store[name]._handle
+    with store._backend.edit(handle) as edit:
+        array = edit.array(handle.layout)
+        array[:2] = value
+        yield
+        array[2:] = value
+        edit.commit()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda store, version: store.put("x", [5], if_version=version),
+        lambda store, version: store.delete("x", if_version=version),
+        lambda store, version: store.set_attrs("x", {"a": 1}, if_version=version),
+    ],
+)
+def test_a_conditional_change_does_not_discard_a_write_in_progress(store, change):
+    version = store.put("x", [0, 0, 0, 0]).version
+    with half_written(store, "x", 1), pytest.raises(tw.Conflict):
+        change(store, version)
+    assert store.read("x").tolist() == [1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("appending", [False, True])
+def test_a_conditional_write_notices_attributes_that_were_set_after_it_began(store, appending):
+    def write():
+        with store._backend.edit(x._handle, if_version=x.version, appending=appending) as edit:
+            store.set_attrs("x", {"a": 1}, if_version=x.version)
+            if appending:
+                edit.relay(edit.current.layout)
+            else:
+                edit.array(edit.current.layout)[:] = 1
+            edit.commit()
+
+    x = store.put("x", [0])
+    with pytest.raises(tw.Conflict):
+        write()
+    assert store.read("x") == 0
+
+
+def test_attributes_wait_for_a_write_in_progress(store, directory):
+    store.put("x", [0, 0, 0, 0])
+    with another_process(directory) as run, ThreadPoolExecutor(1) as thread:
+        with half_written(store, "x", 1):
+            assert not run("store.set_attrs('x', {'a': 1})")
+            assert not run("store.read('x')")
+            waiting = thread.submit(store.set_attrs, "x", {"a": 2})
+            time.sleep(0.02)
+        assert waiting.result().version == store["x"].version
+    assert store["x"].attrs == {"a": 2}
+
+
+def test_attributes_do_not_hide_half_a_write(store):
+    store.put("x", [0, 0, 0, 0])
+    with pytest.raises(KeyboardInterrupt), half_written(store, "x", 1):
+        raise KeyboardInterrupt
+    store.set_attrs("x", {"a": 1})
+    assert "may be half written" in check(store._backend.store).damaged[0]
+
+
+def test_a_longer_handle_reads_no_half_of_an_append_after_a_shrink(store, directory):
+    store.put("x", [0, 0, 0, 0])
+    with another_process(directory) as run:
+        assert run("longer = store['x']")
+        layout = store["x"]._handle.layout
+        with store._backend.edit(store["x"].resize_(0)._handle, appending=True) as edit:
+            edit.array(layout)[:2] = 1
+            assert not run("longer.numpy(copy=True)")
+
+
+def test_a_handle_has_the_newest_version_wherever_its_slot_changes_hands(store, directory):
+    slot = slot_of(store.zeros(1, name="x")._handle.storage.id)
+    store._backend.store.header.counter += SLOTS - 2
+    assert slot_of(store.zeros(1, name="rival")._handle.storage.id) == slot
+    with another_process(directory) as run:
+        for step in itertools.count(1):
+            version = store["x"].fill_(step).version
+            with at_step(step, lambda: run("store['rival'].fill_(0)")) as steps:
+                assert store["x"].version == version, steps[-1]
+            if len(steps) < step:
+                break

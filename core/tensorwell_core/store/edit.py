@@ -244,15 +244,23 @@ class Edit:
 
     def _take_version(self, word: int) -> int:
         if not self._store.index.is_current(self._entry):  # or it could pass a successor's
-            self._entry = look_again(self._store, self.handle)
+            self._entry = self._look_before_change()
         return self._store.versions.begin(self._entry.storage.id, word)
+
+    def _look_before_change(self) -> Entry:
+        """New attributes raise the version without the storage's lock, until a write has begun."""
+        entry = look_again(self._store, self.handle)
+        if not self._version:
+            current = current_handle(self._store, entry, self.handle)
+            check_version(current.name, current.version, self._if_version)
+        return entry
 
     def _update(self, needs_version: bool, mends: bool) -> None:
         store, current, storage = self._store, self.current, self.current.storage
         entry = self._entry
         if not store.index.is_current(entry):
             nameless = self.handle.view(current.layout)
-            entry = look_again(store, self.handle if needs_version else nameless)
+            entry = self._look_before_change() if needs_version else look_again(store, nameless)
         if needs_version:
             storage.written = store.header.next_number()
         record, layout, made_for = entry.record, entry.layout, entry.storage.layout

@@ -14,7 +14,7 @@ from tensorwell_core.binding import (
     in_the_way,
     kind_of_role,
 )
-from tensorwell_core.errors import AlreadyExists, Conflict, NotFound
+from tensorwell_core.errors import AlreadyExists, Conflict, NotFound, WouldBlock
 from tensorwell_core.handle import Handle
 from tensorwell_core.names import Binding, beyond
 from tensorwell_core.store.index.accounts import path_of
@@ -53,7 +53,7 @@ class Naming:
             old = None
         is_plain = binding.replace and binding.if_version is None
         if not (is_plain and (old is None or kind_of_role(old.record.role) == kind)):
-            check_binding(binding, kind, self._versions.handle(old) if old else None)
+            check_binding(binding, kind, self._versions.latest(old) if old else None)
         if kind == "group" and old is None:
             for entry in self._under(f"{name}/"):
                 if not has_expired(entry):
@@ -108,7 +108,7 @@ class Naming:
     def delete(self, name: str, kind: Kind, if_version: int | None) -> Handle:
         """Tensors and tables go by the same call."""
         entry = self._existing(name, kind)
-        handle = self._versions.handle(entry)
+        handle = self._versions.latest(entry)
         if not (kind == "tensor" and handle.role == "table"):
             expect(handle, name, kind)
         check_version(name, handle.version, if_version)
@@ -149,7 +149,11 @@ class Naming:
         entry = self._existing(name)
         if entry.record.role in ("group", "member"):
             raise Conflict(f"{name!r} is a group or a member, whose attributes never change")
-        check_version(name, self._versions.handle(entry).version, if_version)
+        check_version(name, self._versions.latest(entry).version, if_version)
+        if self._versions.pending(entry.storage):  # a higher version would hide that write
+            if not self._versions.vacate(entry.storage.id):
+                raise WouldBlock("a write is in progress")
+            entry = self._existing(name)
         self._budget.admit(0, len(attrs or ""))
         self._index.set_attrs(entry, attrs)
         storage = self._index.update_storage(entry.storage, written=self._header.next_number())

@@ -24,6 +24,8 @@ from tensorwell_core.errors import (
 )
 from tensorwell_core.handle import GroupHandle, Handle, Holder, Limit, Listed, Usage
 from tensorwell_core.limits import MAX_INT64
+from tensorwell_core.memory.locks import StorageLock
+from tensorwell_core.memory.pin import pin_of
 from tensorwell_core.names import Binding, ancestors, beyond
 from tensorwell_core.operations import Operation, groups
 from tensorwell_core.operations.context import BRIEF_BYTES, ENTRY_BYTES
@@ -139,7 +141,14 @@ class Router(Caller):
     def set_attrs(self, name: str, attrs: str | None, if_version: int | None = None) -> Handle:
         self._check_own(name, "set_attrs")
         self._check_attrs(attrs)
-        return self._change(partial(self.store.naming.set_attrs, name, attrs, if_version), name)
+        change = partial(self.store.naming.set_attrs, name, attrs, if_version)
+        with suppress(WouldBlock):
+            return self._change(change, name)
+        while True:  # the writer's gate has a queue, so a busy writer cannot starve this
+            written = self.store.names.get(name)
+            with StorageLock(pin_of(written).open()) as lock, suppress(WouldBlock):
+                lock.enter_gate(self.lock_timeout, write=False)
+                return self._change(change, name)
 
     def rename(self, name: str, new_name: str) -> Handle:
         self._check_own(name, "rename")
