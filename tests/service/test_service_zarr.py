@@ -49,27 +49,42 @@ def test_the_chunks_make_up_the_tensor(owner, client, shape):
     np.testing.assert_array_equal(read(client, "/zarr/zarr.json"), data.T)
 
 
-def chunk_bytes(dtype, shape):
-    layout = contiguous(dtype, tuple(shape))
-    return math.prod(live_shape(layout, layout.nbytes)) * dtype.itemsize
+def chunk_bytes(dtype, shape, frozen=False):
+    return math.prod(live_shape(contiguous(dtype, shape), frozen=frozen)) * dtype.itemsize
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=30)
-@given(st.lists(st.integers(1, 5000), min_size=1, max_size=4), st.integers(1, 249))
-def test_a_live_chunks_length_tells_the_dtype_and_the_rows(shape, more):
-    lengths = [chunk_bytes(dtype, shape) for dtype in dtypes.BUILT_IN if dtype.itemsize == 4]
-    assert len(set(lengths)) == len(lengths) > 1
-    assert max(lengths) < 2 * MiB
-    longer = [shape[0] + more, *shape[1:]]
-    assert chunk_bytes(dtypes.FLOAT32, shape) != chunk_bytes(dtypes.FLOAT32, longer)
+@settings(derandomize=True, database=None, deadline=None, max_examples=50)
+@given(st.lists(st.integers(0, 5000), max_size=3), st.integers(0, 10**6))
+def test_live_chunks_are_cut_alike_whatever_the_rows_and_stay_small(row, rows):
+    empty, grown = (contiguous(dtypes.FLOAT32, (count, *row)) for count in (0, rows))
+    assert live_shape(empty, frozen=False) == live_shape(grown, frozen=False)
+    assert 0 < chunk_bytes(dtypes.FLOAT32, grown.shape) < 2 * MiB
 
 
-def test_few_other_shapes_of_as_many_elements_have_chunks_as_long():
-    count = 55_440
-    shapes = [(rows, count // rows) for rows in range(1, count + 1) if count % rows == 0]
-    lengths = [chunk_bytes(dtypes.FLOAT32, shape) for shape in shapes]
+@pytest.mark.parametrize("row", [(), (3,), (4096,), (90, 180), (512, 512), (3, 224, 224)], ids=str)
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_live_chunks_length_tells_dtypes_of_one_size_apart(row, frozen):
+    alike = [dtype for dtype in dtypes.BUILT_IN if dtype.itemsize == 4]
+    assert len({chunk_bytes(dtype, (5, *row), frozen) for dtype in alike}) == len(alike) > 1
+
+
+@pytest.mark.parametrize("count", [55_440, 64 * 3 * 224 * 224])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_few_other_shapes_of_as_many_elements_have_chunks_as_long(count, frozen):
+    shapes = [(rows, count // rows) for rows in range(1, 55_441) if count % rows == 0]
+    lengths = [chunk_bytes(dtypes.FLOAT32, shape, frozen) for shape in shapes]
     pairs = list(itertools.combinations(lengths, 2))
     assert sum(old == new for old, new in pairs) < len(pairs) / 250
+
+
+def test_appends_leave_the_chunks_of_the_known_rows_where_they_are(owner, client):
+    log = owner.put("log", np.arange(6).reshape(2, 3))
+    grid = client.get("/zarr/log/zarr.json").json()["chunk_grid"]
+    first = client.get("/zarr/log/c/0/0").content
+    log.append_(np.ones((100_000, 3), int))
+    assert client.get("/zarr/log/zarr.json").json()["chunk_grid"] == grid
+    again = client.get("/zarr/log/c/0/0").content
+    assert (len(again), again[:48]) == (len(first), first[:48])
 
 
 @pytest.mark.parametrize(
@@ -95,12 +110,8 @@ def test_what_has_gone_or_changed_is_410_and_never_404(owner, client):
     def statuses(*paths):
         return [client.get(path).status_code for path in paths]
 
-    assert statuses(f"{at}/c/3", "/zarr/x/c/3", "/zarr/x/c/4", "/zarr/x/c/0/0") == [
-        200,
-        200,
-        410,
-        410,
-    ]
+    assert statuses(f"{at}/c/3", "/zarr/x/c/3") == [200] * 2
+    assert statuses(f"{at}/c/4", "/zarr/x/c/16", "/zarr/x/c/0/0") == [410] * 3
     x.resize_(2)
     assert statuses(f"{at}/c/0", f"{at}/zarr.json", "/zarr/x/c/3") == [410] * 3
     owner.delete("x")

@@ -67,16 +67,40 @@ def test_tensorstore_reads_the_small_floats(owner, with_tensorstore, dtype):
     assert np.asarray(with_tensorstore("/zarr/x")).astype(float).tolist() == [0, 1, 2, 3]
 
 
-def test_the_live_address_shows_writes_replacements_and_outlasts_most_appends(owner, open_array):
+def test_the_live_address_shows_writes_and_replacements(owner, open_array):
     owner.zeros(5, 3, name="x")
     opened = open_array("/zarr/x")
     x = owner.put("x", np.ones((5, 3), "float32"))
     assert np.asarray(opened).tolist() == [[1] * 3] * 5
-    x.append_(np.ones((1, 3)))
+    x.fill_(2)
+    assert np.asarray(opened).tolist() == [[2] * 3] * 5
+
+
+@pytest.mark.parametrize(("row", "most"), [((), 200_000), ((3,), 50_000), ((90, 180), 200)])
+def test_a_live_array_outlasts_every_append(owner, open_array, row, most):
+    data = np.random.default_rng(0).random((most, *row), "float32")
+    x, readers = owner.empty(0, *row, name="x"), {}
+    for rows in (1, 2, 5, most // 3, most):
+        x.append_(data[len(x) : rows])
+        readers[rows] = open_array("/zarr/x")
+    for rows, opened in readers.items():
+        np.testing.assert_array_equal(np.asarray(opened), data[:rows], strict=True)
+
+
+def test_rows_that_a_live_tensor_has_lost_read_as_never_written(owner, open_array):
+    x = owner.ones(3, name="x")
     opened = open_array("/zarr/x")
-    x.fill_(2).append_(np.ones((1, 3)))
-    assert np.asarray(opened).tolist() == [[2] * 3] * 6
-    assert open_array("/zarr/x").shape == (7, 3)
+    x.resize_(2)
+    np.testing.assert_array_equal(np.asarray(opened), [1, 1, np.nan])
+
+
+@pytest.mark.parametrize("rows", [3, 5, 50_000])
+def test_a_live_member_fails_once_it_has_other_rows(owner, open_array, rows):
+    owner.put_group("group", {"x": np.ones((4, 6))})
+    opened = open_array("/zarr/group/x")
+    owner.put_group("group", {"x": np.ones((rows, 6))})
+    with pytest.raises(Exception, match=WRONG_LENGTH):
+        np.asarray(opened)
 
 
 @pytest.mark.parametrize("change", ["delete", "write"])
@@ -98,16 +122,12 @@ def test_a_reader_fails_instead_of_making_up_values(owner, open_array, change):
         ((4, 6), "int32"),
         ((4, 3), "float64"),
         ((6, 4), "float32"),
-        ((3, 6), "float32"),
         ((4, 5), "float32"),
         ((24,), "float32"),
-        ((50_000, 6), "float32"),
     ],
     ids=str,
 )
-def test_a_live_array_fails_once_it_has_another_shape_or_dtype(
-    owner, open_array, name, shape, dtype
-):
+def test_a_live_array_fails_once_it_has_another_dtype_or_row(owner, open_array, name, shape, dtype):
     def put(data):
         owner.put("x", data)
         owner.put_group("group", {"x": data})

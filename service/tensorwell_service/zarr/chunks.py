@@ -3,14 +3,12 @@
 Note [Stale clients]
     A client keeps the metadata that it opened, asks for a chunk by its position alone, and checks
     nothing of the answer but its length. So at the live address, a chunk's length is made to depend
-    on all that the client assumes. Once that has changed, it fails instead of misreading the bytes.
+    on the dtype and the shape of a row. Once they change, it fails instead of misreading the bytes.
     That is also why `Range` is ignored: a part of a chunk would have the length that was asked for.
 """
 
-import heapq
 import math
 import zlib
-from functools import lru_cache
 
 import numpy as np
 
@@ -20,13 +18,15 @@ from tensorwell_core.limits import KiB, MiB
 
 # Clients spend about a millisecond on each chunk, whatever its size.
 _CHUNK_BYTES = MiB
+# A live chunk is whole however few rows there are so far, so it is shorter.
+_LIVE_CHUNK_BYTES = 256 * KiB
 # A row is cut into tiles, so that a reader of one position in every row gets little else.
 _FEWEST_TILES = 16
 _SMALLEST_TILE_BYTES = 256
 _USUAL_TILE_BYTES = 16 * KiB
 
-_MARKS = 251
-"""A prime, so that growing any one extent passes every remainder. More would pad chunks more."""
+_MARKS = 256
+# Neighbouring marks keep the dtypes of one size apart more surely than a hash would.
 _DTYPE_MARKS = {dtype.name: mark for mark, dtype in enumerate(BUILT_IN)}
 
 
@@ -44,35 +44,23 @@ def fixed_shape(shape: Shape, itemsize: int) -> Shape:
     return (_pieces(rows, _pieces(rows, most_rows)), *tile)
 
 
-def live_shape(layout: Layout, capacity: int) -> Shape:
-    """See Note [Stale clients]. The storage's room stands in for the rows, so appends keep it."""
+def live_shape(layout: Layout, *, frozen: bool) -> Shape:
+    """See Note [Stale clients]. Only a frozen tensor's rows count: any other may get more."""
     if not layout.ndim:
         return ()
     dtype, (rows, *row) = layout.dtype, layout.shape
-    room = capacity // max(math.prod(row) * dtype.itemsize, 1)
-    rows = max(rows, min(room, 1 << (rows - 1).bit_length()))
-    chunk = fixed_shape((rows, *row), dtype.itemsize)
-    if dtype.itemsize > _USUAL_TILE_BYTES:
-        return chunk  # with such elements, padding could take gigabytes
-    # Small marks for the numbers' dtypes keep any two of them apart.
-    mark = _DTYPE_MARKS.get(dtype.name, zlib.crc32(dtype.name.encode()))
-    mark += rows + zlib.crc32(repr(row).encode())
-    return _marked(chunk, 1 + mark % (_MARKS - 1))  # zero would need an extent of `_MARKS`
+    row_bytes = max(math.prod(row), 1) * dtype.itemsize
+    tile_bytes = max(row_bytes // _FEWEST_TILES, min(row_bytes, _SMALLEST_TILE_BYTES))
+    run, *tile = fixed_shape((_pieces(_LIVE_CHUNK_BYTES, tile_bytes), *row), dtype.itemsize)
 
-
-@lru_cache(maxsize=1024)
-def _marked(chunk: Shape, mark: int) -> Shape:
-    """The smallest shape that holds `chunk`, and whose size leaves that remainder."""
-    queue, seen = [(math.prod(chunk), chunk)], {chunk}
-    longest = heapq.nlargest(6, range(len(chunk)), key=chunk.__getitem__)
-    while queue[0][0] % _MARKS != mark:
-        _, shape = heapq.heappop(queue)
-        for dim in longest:
-            grown = (*shape[:dim], shape[dim] + 1, *shape[dim + 1 :])
-            if grown not in seen:
-                seen.add(grown)
-                heapq.heappush(queue, (math.prod(grown), grown))
-    return queue[0][1]
+    assumed = zlib.crc32(repr(layout.shape if frozen else row).encode())
+    mark = (assumed + _DTYPE_MARKS.get(dtype.name, zlib.crc32(dtype.name.encode()))) % _MARKS
+    # A longer run pads only the last rows. Wider tiles pad every row, so they take what is left.
+    mark, more_rows = divmod(mark, run)
+    for dim, extent in enumerate(tile):
+        mark, more = divmod(mark, 1 + extent // 8)
+        tile[dim] += more
+    return (more_rows + (min(run, max(rows, 1)) if frozen else run), *tile)
 
 
 def region(shape: Shape, chunk: Shape, position: Shape) -> tuple[slice, ...] | None:

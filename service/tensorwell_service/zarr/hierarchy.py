@@ -115,7 +115,7 @@ class Hierarchy:
 
     def _chunk_shape(self, tensor: Handle) -> Shape:
         if self.version is None:
-            return chunks.live_shape(tensor.layout, tensor.storage.capacity)
+            return chunks.live_shape(tensor.layout, frozen=tensor.storage.frozen)
         return chunks.fixed_shape(tensor.layout.shape, tensor.layout.dtype.itemsize)
 
     def _check_version(self, entry: Handle) -> None:
