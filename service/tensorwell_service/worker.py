@@ -11,6 +11,7 @@ from functools import partial
 
 import uvloop
 
+from tensorwell_core.limits import MiB
 from tensorwell_service.app import Api
 from tensorwell_service.connection import Connection
 from tensorwell_service.context import Service
@@ -24,6 +25,9 @@ STARTUP_FAILURE = 3
 
 # For requests that were cut off to say so.
 _LAST_WORD_SECONDS = 0.5
+# glibc returns freed heap to the kernel beyond twice the largest block that it has unmapped, so
+# every request would fault its buffers in again. See M_MMAP_THRESHOLD in mallopt(3).
+_HEAP_BLOCK_BYTES = 2 * MiB
 
 
 class Worker:
@@ -44,6 +48,7 @@ class Worker:
             self._on_signal()
 
     def run(self, listener: socket.socket) -> None:
+        bytes(_HEAP_BLOCK_BYTES)  # mapped, never touched, and unmapped
         try:
             service = Service(self._app.settings)
         except Exception:
