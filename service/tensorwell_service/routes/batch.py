@@ -41,6 +41,9 @@ _JSON_LENGTH = protocol.JSON_LENGTH.encode()
 _DISCARD = {"type": "boolean", "description": "Answer null for this step, and hold nothing."}
 _PROBLEM = (b"content-type", protocol.PROBLEM_JSON.encode())
 
+_Answer = tuple[Response, list[Handle]]
+"""With the tensors that were written and the tables that were used, which may soon be again."""
+
 
 class BatchLease(LeaseNews):
     id: Ticket
@@ -90,13 +93,14 @@ async def batch(request: Request) -> Response:
     batch ends.
     """
     body, json_bytes = Body(request), _json_length(request)
-    answer = await body.feed(partial(_begin, request, body, json_bytes), json_bytes)
-    return answer if isinstance(answer, Response) else await on_loop(request, answer)
+    begun = await body.feed(partial(_begin, request, body, json_bytes), json_bytes)
+    response, visited = await on_loop(request, begun) if callable(begun) else begun
+    for handle in visited:
+        service_of(request).keep_mapped(handle)
+    return response
 
 
-def _begin(
-    request: Request, body: Body, json_bytes: int | None
-) -> Response | Callable[[], Response]:
+def _begin(request: Request, body: Body, json_bytes: int | None) -> _Answer | Callable[[], _Answer]:
     """The answer, or what is left to do on the event loop: a step that waits takes no thread."""
     asked, key = _read(request, body, json_bytes), idempotency_key(request)
     if asked.lease and key is None:
@@ -104,18 +108,19 @@ def _begin(
     engine, first = engine_of(request, asked.deterministic), body.position
     decoder = Decoder(engine.attach, lambda layout, start: body.data(layout, first + start))
     lease = lease_of(request, asked.lease.id, asked.lease) if asked.lease else None
-
-    def decode(document: object) -> Operation[Any]:
-        step = decoder.step(document)
-        if isinstance(step, Waiting):
-            bound_wait(step)
-        return step
-
+    decode = partial(_decode, decoder)
     if fibers.is_awaited() or not _is_one_that_waits(asked):
         return _run(request, Steps(engine, asked.operations, key, lease, decode))
     step = decode(asked.operations[0])
     step.replace_operands(lambda data: engine.stage(data) if isinstance(data, Stream) else data)
     return partial(_run, request, Steps(engine, [step], key, lease))
+
+
+def _decode(decoder: Decoder, document: object) -> Operation[Any]:
+    step = decoder.step(document)
+    if isinstance(step, Waiting):
+        bound_wait(step)
+    return step
 
 
 def _is_one_that_waits(asked: Batch) -> bool:
@@ -125,22 +130,22 @@ def _is_one_that_waits(asked: Batch) -> bool:
     return False
 
 
-def _run(request: Request, steps: Steps) -> Response:
-    outcome, results = steps.run(), []
+def _run(request: Request, steps: Steps) -> _Answer:
+    outcome, results, visited = steps.run(), [], []
     for step, result in zip(steps.operations, outcome.results, strict=False):
         results.append(None if step.is_discarded else Encoder.result(step.encode(result)))
         if isinstance(step, Waiting):
             check_token_again(request)
-        elif type(step.target) is Handle and fibers.is_awaited():
-            service_of(request).keep_mapped(result)
-        if isinstance(step, OnTable) and type(step.table) is Handle and fibers.is_awaited():
-            service_of(request).keep_mapped(step.table)
+        elif type(step.target) is Handle:
+            visited.append(result)
+        if isinstance(step, OnTable) and type(step.table) is Handle:
+            visited.append(step.table)
     answer = {"results": results}
     if not outcome.error:
-        return with_arrays(answer)
+        return with_arrays(answer), visited
     problem = problems.document(request, outcome.error)
     problems.drop_frames(outcome.error)
-    return with_arrays(answer | problem, problem["status"], _PROBLEM)
+    return with_arrays(answer | problem, problem["status"], _PROBLEM), visited
 
 
 def _json_length(request: Request) -> int | None:
