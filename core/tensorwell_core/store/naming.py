@@ -200,7 +200,7 @@ class Naming:
         self._unsettle(old.name, old.storage)
 
     def _trim_history(self, name: str, length: int) -> None:
-        for entry in self._index.history(name)[length:]:
+        for entry in self._index.history(name, skip=length):
             self._lifetime.drop_name(entry)
             self._index.drop_from_history(entry)
             self._unsettle(name, entry.storage)

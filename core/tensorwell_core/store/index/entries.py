@@ -37,7 +37,9 @@ _SELECT = f"{_COLUMNS} FROM names n JOIN storages s ON id = storage "
 _BY_NAME = _SELECT + "WHERE name = ?"
 _SELECT_HISTORY = """
 SELECT name, 'group', s.names, s.facts, h.facts FROM history h JOIN storages s ON id = storage
-WHERE name = ? ORDER BY bound DESC
+WHERE name = ?1
+AND bound <= (SELECT bound FROM history WHERE name = ?1 ORDER BY bound DESC LIMIT 1 OFFSET ?2)
+ORDER BY bound DESC
 """
 _ALIVE = "(expires = 0 OR expires > ?)"
 
@@ -156,10 +158,10 @@ class Index:
     def storage_of(self, row: Row) -> StorageRecord:
         return read_storage(row[2], row[3])
 
-    def history(self, name: str) -> list[Entry]:
+    def history(self, name: str, skip: int = 0) -> list[Entry]:
         """The versions before the present one, newest first."""
         seen = self._header.sequence
-        entries = (self.entry(row, seen) for row in self._rows(_SELECT_HISTORY, (name,)))
+        entries = (self.entry(row, seen) for row in self._rows(_SELECT_HISTORY, (name, skip)))
         return [entry for entry in entries if entry]
 
     def manifest(self, storage: StorageRecord) -> Manifest | None:
