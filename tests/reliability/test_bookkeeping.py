@@ -46,6 +46,11 @@ def taken(folder):
     return (stats.f_blocks - stats.f_bavail) * stats.f_frsize
 
 
+def fill_up(folder):
+    with (folder / "another program's").open("wb") as file:
+        os.posix_fallocate(file.fileno(), 0, 64 * MiB - taken(folder))
+
+
 def put(name, data=ONE):
     return copies.Put.of(name=name, data=data)
 
@@ -315,14 +320,25 @@ def test_deletes_work_however_the_index_grows_on_a_full_filesystem(tmp_path, gro
         with tw.open(folder / "store") as store:
             x = store.put("x", ONE, attrs={"text": "x" * 4 * MiB})._handle  # this lengthens the log
             store.put("large", np.ones(8 * MiB, np.uint8))
-            room = 64 * MiB - taken(folder)
-            with (folder / "another program's").open("wb") as file:
-                os.posix_fallocate(file.fileno(), 0, room)
+            fill_up(folder)
             with pytest.raises(tw.OutOfMemory):  # noqa: PT012
                 for number in itertools.count():
                     GROWTH[growth](store._backend, x, number)
             store._backend.run_batch([entries.Delete.of(name="large")], "key").only()
             store.delete_prefix("")
             assert store.put("new", np.ones(MiB, np.uint8)).nbytes
+
+    on_a_tmpfs(tmp_path, scenario)
+
+
+@pytest.mark.slow
+def test_the_longest_history_can_be_deleted_on_a_full_filesystem(tmp_path):
+    def scenario(folder):
+        with tw.open(folder / "store") as store:
+            for step in range(10_000):
+                version = store.put_group("g", {"a": ONE}, keep=10_000, attrs={"n": step}).version
+            fill_up(folder)
+            store.delete_group("g", if_version=version)
+            assert store.usage().used == 0
 
     on_a_tmpfs(tmp_path, scenario)

@@ -9,7 +9,7 @@ from tensorwell_core.backend import waited_in_vain
 from tensorwell_core.binding import Kind, kind_of_role
 from tensorwell_core.blueprint import Blueprint, Contents, GroupPlan
 from tensorwell_core.dtypes import Array
-from tensorwell_core.errors import InvalidArgument
+from tensorwell_core.errors import InvalidArgument, OutOfMemory
 from tensorwell_core.handle import GroupHandle, Handle, Role
 from tensorwell_core.names import Binding
 from tensorwell_core.operations.context import Access
@@ -169,7 +169,19 @@ class LocalNamespace:
         return named
 
     def delete(self, engine: Caller, name: str, kind: Kind, if_version: int | None) -> None:
-        engine.write(lambda: engine.record(self._store.naming.delete(name, kind, if_version)))
+        store = self._store
+
+        def change() -> None:
+            engine.record(store.naming.delete(name, kind, if_version))
+
+        try:
+            engine.write(change)
+        except OutOfMemory:  # a full filesystem has no room to log the end of a long history
+            if kind != "group":
+                raise
+            while store.writer.run(store.naming.shorten_history, name, if_version):
+                pass
+            engine.write(change)
         engine.settle(name)
 
     @contextmanager

@@ -24,6 +24,8 @@ from tensorwell_core.store.lookup import Lookup, has_expired
 from tensorwell_core.store.quotas import Quotas
 from tensorwell_core.store.storages import Storages
 
+_VERSIONS_AT_ONCE = 100
+
 
 class Naming:
     def __init__(self, storages: Storages, lookup: Lookup, quotas: Quotas) -> None:
@@ -114,6 +116,13 @@ class Naming:
         check_version(name, handle.version, if_version)
         self.unbind(entry)
         return handle
+
+    def shorten_history(self, name: str, if_version: int | None) -> bool:
+        """Drop a few of a group's oldest versions. Says whether it has more."""
+        check_version(name, self._existing(name, "group").record.bound, if_version)
+        length = max(self._index.history_length(name) - _VERSIONS_AT_ONCE, 0)
+        self._trim_history(name, length)
+        return length > 0
 
     def delete_prefix(self, prefix: str) -> int:
         group = self._lookup.group_above(prefix)

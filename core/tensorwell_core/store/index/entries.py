@@ -164,6 +164,9 @@ class Index:
         entries = (self.entry(row, seen) for row in self._rows(_SELECT_HISTORY, (name, skip)))
         return [entry for entry in entries if entry]
 
+    def history_length(self, name: str) -> int:
+        return int(self._rows("SELECT count(*) FROM history WHERE name = ?", (name,))[0][0])
+
     def manifest(self, storage: StorageRecord) -> Manifest | None:
         """None if the storage is gone."""
         key = (storage.id, storage.members)  # a draft may gain members when it is published
