@@ -169,3 +169,13 @@ def test_in_rest(http):
     for text in ("[]", "{", '{"a": NaN}'):
         answer = http.put("/v1/data/y", params=query | {"attrs": text}, content=b"\0")
         assert (answer.status_code, "attrs" in answer.json()["detail"]) == (400, True)
+
+
+def test_attributes_of_a_link_to_a_member_leave_the_groups_version_alone(store):
+    group = store.put_group("model", {"weight": [1, 2]}, keep=2)
+    linked = store.link("alias", group["weight"], attrs={"a": 1})
+    assert store.set_attrs("alias", {"a": 2}).version > linked.version
+    assert (store["alias"].attrs, store["alias"].tolist()) == ({"a": 2}, [1, 2])
+    assert store.get_group("model").version == store["model/weight"].version == group.version
+    store.set_attrs("alias", {})
+    assert not store["alias"].attrs

@@ -164,10 +164,16 @@ class Naming:
                 raise WouldBlock("a write is in progress")
             entry = self._existing(name)
         self._budget.admit(0, len(attrs or ""))
-        self._index.set_attrs(entry, attrs)
-        storage = self._index.update_storage(entry.storage, written=self._header.next_number())
+        record, storage, version = entry.record, entry.storage, self._header.next_number()
+        if storage.frozen:  # its version is also that of a group, which must not change
+            record = replace(record, bound=version, has_attrs=attrs is not None)
+            self._index.drop_name(entry, leave_row=True)
+            self._index.add_name(name, record, storage, attrs)
+        else:
+            self._index.set_attrs(entry, attrs)
+            storage = self._index.update_storage(storage, written=version)
         self._unsettle(name, storage)
-        return self._versions.handle(replace(entry, storage=storage, attrs=attrs))
+        return self._versions.handle(replace(entry, storage=storage, record=record, attrs=attrs))
 
     def expire(self) -> bool:
         """Unbind some of the names whose time is up. Says whether there may be more."""
