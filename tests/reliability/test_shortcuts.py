@@ -295,3 +295,25 @@ def test_a_handle_has_the_newest_version_wherever_its_slot_changes_hands(store, 
                 assert store["x"].version == version, steps[-1]
             if len(steps) < step:
                 break
+
+
+def test_a_longer_handle_reads_no_half_of_an_append_through_a_link(store, directory):
+    alias = store.link("alias", store.put("x", [0, 0, 0, 0]))
+    with another_process(directory) as run:
+        assert run("longer = store['x']; store.delete('x')")
+        layout = alias._handle.layout
+        with store._backend.edit(alias.resize_(0)._handle, appending=True) as edit:
+            edit.array(layout)[:2] = 1
+            assert not run("longer.numpy(copy=True)")
+        assert run("longer.numpy(copy=True)")
+
+
+def test_a_link_that_is_made_during_an_append_reads_no_half_of_it(store, directory):
+    store.put("x", [0, 0, 0, 0])
+    with another_process(directory) as run:
+        assert run("longer = store['x']")
+        layout = store["x"]._handle.layout
+        with store._backend.edit(store["x"].resize_(0)._handle, appending=True) as edit:
+            edit.array(layout)[:2] = 1
+            assert run("store.link('alias', longer)")
+            assert not run("store.read('alias')")

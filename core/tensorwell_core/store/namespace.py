@@ -158,7 +158,7 @@ class LocalNamespace:
 
         def change() -> None:
             store.budget.admit(0)
-            storage = store.lifetime.add_name(named.storage.id)
+            storage = store.lifetime.add_name(named.storage.id, linked=True)
             if storage.spec is not None or (storage.members is not None and not storage.frozen):
                 raise InvalidArgument("a table, or a part of a draft, takes no further name")
             store.naming.bind(binding, named, storage, key, by_once)

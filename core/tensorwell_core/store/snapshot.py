@@ -168,6 +168,8 @@ def read_small(
         return None
     buffers: list[Any] = [array]
     length = os.preadv(file.fileno(), buffers, start + layout.offset * dtype.itemsize)
+    if storage.linked and storage.dynamism != "static" and StorageLock(file).writer_is_inside():
+        return None  # it may be an append, and one that is over by now has changed the slot
     return array if length == nbytes and slot.tolist() == before else None
 
 

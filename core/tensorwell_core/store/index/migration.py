@@ -121,7 +121,9 @@ def _copy_storages(
         holds, _ = row.pop("holds"), row.pop("pooled")
         row |= {flag: bool(row[flag]) for flag in ("allocated", "frozen", "deterministic")}
         row["seed"] = None if row["seed"] is None else int(row["seed"])
-        storage = StorageRecord(number=row["id"], members=members.get(row["id"]), **row)
+        storage = StorageRecord(
+            number=row["id"], members=members.get(row["id"]), linked=True, **row
+        )
         facts, on_disk = encode(storage).decode(), storage.file is not None
         new.execute(
             "INSERT INTO storages VALUES (?, ?, ?, ?, ?, ?)",

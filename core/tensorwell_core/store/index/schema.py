@@ -114,6 +114,8 @@ class StorageRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     charges: Charges | None = None
     passing: bool = False
     """It receives a scoped token's upload, and so is no temporary although it has no name."""
+    linked: bool = False
+    """A name may have a layout of its own, so `layout` does not tell where an append begins."""
 
 
 class NameRecord(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
