@@ -317,3 +317,10 @@ def test_a_link_that_is_made_during_an_append_reads_no_half_of_it(store, directo
             edit.array(layout)[:2] = 1
             assert run("store.link('alias', longer)")
             assert not run("store.read('alias')")
+
+
+def test_a_link_that_has_expired_does_not_stop_an_append(store):
+    x = store.put("x", [1])
+    store.link("alias", x, ttl=0.01)
+    eventually(lambda: "alias" not in store)
+    assert x.append_([2]).tolist() == [1, 2]

@@ -135,7 +135,13 @@ class Edit:
             raise Conflict(f"someone else changed the shape from {seen} to {now}; refresh() first")
 
     def name_count(self) -> int:
-        return self._entry.storage.names
+        """Without those that have expired."""
+        store, storage = self._store, self._entry.storage
+        if storage.names > (self.current.name is not None):
+            while store.index.expired(1):
+                store.writer.run(store.naming.expire)
+            storage = store.lifetime.record_of(storage.id)
+        return storage.names
 
     def bound_bytes(self) -> int:
         """What a bounded tensor may grow to."""
