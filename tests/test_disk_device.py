@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -171,3 +172,14 @@ def test_a_store_follows_its_directory_to_another_path(directory, disk):
         assert (store["x"].tolist(), store["x"].version) == ([1], version)
         store.delete("x")
         eventually(lambda: not data_files(moved))
+
+
+def test_a_history_outlasts_a_reboot_after_the_ttl_of_a_replaced_version(reboot):
+    store = reboot()
+    for step, ttl in enumerate([None, 1, None]):
+        store.put_group("g", {"step": np.array([step])}, device="disk", keep=3, ttl=ttl)
+    store.rename("g", "moved")
+    time.sleep(1)
+    store = reboot()
+    kept = [store.get_group("moved", version=it.version) for it in store.history("moved")]
+    assert [group["step"].item() for group in kept] == [2, 1, 0]

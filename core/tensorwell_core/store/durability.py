@@ -183,6 +183,8 @@ class Durability:
         self._header.start_from_the_clock(*(record.named.version for record in records))
         ids: dict[str | None, int] = {}
         for record in records:
+            for version in record.history:
+                version.named.expires = None  # its ttl ended when it was replaced
             for version in (*reversed(record.history), record):
                 file = version.storage.storage.file
                 ids[file] = ids.get(file) or self._adopt_storage(version)
