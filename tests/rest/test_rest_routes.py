@@ -236,6 +236,18 @@ def test_a_batch_uses_earlier_results_and_keeps_only_names(http):
     assert get(http, "grid").tolist() == [[0, 1, 2], [3, 4, 5]]
 
 
+@pytest.mark.parametrize("lease", [{}, {"lease": {"id": "ours"}}], ids=["plain", "leased"])
+def test_a_batch_may_discard_the_result_of_a_write(http, lease):
+    steps = [
+        {"op": "zeros", "shape": [2], "name": "x"},
+        {"op": "fill", "tensor": {"result": 0}, "value": 7, "discard": True},
+    ]
+    batch, headers = {"operations": steps, **lease}, {"idempotency-key": f"discard{len(lease)}"}
+    assert ok(http.post("/v1/batch", json=batch, headers=headers)).json()["results"][1] is None
+    assert get(http, "x").tolist() == [7, 7]
+    ok(http.delete("/v1/leases/ours"), 204)
+
+
 def test_a_batch_stops_at_its_first_failure(http):
     steps = [{"op": "ones", "shape": [1], "name": name} for name in "aab"]
     stopped = problem(http.post("/v1/batch", json={"operations": steps}), 409, "'a'")

@@ -136,7 +136,7 @@ def _run(request: Request, steps: Steps) -> _Answer:
         results.append(None if step.is_discarded else Encoder.result(step.encode(result)))
         if isinstance(step, Waiting):
             check_token_again(request)
-        elif type(step.target) is Handle:
+        elif type(step.target) is Handle and not step.is_discarded:
             visited.append(result)
         if isinstance(step, OnTable) and type(step.table) is Handle:
             visited.append(step.table)
