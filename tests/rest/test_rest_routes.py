@@ -248,6 +248,16 @@ def test_a_batch_may_discard_the_result_of_a_write(http, lease):
     ok(http.delete("/v1/leases/ours"), 204)
 
 
+def test_a_batch_has_the_room_of_the_last_one_s_temporaries(serve):
+    steps = [
+        {"op": "zeros", "shape": [10_000], "dtype": "uint8"},
+        {"op": "reserve", "tensor": {"result": 0}, "nbytes": 5 << 20},
+    ]
+    with serve("--capacity", "8MiB").http() as http:
+        for _ in range(20):
+            ok(http.post("/v1/batch", json={"operations": steps}))
+
+
 def test_a_batch_stops_at_its_first_failure(http):
     steps = [{"op": "ones", "shape": [1], "name": name} for name in "aab"]
     stopped = problem(http.post("/v1/batch", json={"operations": steps}), 409, "'a'")

@@ -110,10 +110,10 @@ def _begin(request: Request, body: Body, json_bytes: int | None) -> _Answer | Ca
     lease = lease_of(request, asked.lease.id, asked.lease) if asked.lease else None
     decode = partial(_decode, decoder)
     if fibers.is_awaited() or not _is_one_that_waits(asked):
-        return _run(request, Steps(engine, asked.operations, key, lease, decode))
+        return _run(request, Steps(engine, asked.operations, key, lease, decode), bool(lease))
     step = decode(asked.operations[0])
     step.replace_operands(lambda data: engine.stage(data) if isinstance(data, Stream) else data)
-    return partial(_run, request, Steps(engine, [step], key, lease))
+    return partial(_run, request, Steps(engine, [step], key, lease), bool(lease))
 
 
 def _decode(decoder: Decoder, document: object) -> Operation[Any]:
@@ -130,7 +130,7 @@ def _is_one_that_waits(asked: Batch) -> bool:
     return False
 
 
-def _run(request: Request, steps: Steps) -> _Answer:
+def _run(request: Request, steps: Steps, is_leased: bool) -> _Answer:
     outcome, results, visited = steps.run(), [], []
     for step, result in zip(steps.operations, outcome.results, strict=False):
         results.append(None if step.is_discarded else Encoder.result(step.encode(result)))
@@ -140,6 +140,8 @@ def _run(request: Request, steps: Steps) -> _Answer:
             visited.append(result)
         if isinstance(step, OnTable) and type(step.table) is Handle:
             visited.append(step.table)
+    if not is_leased:  # nothing holds them past this batch, and the next may need their room
+        visited.clear()
     answer = {"results": results}
     if not outcome.error:
         return with_arrays(answer), visited
