@@ -136,14 +136,12 @@ class Lease:
         while not self._closed:
             with suppress(Empty):
                 self._wakes.get(timeout=min(self._seconds / 6, 1.0))
+                time.sleep(0 if self._closed else _LINGER_SECONDS)
                 while True:
                     self._wakes.get_nowait()
-            if (lingering := set(self._released)) and not self._closed:
-                time.sleep(_LINGER_SECONDS)
             self._heirs.look_in()
-            found_no_ride = not lingering.isdisjoint(self.news().get("release", ()))
             is_due = time.monotonic() - self._renewed > self._seconds / 4
-            if (is_due or found_no_ride) and not self._closed:
+            if (is_due or "release" in self.news()) and not self._closed:
                 with suppress(TensorwellError):  # the service is away, and we ask again soon
                     self._renew()
                     self._heirs.stand_alone()
