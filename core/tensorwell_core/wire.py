@@ -38,7 +38,7 @@ from tensorwell_core.names import check_name
 from tensorwell_core.operations import OPERATIONS, Operation
 from tensorwell_core.operations.base import map_operand
 from tensorwell_core.operations.entries import Page
-from tensorwell_core.operations.fields import Earlier, flag, integer, integers
+from tensorwell_core.operations.fields import Earlier, flag, integer, integers, version
 from tensorwell_core.rules import scalars
 from tensorwell_core.stream import Chunk, Stream
 
@@ -53,7 +53,7 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_INT64)]
 class _Place(msgspec.Struct):
     dtype: str
     shape: Shape
-    start: Count
+    start: int
 
 
 class _Window(msgspec.Struct):
@@ -336,7 +336,7 @@ def attached_bytes(steps: Iterable[Any]) -> int:
 
 def _place(document: object) -> tuple[Layout, int]:
     place = _checked(document, _Place, "attached data has a dtype, a shape and a start")
-    return _layout(place.dtype, place.shape), place.start
+    return _layout(place.dtype, place.shape), version(place.start)
 
 
 def _checked(document: object, kind: type[T], rule: str) -> T:
