@@ -7,6 +7,7 @@ import shutil
 import signal
 import time
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ import tensorwell as tw
 from harness import MiB, empty_out, run_python
 from tensorwell_core import fibers
 from tensorwell_core.limits import MAX_RECEIPTS
+from tensorwell_core.memory import locks
 from tensorwell_core.operations import copies, entries, in_place
 from tensorwell_core.rights import Rights
 from tensorwell_core.store import header
@@ -187,6 +189,18 @@ def test_no_writer_of_a_crowd_starves_even_if_others_are_killed(store):
         for child in finite:
             child.result()
     assert len(store.list("b")) == 4
+
+
+def test_a_writer_that_has_queued_for_long_is_prompt_at_its_turn(monkeypatch):
+    now, pauses = 0.0, []
+    monkeypatch.setattr(locks, "time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(locks, "fibers", SimpleNamespace(sleep=pauses.append))
+    patience = locks.Patience(30, "the store")
+    now = 5.0
+    patience.pause()
+    patience.hurry()
+    patience.pause()
+    assert pauses == [0.02, 20e-6]
 
 
 def test_a_request_is_one_commit_with_its_receipts_and_holds(store):

@@ -70,10 +70,11 @@ def _checked(address: int | None, length: int) -> int:
     raise OSError(code, os.strerror(code))
 
 
-def futex_wait(address: int, expected: int, seconds: float) -> None:
-    """Sleep until woken, unless the 32 bits at `address` no longer equal `expected`."""
+def futex_wait(address: int, expected: int, seconds: float) -> bool:
+    """Sleep until woken. False if the 32 bits at `address` no longer equal `expected`."""
     timespec = (c_long * 2)(int(seconds), int(seconds % 1 * 1e9))
-    _libc.syscall(_SYS_FUTEX, address, _FUTEX_WAIT, expected, timespec)
+    failed = _libc.syscall(_SYS_FUTEX, address, _FUTEX_WAIT, expected, timespec)
+    return not (failed and ctypes.get_errno() == errno.EAGAIN)
 
 
 def futex_wake(address: int, sleepers: int = 0x7FFF_FFFF) -> int:

@@ -44,6 +44,7 @@ class Patience:
     def hurry(self) -> None:
         """Go back to the shortest pause."""
         self._pause = 20e-6
+        self._left_when_hurried = self._deadline - time.monotonic()
 
     def left(self) -> float:
         """In seconds, or else it raises."""
@@ -52,7 +53,7 @@ class Patience:
         return left
 
     def pause(self, longest: float = 1e-3) -> None:
-        waited = self._seconds - self.left()
+        waited = self._left_when_hurried - self.left()
         fibers.sleep(max(self._pause, min(waited / 50, 0.02)))  # a long wait needs no haste
         self._pause = min(self._pause * 1.5, longest)
 

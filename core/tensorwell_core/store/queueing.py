@@ -1,7 +1,7 @@
 """Waiting for the writers' lock, so that a crowd is about as fast as one, and nobody starves.
 
 Only the waiter at the head, which has a lock of its own, watches the writers' lock. The others
-sleep in the kernel's queue of a futex. The head lets a busy writer go on for two milliseconds, as
+sleep in the kernel's queue of a futex. The head lets a busy writer go on for three milliseconds, as
 each change of writer costs several puts. It then asks that writer to give way. None of this is
 needed for safety.
 """
@@ -14,7 +14,7 @@ from tensorwell_core import fibers
 from tensorwell_core.memory import libc, locks
 from tensorwell_core.store.header import Header
 
-_TURN_SECONDS = 0.002
+_TURN_SECONDS = 0.003
 # The head may have been stopped or killed. Whoever wakes to see loses their place, and so sleeps
 # longer the next time.
 _FIRST_SLEEP_SECONDS = 0.5
@@ -39,12 +39,14 @@ class Place:
         if self._turn_ends is None:
             seen, left = header.queue, self._patience.left()
             if seen & 1 or not self._lock.try_acquire("head"):
-                libc.futex_wait(self._word, seen, min(left, self._sleep))
+                if not libc.futex_wait(self._word, seen, min(left, self._sleep)):
+                    return  # the head has just left, and its place is for the one that it woke
                 self._sleep *= 4
                 if not self._lock.try_acquire("head"):
                     return
             header.queue += header.queue & 1
             self._turn_ends = time.monotonic() + _TURN_SECONDS
+            self._patience.hurry()
         while (left := self._turn_ends - time.monotonic()) > 0:
             sequence = header.sequence
             self._patience.pause(min(left, _TURN_SECONDS / 4))
