@@ -19,6 +19,7 @@ IN_THE_README = (
     "Sample 256 rows by priority, and update them",
     "Put 100 MiB over HTTP",
     "Read 1 KiB over HTTP",
+    "Put 1 KiB over HTTP",
     "Put 1 KiB under a new name",
 )
 
