@@ -55,11 +55,13 @@ test-newest: dev ## Run a quick subset on NEWEST_PYTHON, with the newest depende
 test-oldest: dev ## Run it on OLDEST_PYTHON, with the oldest dependencies that are allowed
 	$(call test-extreme,oldest,$(OLDEST_PYTHON),lowest-direct)
 
+# The interpreter's own packages are visible, for its torch, but their pytest plugins stay out.
 define test-extreme
 $(BIN)/uv venv --quiet --clear --system-site-packages --python $(2) $(EXTREMES)/$(1)
 $(BIN)/uv pip install --quiet --python $(EXTREMES)/$(1) --resolution $(3) --editable .
 $(BIN)/uv pip install --quiet --python $(EXTREMES)/$(1) --group test
-$(EXTREMES)/$(1)/bin/pytest --numprocesses 3 -m "not (slow or cluster)" $(QUICK_TESTS) $(ARGS)
+PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(EXTREMES)/$(1)/bin/pytest -p xdist -p timeout -p hypothesispytest \
+	--numprocesses 3 -m "not (slow or cluster)" $(QUICK_TESTS) $(ARGS)
 endef
 
 validate: dev $(VENV)/validate.installed ## Check deploy/ with its tools' own validators
