@@ -36,6 +36,7 @@ services:
   worker:
     <<: *container
     command: [python, /example/worker.py]
+    stop_grace_period: 10s # without one, podman kills it at once
     environment:
       TENSORWELL_URL: http://tensorwell:8470
     volumes:
