@@ -73,7 +73,9 @@ def free_port():
 
 
 def empty_out(store, check=True):
-    """Delete everything, and see that all memory comes back."""
+    """Delete everything, lift every limit, and see that all memory comes back."""
+    for limit in store.limits():
+        store.set_limit(limit.prefix, None)
     for group in store.list_groups():
         with suppress(tw.NotFound):  # it has just expired
             store.delete_group(group.name)
