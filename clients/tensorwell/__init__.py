@@ -16,15 +16,16 @@ from tensorwell._async_table import AsyncReader, AsyncTable
 from tensorwell._batch import Batch, Pending
 from tensorwell._draft import Draft
 from tensorwell._group import Group
-from tensorwell._live_module import LiveModule
-from tensorwell._metadata import TensorInfo
-from tensorwell._reader import Reader
+from tensorwell._modules.live import LiveModule
 from tensorwell._record_packing import records
 from tensorwell._records import Records
 from tensorwell._rows import Rows
 from tensorwell._store import Store, connect, open
-from tensorwell._table import Table, TableInfo
+from tensorwell._table import Table
+from tensorwell._table_handle import TableInfo
+from tensorwell._table_reader import Reader
 from tensorwell._tensor import Tensor
+from tensorwell._tensor_info import TensorInfo
 from tensorwell_core.dtypes import DType
 from tensorwell_core.errors import (
     AlreadyExists,

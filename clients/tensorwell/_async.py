@@ -33,13 +33,13 @@ from tensorwell._async_table import AsyncTable
 from tensorwell._batch import Steps
 from tensorwell._draft import Draft, DraftMapping
 from tensorwell._group import Group, GroupMapping
-from tensorwell._metadata import TensorInfo
 from tensorwell._operands import Reference
 from tensorwell._records import Records, is_many
 from tensorwell._store import Store, connect
 from tensorwell._store_methods import StoreMethods
 from tensorwell._table import Table
 from tensorwell._tensor import Tensor
+from tensorwell._tensor_info import TensorInfo
 from tensorwell._tensor_methods import TensorMethods
 from tensorwell._types import Attrs, DataLike, LinkOptions
 from tensorwell_core import fibers

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from tensorwell._reader import Reader, Taking
 from tensorwell._rows import Rows
-from tensorwell._table import Table, TableInfo
+from tensorwell._table import Table
+from tensorwell._table_handle import TableInfo
+from tensorwell._table_reader import Reader, Taking
 from tensorwell_core import fibers
 
 P = ParamSpec("P")

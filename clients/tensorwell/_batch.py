@@ -6,11 +6,11 @@ from typing import Any, Generic, Self, TypeVar
 from weakref import ref
 
 from tensorwell import _operands
-from tensorwell._metadata import TensorInfo
 from tensorwell._operands import Reference
 from tensorwell._session import Session
 from tensorwell._store_methods import StoreMethods
 from tensorwell._tensor import Tensor
+from tensorwell._tensor_info import TensorInfo
 from tensorwell._tensor_methods import TensorMethods, as_index
 from tensorwell._types import Attrs, DataLike, Number
 from tensorwell_core.backend import Backend

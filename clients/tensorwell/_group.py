@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorwell import _operands
-from tensorwell._contents import Contents
+from tensorwell._member_arrays import MemberArrays
 from tensorwell._record_packing import with_records_packed
 from tensorwell._records import Records
 from tensorwell._session import Session
@@ -16,7 +16,7 @@ from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument, NotFound, quote
 from tensorwell_core.handle import GroupHandle, Member
 from tensorwell_core.lazy import cached_attribute
-from tensorwell_core.operations.groups import LinkGroup, PutGroup
+from tensorwell_core.operations.groups import GetGroup, LinkGroup, PutGroup
 from tensorwell_core.operations.records import OFFSETS, RECORDS, STATE
 
 if TYPE_CHECKING:
@@ -99,11 +99,11 @@ class Group(GroupMapping[Tensor | Any]):
 
     def numpy(self) -> dict[str, Array | Any]:
         """Every tensor as `Tensor.numpy` gives it, from one mapping or one download."""
-        return self._each(self._contents().numpy)
+        return self._each(self._arrays().numpy)
 
     def torch(self) -> dict[str, "torch.Tensor | Any"]:
         """A state dict as `Tensor.torch` gives it. Tied members are one object."""
-        return self._each(self._contents().torch)
+        return self._each(self._arrays().torch)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _revive, (
@@ -121,33 +121,43 @@ class Group(GroupMapping[Tensor | Any]):
     def _each(self, convert: Callable[[Member], Any]) -> dict[str, Any]:
         return {key: convert(member) if member else self[key] for key, member in self._keys.items()}
 
-    def _contents(self) -> Contents:
+    def _arrays(self) -> MemberArrays:
         backend, members = self._session.backend, self._handle.members
         skipped = set()
         if not backend.maps_memory and None in self._keys.values():
             stems = [key for key, member in self._keys.items() if member is None]
             skipped = {members[stem + suffix] for stem in stems for suffix in (RECORDS, OFFSETS)}
             skipped -= set(self._keys.values())
-        return Contents(backend, self._handle, skipped)
+        return MemberArrays(backend, self._handle, skipped)
 
 
-def put(session: Session, arguments: dict[str, Any]) -> Group:
-    """`PutGroup` with a caller's arguments, whose members may include records."""
-    given = arguments["members"]
-    with with_records_packed(
-        given._members() if isinstance(given, GroupMapping) else given
-    ) as members:
-        operation = _operands.build(session.backend, PutGroup, arguments | {"members": members})
+def get_group(session: Session, name: str, version: int | None = None) -> Group:
+    return Group(session, session.backend.run(GetGroup.of(prefix=name, version=version)))
+
+
+def find_group(session: Session, name: str) -> Group | None:
+    try:
+        return get_group(session, name)
+    except NotFound:
+        return None
+
+
+def put_group(session: Session, name: str, members: Mapping[str, Any], /, **options: Any) -> Group:
+    """The members are a caller's, and may include records."""
+    given = members._members() if isinstance(members, GroupMapping) else members
+    with with_records_packed(given) as packed:
+        arguments = {"prefix": name, "members": packed, **options}
+        operation = _operands.build(session.backend, PutGroup, arguments)
         return Group(session, session.backend.run(operation))
 
 
-def linking(session: Session, name: str, group: Group, options: dict[str, Any]) -> LinkGroup:
-    """The operation that gives a group another name."""
+def link_group(session: Session, name: str, group: Group, options: dict[str, Any]) -> Group:
     if group._session.backend.store_id != session.backend.store_id:
         raise InvalidArgument("this group belongs to another store; put it here first")
     given = {option: value for option, value in options.items() if value is not None}
     inherited: dict[str, Any] = {"key": group.key, "attrs": group.attrs or None}  # of its name
-    return LinkGroup.of(prefix=name, group=group._handle.whole, **inherited | given)
+    link = LinkGroup.of(prefix=name, group=group._handle.whole, **inherited | given)
+    return Group(session, session.backend.run(link))
 
 
 def _has_records(members: dict[str, Member], key: str) -> bool:

@@ -5,15 +5,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
 
-from tensorwell._group import Group, put
+from tensorwell._group import Group, find_group, put_group
+from tensorwell._session import Session
 from tensorwell._types import Attrs, DataLike
-from tensorwell_core.errors import Conflict, InvalidArgument, NotFound, Timeout, quote
+from tensorwell_core.errors import Conflict, InvalidArgument, Timeout, quote
 from tensorwell_core.operations import fields
-
-if TYPE_CHECKING:
-    from tensorwell._store import Store
 
 # How soon a waiter notices that the loader has died.
 _TAKEOVER_SECONDS = 0.2
@@ -22,7 +19,7 @@ _loading: ContextVar[tuple[tuple[str, str], ...]] = ContextVar("loading", defaul
 
 
 def once(
-    store: "Store",
+    session: Session,
     prefix: str,
     loader: Callable[[], Mapping[str, DataLike]],
     key: str | None,
@@ -35,37 +32,30 @@ def once(
     seconds = math.inf if timeout is None else fields.seconds(timeout)
     deadline, seen = time.monotonic() + seconds, 0
     while True:
-        if (group := _usable(store, prefix, key)) is not None:
+        if (group := _usable(session, prefix, key)) is not None:
             return group
-        with turn(store, prefix) as ours:
+        with turn(session, prefix) as ours:
             if ours:
-                group = _usable(store, prefix, key)
-                return _load(store, prefix, loader(), key, attrs) if group is None else group
+                group = _usable(session, prefix, key)
+                return _load(session, prefix, loader(), key, attrs) if group is None else group
         left = deadline - time.monotonic()
         if left <= 0:
             raise Timeout(f"another process was still loading {prefix!r} after {seconds:g} s")
         with suppress(Timeout):
-            seen = store.wait(prefix, seen, min(left, _TAKEOVER_SECONDS))
+            seen = session.backend.wait(prefix, seen, min(left, _TAKEOVER_SECONDS))
 
 
 @contextmanager
-def turn(store: "Store", prefix: str) -> Iterator[bool]:
+def turn(session: Session, prefix: str) -> Iterator[bool]:
     """Try to be the only one, in any process, who loads the group."""
-    if (loading := (store._backend.store_id, prefix)) in _loading.get():
+    if (loading := (session.backend.store_id, prefix)) in _loading.get():
         raise InvalidArgument(f"what loads {prefix!r} asks for it again, and would never end")
-    with store._backend.claim(prefix) as ours:
+    with session.backend.claim(prefix) as ours:
         token = _loading.set((*_loading.get(), loading))
         try:
             yield ours
         finally:
             _loading.reset(token)
-
-
-def current(store: "Store", prefix: str) -> Group | None:
-    try:
-        return store.get_group(prefix)
-    except NotFound:
-        return None
 
 
 def check_replaceable(group: Group, why: str) -> None:
@@ -78,7 +68,7 @@ def check_replaceable(group: Group, why: str) -> None:
 
 
 def replace(
-    store: "Store",
+    session: Session,
     prefix: str,
     members: Mapping[str, DataLike],
     key: str | None,
@@ -86,11 +76,11 @@ def replace(
     attrs: Attrs | None = None,
 ) -> Group | None:
     """Publish in place of that version, or of none. None if someone else has published since."""
-    arguments = {"prefix": prefix, "members": members, "key": key, "if_version": version}
+    options = {"key": key, "attrs": attrs, "if_version": version, "by_once": True}
     try:
-        return put(store._session, arguments | {"attrs": attrs, "by_once": True})
+        return put_group(session, prefix, members, **options)
     except Conflict:
-        if version_of(current(store, prefix)) == version:  # so other names are in the way
+        if version_of(find_group(session, prefix)) == version:  # so other names are in the way
             raise
         return None
 
@@ -99,8 +89,8 @@ def version_of(group: Group | None) -> int:
     return 0 if group is None else group.version
 
 
-def _usable(store: "Store", prefix: str, key: str | None) -> Group | None:
-    group = current(store, prefix)
+def _usable(session: Session, prefix: str, key: str | None) -> Group | None:
+    group = find_group(session, prefix)
     return group if _suits(group, key) else None
 
 
@@ -115,7 +105,7 @@ def _suits(group: Group | None, key: str | None) -> bool:
 
 
 def _load(
-    store: "Store",
+    session: Session,
     prefix: str,
     members: Mapping[str, DataLike],
     key: str | None,
@@ -123,8 +113,8 @@ def _load(
 ) -> Group:
     """Look again, since anyone may have put a group there while the loader ran."""
     while True:
-        group = current(store, prefix)
+        group = find_group(session, prefix)
         if not _suits(group, key):
-            group = replace(store, prefix, members, key, version_of(group), attrs)
+            group = replace(session, prefix, members, key, version_of(group), attrs)
         if group is not None:
             return group

@@ -98,10 +98,10 @@ class _StateDecoder(Decoder):
     def __init__(self, group: Group, handles: Mapping[str, Any]) -> None:
         self._members = group._handle.members
         self._handles = handles
-        self._contents = group._contents()
+        self._arrays = group._arrays()
 
     def structure(self) -> bytes:
-        return self._contents.numpy(self._members[STATE]).tobytes()
+        return self._arrays.numpy(self._members[STATE]).tobytes()
 
     def member(self, tag: Tag, key: str) -> Any:
         if tag is Tag.MEMBER:
@@ -110,5 +110,5 @@ class _StateDecoder(Decoder):
             return self._handles[key]
         member = self._members[key]
         if tag is Tag.ARRAY_MEMBER:
-            return self._contents.numpy(member)
-        return self._contents.torch(member)
+            return self._arrays.numpy(member)
+        return self._arrays.torch(member)

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 from tensorwell import _interop, _once, _transit
 from tensorwell._batch import Batch
 from tensorwell._draft import Draft
-from tensorwell._group import Group, linking, put
-from tensorwell._live_module import LiveModule
-from tensorwell._metadata import TensorInfo
+from tensorwell._group import Group, get_group, link_group, put_group
+from tensorwell._modules.live import LiveModule
 from tensorwell._session import Session
 from tensorwell._store_methods import StoreMethods
-from tensorwell._table import Table, TableInfo, list_tables, open_table
+from tensorwell._table import Table, list_tables, open_table
+from tensorwell._table_handle import TableInfo
 from tensorwell._tensor import Tensor, apply
+from tensorwell._tensor_info import TensorInfo
 from tensorwell._types import Attrs, DataLike, DeviceLike, GroupOptions, LinkOptions, Spec
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument
@@ -111,7 +112,7 @@ class Store(StoreMethods[Tensor]):
         self, prefix: str, mapping: Mapping[str, DataLike], **options: Unpack[GroupOptions]
     ) -> Group:
         """Publish tensors as `prefix/key`, replacing the group atomically. Ties stay tied."""
-        return put(self._session, {"prefix": prefix, "members": mapping, **options})
+        return put_group(self._session, prefix, mapping, **options)
 
     def draft(
         self,
@@ -129,8 +130,7 @@ class Store(StoreMethods[Tensor]):
 
     def get_group(self, prefix: str, version: int | None = None) -> Group:
         """The current version, or one that the name keeps."""
-        operation = groups.GetGroup.of(prefix=prefix, version=version)
-        return Group(self._session, self._backend.run(operation))
+        return get_group(self._session, prefix, version)
 
     def history(self, name: str) -> builtins.list[TensorInfo]:
         """The versions that a group keeps, newest first, each described as in `list_groups`."""
@@ -147,10 +147,9 @@ class Store(StoreMethods[Tensor]):
 
         A group replaces what had the name, atomically. Onto its own name, that is a rollback.
         """
-        if not isinstance(tensor, Group):
-            return self._apply(entries.Link, name=name, tensor=tensor, **options)
-        operation = linking(self._session, name, tensor, options)
-        return Group(self._session, self._backend.run(operation))
+        if isinstance(tensor, Group):
+            return link_group(self._session, name, tensor, options)
+        return self._apply(entries.Link, name=name, tensor=tensor, **options)
 
     def delete_group(self, prefix: str, *, if_version: int | None = None) -> None:
         self._backend.run(groups.DeleteGroup.of(prefix=prefix, if_version=if_version))
@@ -197,21 +196,21 @@ class Store(StoreMethods[Tensor]):
         If the loading process raises or dies, one of the waiting takes over. With no `key` any
         group will do, and a group that was put by other means is never replaced.
         """
-        return _once.once(self, prefix, loader, key, timeout, attrs)
+        return _once.once(self._session, prefix, loader, key, timeout, attrs)
 
     def share_module(
         self, prefix: str, build: Callable[[], Module], key: str | None = None
     ) -> Module:
         """The module that `build` makes, with the one shared copy of its parameters and buffers."""
-        from tensorwell._share_module import share_module
+        from tensorwell._modules.sharing import share_module
 
-        return share_module(self, prefix, build, key)
+        return share_module(self._session, prefix, build, key)
 
     def publish_module(
         self, name: str, module: "torch.nn.Module", **options: Unpack[GroupOptions]
     ) -> Group:
         """Put the module's weights and buffers as a group, for `follow_module` to serve."""
-        from tensorwell._modules import weights_of
+        from tensorwell._modules.weights import weights_of
 
         return self.put_group(name, weights_of(module), **options)
 
@@ -220,13 +219,15 @@ class Store(StoreMethods[Tensor]):
 
         If the name is free, those that `build` makes are published.
         """
-        return LiveModule(self, name, build)
+        return LiveModule(self._session, name, build)
 
     def wait(
         self, name_or_prefix: str, newer_than: int | None = 0, timeout: float | None = None
     ) -> int:
         """Sleep until the tensor or group of this very name is newer, and return its version."""
-        return self._backend.wait(*wait_arguments(name_or_prefix, newer_than, timeout))
+        seconds = None if timeout is None else fields.seconds(timeout)
+        name, version = check_name(name_or_prefix), fields.version(newer_than or 0)
+        return self._backend.wait(name, version, seconds)
 
     def load(
         self,
@@ -241,18 +242,18 @@ class Store(StoreMethods[Tensor]):
 
         It gets the file's attributes or metadata, unless `attrs` is given.
         """
-        from tensorwell import _loading  # the formats are slow to import
+        from tensorwell._files.load import load  # the formats are slow to import
 
-        return _loading.load(self, path, name_or_prefix, ttl=ttl, device=device, attrs=attrs)
+        return load(self._session, path, name_or_prefix, ttl=ttl, device=device, attrs=attrs)
 
     def save(self, name_or_prefix: str, path: StrPath, *, shard_size: int | str = "5GB") -> None:
         """Write one version of a tensor or group, atomically, in the format of the suffix.
 
         The path of a `.safetensors.index.json` asks for shards of up to `shard_size`.
         """
-        from tensorwell import _saving
+        from tensorwell._files.save import save
 
-        _saving.save(self, name_or_prefix, path, shard_size)
+        save(self._session, name_or_prefix, path, shard_size)
 
     def batch(self) -> Batch:
         """Collect operations in a `with` block, and send them in one round trip at its end."""
@@ -338,13 +339,6 @@ def connect(
         raise InvalidArgument("timeout must be more than 0 seconds")
     session = Session.connect(url, token, shared_memory, fields.flag(deterministic), seconds, ca)
     return Store(session)
-
-
-def wait_arguments(
-    name: str, newer_than: int | None, timeout: float | None
-) -> tuple[str, int, float | None]:
-    seconds = None if timeout is None else fields.seconds(timeout)
-    return check_name(name), fields.version(newer_than or 0), seconds
 
 
 def _revive(referral: _transit.Referral) -> Store:

@@ -1,15 +1,16 @@
 """The blocking tensor."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from copy import copy as shallow_copy
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tensorwell import _dlpack, _interop, _operands
-from tensorwell._metadata import TensorInfo
 from tensorwell._operands import Reference
 from tensorwell._session import Session
+from tensorwell._tensor_info import TensorInfo
 from tensorwell._tensor_methods import TensorMethods
 from tensorwell._transit import Parcel
 from tensorwell._types import DataLike, Number
@@ -57,7 +58,7 @@ class Tensor(TensorInfo, Reference, TensorMethods["Tensor", "Tensor"]):
             from tensorwell import _torch_storage
 
             origin = Tensor(self._session, self._handle.view(self._handle.layout))
-            _torch_storage.tie(tensor, origin)
+            _torch_storage.tie(tensor, partial(origin.torch, writable=True))
         return tensor
 
     def tobytes(self) -> bytes:
@@ -131,7 +132,7 @@ class Tensor(TensorInfo, Reference, TensorMethods["Tensor", "Tensor"]):
         return _dlpack.CPU
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _revive, (Parcel(self._session, replace(self._handle)),)
+        return _revive, (Parcel(self._session, shallow_copy(self._handle)),)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Tensor":
         """Or it would go by `__reduce__`, and a write to the copy would change this tensor."""

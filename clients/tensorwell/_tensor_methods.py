@@ -5,7 +5,7 @@ from typing import Any, Generic, SupportsIndex, TypeVar, Unpack
 
 import numpy as np
 
-from tensorwell._metadata import TensorInfo
+from tensorwell._tensor_info import TensorInfo
 from tensorwell._types import (
     DataLike,
     DeviceLike,

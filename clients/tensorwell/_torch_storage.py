@@ -6,18 +6,16 @@ They cannot be of a subclass: `torch.save` knows the storage of uint16 or float8
 """
 
 import weakref
+from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import reduce_storage
 
-if TYPE_CHECKING:
-    from tensorwell._tensor import Tensor
 
-
-def tie(tensor: torch.Tensor, origin: "Tensor") -> None:
-    """Mark the storage of what `origin.torch(writable=True)` gave."""
+def tie(tensor: torch.Tensor, origin: Callable[[], torch.Tensor]) -> None:
+    """`origin` pickles, and gives another tensor on the same memory."""
     storage = tensor.untyped_storage()
     storage.tensorwell_origin = origin
     storage.is_shared = lambda: True
@@ -29,8 +27,8 @@ def _reduce(storage: torch.UntypedStorage) -> Any:
     return reduce_storage(storage) if origin is None else (_map_again, (origin,))
 
 
-def _map_again(origin: "Tensor") -> torch.UntypedStorage:
-    return origin.torch(writable=True).untyped_storage()
+def _map_again(origin: Callable[[], torch.Tensor]) -> torch.UntypedStorage:
+    return origin().untyped_storage()
 
 
 ForkingPickler.register(torch.UntypedStorage, _reduce)

@@ -315,7 +315,7 @@ def test_limits_hold_again(cli, store, tmp_path, directory):
 @on_one_path
 def test_a_table_that_there_is_no_room_to_copy(cli, store, tmp_path, new_store, monkeypatch):
     no_room = SimpleNamespace(memory_room=lambda: SimpleNamespace(free=0))
-    monkeypatch.setattr("tensorwell._table_files.host", no_room)
+    monkeypatch.setattr("tensorwell._files.tables.host", no_room)
     table = store.table("t", {"n": "int64", "frame": ("uint8", (MiB,))}, rows=10)
     store.table("empty", {"n": "int64", "none": ("uint8", (0,))}, rows=1)
 

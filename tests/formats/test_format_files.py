@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy as reference
 from hypothesis import given
 
-from tensorwell import _loading
+from tensorwell._files.load import opened
 from tensorwell_core.dtypes import UINT8, resolve
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.formats import checkpoints, npy, npz, saving
@@ -37,7 +37,7 @@ ONE = stream_of(np.arange(4))
 
 @contextmanager
 def open_file(path):
-    with _loading.opened(path) as contents:
+    with opened(path) as contents:
         yield contents.data
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from tensorwell_core.dtypes import BUILT_IN, resolve
 from tensorwell_core.errors import InvalidArgument
-from tensorwell_core.kernels import sequences
+from tensorwell_core.rules import sequences
 
 
 def arange(start, end, step=1, dtype=None):

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 
 import tensorwell as tw
 from tabular import fields, held, keys_of, row, rows
-from tensorwell import _table_files
+from tensorwell._files import tables as table_files
 from tensorwell_core.table import streaming
 
 
@@ -85,7 +85,7 @@ def test_a_table_is_saved_as_one_version_while_rows_are_added(store, tmp_path, l
 
 def test_a_file_that_contradicts_itself_replaces_nothing(store, tmp_path):
     table = busy_table(store)
-    data, notes = contents = _table_files.save(table, lambda contents: contents)
+    data, notes = contents = table_files.save(table, lambda contents: contents)
     manifest = notes.attrs["tensorwell.table"]
     reader = manifest["readers"]["r"]
     spoiled = [contents._replace(data=data | {"__priorities__": data["check"]})]
@@ -103,7 +103,7 @@ def test_a_file_that_contradicts_itself_replaces_nothing(store, tmp_path):
         spoiled.append(contents._replace(notes=notes._replace(attrs=attrs)))
     for each in spoiled:
         with pytest.raises(tw.InvalidArgument):
-            _table_files.fill(store._session, "t", each)
+            table_files.fill(store._session, "t", each)
     store.save("t", tmp_path / "t.npz")
     with pytest.raises(tw.InvalidArgument, match="shared memory"):
         store.load(tmp_path / "t.npz", "t", device="disk")
@@ -145,6 +145,6 @@ def test_saving_copies_a_whole_table_only_if_writers_overtake_it(store, monkeypa
 
     add(64)
     add(10)
-    saved = _table_files.save(table, write)
+    saved = table_files.save(table, write)
     assert keys_of(saved) == saved.ids.tolist()
     assert len(versions) == tries

@@ -210,7 +210,7 @@ def test_writers_do_not_wait_for_a_slow_disk(store, tmp_path, monkeypatch, has_r
     monkeypatch.setattr(saving, "_write", lambda path, data, mode: write(path, slowly(data), mode))
     if not has_room:
         no_room = SimpleNamespace(memory_room=lambda: SimpleNamespace(free=0))
-        monkeypatch.setattr("tensorwell._one_version.host", no_room)
+        monkeypatch.setattr("tensorwell._files.one_version.host", no_room)
     store.save("x", tmp_path / "x.npy")
     writer.join()
     assert (seen, np.load(tmp_path / "x.npy").any()) == ([not has_room], False)

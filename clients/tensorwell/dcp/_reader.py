@@ -65,7 +65,7 @@ class Reader(NamedStorage, checkpoint.StorageReader):  # type: ignore[misc]
         del self._found  # a reader that is kept must keep no memory
         if plan.storage_data is not None:
             group, index = self._borrow(group, *plan.storage_data)
-        contents = group._contents()
+        arrays = group._arrays()
         pairs: list[tuple[Array, Array]] = []
         targets: list[tuple[ReadItem, torch.Tensor]] = []
         for item in plan.items:
@@ -75,7 +75,7 @@ class Reader(NamedStorage, checkpoint.StorageReader):  # type: ignore[misc]
                 continue
             target, part = planner.resolve_tensor(item), region(item.storage_offsets, item.lengths)
             if self._store.shared_memory and target.is_cpu:
-                source = contents.numpy(group._handle.members[entry.key])[part]
+                source = arrays.numpy(group._handle.members[entry.key])[part]
                 pairs.append((_memory_of(target), source))
                 targets.append((item, target))
             else:

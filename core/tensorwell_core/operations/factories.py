@@ -6,12 +6,12 @@ from tensorwell_core import dtypes
 from tensorwell_core.devices import Device
 from tensorwell_core.dtypes import DType
 from tensorwell_core.errors import InvalidArgument
-from tensorwell_core.kernels import random, sequences
+from tensorwell_core.kernels import random
 from tensorwell_core.layout import Layout, contiguous, strided
 from tensorwell_core.operations import fields as f
 from tensorwell_core.operations.context import Context
 from tensorwell_core.operations.creation import Factory, Plan, Seeded, Values
-from tensorwell_core.rules import memory_formats, scalars
+from tensorwell_core.rules import memory_formats, scalars, sequences
 
 
 class _Composed(Factory):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import tensorwell as tw
-from tensorwell import _table_files
+from tensorwell._files import tables
 from tensorwell_core import arrays
 from tensorwell_core.devices import DISK
 from tensorwell_core.dtypes import Array
@@ -61,7 +61,7 @@ class Builder:
             if lifetime := _lifetime(table.expires):
                 with self._opened([table.file]) as contents:
                     name = self._names[table.name]
-                    _table_files.fill(self._store._session, name, contents, **lifetime)
+                    tables.fill(self._store._session, name, contents, **lifetime)
         by_file: dict[str | None, list[m.Tensors]] = defaultdict(list)
         for tensors in manifest.tensors:
             if tensors.device != skipped:

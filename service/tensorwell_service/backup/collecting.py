@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import cast
 
 import tensorwell as tw
-from tensorwell import _one_version, _table_files
+from tensorwell._files import one_version, tables
 from tensorwell_core import attributes, dtypes
 from tensorwell_core.errors import Conflict, InvalidArgument, NotFound, TensorwellError, Timeout
 from tensorwell_core.formats.contents import Contents, Notes
@@ -155,7 +155,7 @@ class Collector:
             members = cast("Mapping[str, Stream]", contents.data)
             return self._writer.add_members(name, members, contents.notes)
 
-        [file] = _table_files.save(table, write)
+        [file] = tables.save(table, write)
         self._manifest.tables.append(m.Table(name, file, table._handle.expires))
 
     def _by_storage(self, sharers: list[Handle]) -> list[list[Handle]]:
@@ -193,11 +193,11 @@ class Collector:
         """One read that has the elements of all these names, and which of them it is called."""
         named, layout = _carrier(handles)
         if len(handles) == 1 and layout == named.layout:
-            with _one_version.reading_named(self._backend, named) as (current, stream):
+            with one_version.reading_named(self._backend, named) as (current, stream):
                 yield [current], current, stream
         else:
             carrier = named.view(layout)
-            with _one_version.reading(self._backend, carrier) as stream:
+            with one_version.reading(self._backend, carrier) as stream:
                 yield handles, Handle(named.storage, layout, named.name, attrs=named.attrs), stream
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tensorwell._loading import Value, opened
+from tensorwell._files.load import Value, opened
 from tensorwell_core.dtypes import Array, DType
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.formats import checkpoints, loading

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 import tensorwell as tw
-from tensorwell import _interop, _loading
-from tensorwell._loading import Value
+from tensorwell import _interop
+from tensorwell._files.load import Value, put_contents
 from tensorwell_core import dtypes
 from tensorwell_core.documents import Document
 from tensorwell_core.errors import quote
@@ -111,7 +111,7 @@ def _store(
 ) -> None:
     label = name if file == "-" else output.printable(os.path.basename(file))
     with target.open(check_name(name), create=True) as store:
-        stored = _loading.put(store, name, contents, label, **options)
+        stored = put_contents(store._session, name, contents, label, **options)
         if isinstance(stored, tw.Group):
             record: Document = {"name": name, "kind": "group", "members": len(stored)}
             record |= {"nbytes": stored.nbytes, "version": stored.version}

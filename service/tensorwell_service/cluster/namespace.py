@@ -178,8 +178,9 @@ class ClusterNamespace(ClusterMount):
         return far
 
     def _within(self, whole: Handle, far: Handle) -> Handle:
-        window = replace(far.storage, id=whole.storage.id)
-        near = self._member.engine.attach(replace(far, storage=window))
+        window = far.detached()
+        window.storage.id = whole.storage.id
+        near = self._member.engine.attach(window)
         near.storage.seed = far.storage.seed
         return near
 

@@ -3,6 +3,7 @@
 from tensorwell_core.errors import Conflict, Unavailable
 from tensorwell_core.names import CLUSTER_PREFIX
 from tensorwell_core.store.directory import read_note
+from tensorwell_core.store.engine import Engine
 from tensorwell_core.store.local import LocalStore
 
 REPAIR_LOCK = "cluster repair"
@@ -11,7 +12,7 @@ REPAIR_LOCK = "cluster repair"
 
 def become_node(store: LocalStore) -> None:
     """The store stays one until it leaves, whatever other services are started on it."""
-    if any(store.names.scan(CLUSTER_PREFIX, "")):
+    if any(Engine(store).scan(CLUSTER_PREFIX)):
         raise Conflict(f"this store has local names under {CLUSTER_PREFIX!r}; delete them first")
     store.clustered = True
 

@@ -9,17 +9,15 @@ from contextlib import suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
-from tensorwell import _once
-from tensorwell._group import Group
+from tensorwell._group import Group, find_group, get_group, put_group
+from tensorwell._session import Session
 from tensorwell_core.errors import Conflict, InvalidArgument, NotFound, TensorwellError
 from tensorwell_core.mutex import Mutex
 from tensorwell_core.names import CLUSTER_PREFIX
-from tensorwell_core.operations import entries
+from tensorwell_core.operations import entries, groups
 
 if TYPE_CHECKING:
     import torch
-
-    from tensorwell._store import Store
 
 Module = TypeVar("Module", bound="torch.nn.Module")
 
@@ -38,15 +36,15 @@ class _Loaded(NamedTuple):
 class LiveModule(Generic[Module]):
     """What `Store.follow_module` gives. Threads, tasks and forked children may share one."""
 
-    def __init__(self, store: "Store", name: str, build: Callable[[], Module]) -> None:
-        from tensorwell import _modules
-        from tensorwell._module_template import Template
+    def __init__(self, session: Session, name: str, build: Callable[[], Module]) -> None:
+        from tensorwell._modules import weights
+        from tensorwell._modules.template import Template
 
-        _modules.check_build(build)
+        weights.check_build(build)
         self.name = name
-        self._store = store
+        self._session = session
         self._find = entries.Find.of(name=name)
-        self._is_near = store.shared_memory and not name.startswith(CLUSTER_PREFIX)
+        self._is_near = session.backend.maps_memory and not name.startswith(CLUSTER_PREFIX)
         self._swapping: dict[int, Mutex] = {}
         """By process, since a fork copies a lock that another thread holds."""
         self._misfit: TensorwellError | None = None
@@ -54,10 +52,10 @@ class LiveModule(Generic[Module]):
         self._retry_at = 0.0
         self._retrying = threading.Thread()
 
-        module = _modules.run_build(build)
+        module = weights.run_build(build)
         self._template: Template[Module] = Template(module, build)
-        group = _once.current(store, name)
-        group = _publish_first(store, name, module) if group is None else group
+        group = find_group(session, name)
+        group = _publish_first(session, name, module) if group is None else group
         del module
         self._seen = group.version
         try:
@@ -67,7 +65,7 @@ class LiveModule(Generic[Module]):
                 raise
             self._loaded = loaded
             self._keep_last_good(error)
-        _modules.return_freed_memory(store)
+        weights.return_freed_memory(session)
 
     def current(self) -> "Use[Module]":
         """For `with` or `async with`: the module on the newest version, until the block ends."""
@@ -98,7 +96,7 @@ class LiveModule(Generic[Module]):
         return use or self._loaded
 
     def _newest_version(self) -> int:
-        found = self._store._backend.run(self._find)
+        found = self._session.backend.run(self._find)
         return 0 if found is None else found.version
 
     def _is_known_up_to_date(self) -> bool:
@@ -133,7 +131,7 @@ class LiveModule(Generic[Module]):
             return
         if self._template.has_cycles:
             gc.collect()  # or old versions would fill the store until it happened to run
-        group = _once.current(self._store, self.name)
+        group = find_group(self._session, self.name)
         if group is not None:
             version = group.version
             try:
@@ -149,10 +147,10 @@ class LiveModule(Generic[Module]):
         """So that a worker that restarts serves what the others do."""
         if self.name.startswith(CLUSTER_PREFIX):  # it has no history
             return None
-        for entry in self._store.history(self.name):
+        for entry in self._session.backend.run(groups.History(prefix=self.name)):
             if entry.version < self._seen:
                 with suppress(Conflict, NotFound):
-                    return self._load(self._store.get_group(self.name, entry.version))
+                    return self._load(get_group(self._session, self.name, entry.version))
         return None
 
     def _keep_last_good(self, misfit: TensorwellError) -> None:
@@ -213,18 +211,18 @@ class Use(Generic[Module]):
         return module
 
 
-def _publish_first(store: "Store", name: str, module: "torch.nn.Module") -> Group:
-    from tensorwell import _modules
+def _publish_first(session: Session, name: str, module: "torch.nn.Module") -> Group:
+    from tensorwell._modules.weights import weights_of
 
-    weights = _modules.weights_of(module)
+    weights = weights_of(module)
     if any(tensor.is_meta for tensor in weights.values()):
         raise NotFound(
             f"nothing is published as {name!r}, and build has left weights on meta; publish "
             "first, or wait for the name"
         )
     try:
-        return store.put_group(name, weights, if_version=0)
+        return put_group(session, name, weights, if_version=0)
     except Conflict:
-        if (group := _once.current(store, name)) is None:  # so other names are in the way
+        if (group := find_group(session, name)) is None:  # so other names are in the way
             raise
         return group

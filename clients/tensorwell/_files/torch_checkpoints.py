@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tensorwell._pickled_arrays import STAND_INS
+from tensorwell._files.pickled_arrays import STAND_INS
 from tensorwell_core.errors import InvalidArgument, quote
 from tensorwell_core.formats import checkpoints
 from tensorwell_core.formats.contents import with_valid_keys

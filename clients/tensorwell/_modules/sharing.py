@@ -3,19 +3,18 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import torch
 
-from tensorwell import _modules, _once
-from tensorwell._group import Group
-from tensorwell._module_memory import Block, blocks_of
+from tensorwell import _once
+from tensorwell._group import Group, find_group
+from tensorwell._modules import weights
+from tensorwell._modules.blocks import Block, blocks_of
+from tensorwell._session import Session
 from tensorwell_core.errors import Conflict, quote
 from tensorwell_core.names import check_name
 from tensorwell_core.operations import fields
-
-if TYPE_CHECKING:
-    from tensorwell._store import Store
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 Moves = list[tuple[Block, torch.Tensor]]
@@ -24,36 +23,36 @@ _RETRY_SECONDS = 0.02
 
 
 def share_module(
-    store: "Store", prefix: str, build: Callable[[], Module], key: str | None
+    session: Session, prefix: str, build: Callable[[], Module], key: str | None
 ) -> Module:
-    _modules.check_build(build)
+    weights.check_build(build)
     prefix, key = check_name(prefix), None if key is None else fields.key(key)
-    is_read_only = store._session.address.read_only  # it may claim nothing, so it waits for nobody
-    with nullcontext() if is_read_only else _own_turn(store, prefix):
-        module = _modules.run_build(build)
+    is_read_only = session.address.read_only  # it may claim nothing, so it waits for nobody
+    with nullcontext() if is_read_only else _own_turn(session, prefix):
+        module = weights.run_build(build)
         blocks = blocks_of(module)
-        while (moves := _plan(store, prefix, blocks, key)) is None:
+        while (moves := _plan(session, prefix, blocks, key)) is None:
             pass
         for block, memory in moves:
             block.move_to(memory)
-        _modules.return_freed_memory(store)
+        weights.return_freed_memory(session)
     return module
 
 
 @contextmanager
-def _own_turn(store: "Store", prefix: str) -> Iterator[None]:
+def _own_turn(session: Session, prefix: str) -> Iterator[None]:
     """So that there is one private copy at a time."""
     while True:
-        with _once.turn(store, prefix) as ours:
+        with _once.turn(session, prefix) as ours:
             if ours:
                 yield
                 return
         time.sleep(_RETRY_SECONDS)
 
 
-def _plan(store: "Store", prefix: str, blocks: list[Block], key: str | None) -> Moves | None:
+def _plan(session: Session, prefix: str, blocks: list[Block], key: str | None) -> Moves | None:
     """Where the blocks go, once published if need be. None if the name changed meanwhile."""
-    group = _once.current(store, prefix)
+    group = find_group(session, prefix)
     if group is not None and key is None:
         moves = _equal_blocks(blocks, group.torch())
         if 2 * sum(block.nbytes for block, _ in moves) >= sum(block.nbytes for block in blocks):
@@ -62,7 +61,7 @@ def _plan(store: "Store", prefix: str, blocks: list[Block], key: str | None) -> 
     elif group is not None and group.key != key:
         _once.check_replaceable(group, f"does not have the key {quote(key)}")
     if group is None or key is None or group.key != key:
-        group = _once.replace(store, prefix, _members(blocks), key, _once.version_of(group))
+        group = _once.replace(session, prefix, _members(blocks), key, _once.version_of(group))
     return None if group is None else _all_blocks(blocks, group)
 
 
@@ -70,7 +69,7 @@ def _equal_blocks(blocks: list[Block], stored: dict[str, torch.Tensor]) -> Moves
     moves = {}  # by memory, since two blocks on one would be tied
     for block in blocks:
         key, ours = next(iter(block.members().items()))
-        if key in stored and _modules.have_same_bits(ours, stored[key]):
+        if key in stored and weights.have_same_bits(ours, stored[key]):
             moves[id(stored[key])] = block, stored[key]
     return list(moves.values())
 
@@ -80,7 +79,7 @@ def _all_blocks(blocks: list[Block], group: Group) -> Moves:
     if differences := list(_differences(_members(blocks), stored)):
         raise Conflict(
             f"build does not make the module that is stored as {group.prefix!r}: "
-            f"{_modules.summary(differences)}. If the model has changed, pass a new key"
+            f"{weights.summary(differences)}. If the model has changed, pass a new key"
         )
     return [(block, stored[next(iter(block.members()))]) for block in blocks]
 
@@ -96,7 +95,7 @@ def _differences(ours: dict[str, torch.Tensor], stored: dict[str, torch.Tensor])
         if key not in stored:
             yield f"the group lacks {key!r}"
         elif (tensor.dtype, tensor.shape) != (stored[key].dtype, stored[key].shape):
-            yield _modules.contrast(key, tensor, stored[key])
+            yield weights.contrast(key, tensor, stored[key])
         else:
             here = our_holders.setdefault(id(tensor), key)
             there = stored_holders.setdefault(id(stored[key]), key)

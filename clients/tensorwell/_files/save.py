@@ -1,9 +1,9 @@
-"""Saving a name to a file. The path is the caller's, also when the store is remote."""
+"""Saving a name to a file."""
 
-from typing import TYPE_CHECKING
-
-from tensorwell import _table_files
-from tensorwell._one_version import reading_named
+from tensorwell._files import tables
+from tensorwell._files.one_version import reading_named
+from tensorwell._session import Session
+from tensorwell._table import open_table
 from tensorwell_core import attributes
 from tensorwell_core.formats.contents import Contents, Notes
 from tensorwell_core.formats.paths import check_path
@@ -15,25 +15,22 @@ from tensorwell_core.operations.records import STATE
 from tensorwell_core.store.directory import StrPath
 from tensorwell_core.stream import Stream
 
-if TYPE_CHECKING:
-    from tensorwell._store import Store
 
-
-def save(store: "Store", name: str, path: StrPath, shard_size: int | str) -> None:
+def save(session: Session, name: str, path: StrPath, shard_size: int | str) -> None:
     """One version, of a name of any kind."""
-    label, backend = check_path(path).name, store._backend
+    label, backend = check_path(path).name, session.backend
 
     def write(contents: Contents) -> None:
         data, notes = contents
         # No other format holds every state, so its complex numbers may go as bytes.
         is_state = not isinstance(data, Stream) and STATE in data
-        extended = is_state or _table_files.is_table(notes)
+        extended = is_state or tables.is_table(notes)
         with with_progress(data, label) as counted:
             save_file(path, Contents(counted, notes), name, shard_size, extended=extended)
 
     found = backend.run(entries.Find.of(name=name))
     if found is not None and found.role == "table":
-        _table_files.save(store.table(name), write)
+        tables.save(open_table(session, name), write)
     elif found is not None and found.role == "group":
         write(Contents(*group_contents(backend, backend.run(groups.GetGroup(prefix=name)))))
     else:

@@ -8,14 +8,12 @@ from operator import attrgetter, methodcaller
 from typing import TYPE_CHECKING, Any
 
 from tensorwell._rows import Rows
+from tensorwell._table_handle import TableHandle
 from tensorwell_core.errors import InvalidArgument, NotFound
 from tensorwell_core.operations import fields
 from tensorwell_core.table.results import Holder
 from tensorwell_core.table.values import parse_count
 from tensorwell_core.table.waiting import Unready
-
-if TYPE_CHECKING:
-    from tensorwell._table import Table
 
 _close = methodcaller("close")
 
@@ -24,7 +22,7 @@ _close = methodcaller("close")
 class Reader:
     """A cursor that the table keeps. Processes that use one name share its rows out."""
 
-    table: "Table"
+    table: TableHandle
     name: str
 
     def take(self, n: int = 1, timeout: float | None = None, copy: bool = True) -> "Taking":

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tensorwell._modules import check_dense
+from tensorwell._modules.weights import check_dense
 from tensorwell_core.errors import InvalidArgument
 
 # The widest element: a block that begins at a multiple of it keeps all its tensors aligned.

@@ -1,26 +1,26 @@
-"""Loading a file into a store. The path is the caller's, also when the store is remote."""
+"""Loading a file into a store."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorwell import _interop, _table_files, _torch_files
-from tensorwell._group import Group
+from tensorwell import _interop, _state
+from tensorwell._files import tables, torch_checkpoints
+from tensorwell._group import Group, put_group
+from tensorwell._session import Session
 from tensorwell._table import Table
-from tensorwell._tensor import Tensor
+from tensorwell._tensor import Tensor, apply
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.formats import checkpoints
 from tensorwell_core.formats.contents import NO_NOTES, Contents, Notes, with_valid_keys
 from tensorwell_core.formats.loading import open_file
 from tensorwell_core.formats.paths import check_path, naming
 from tensorwell_core.formats.progress import with_progress
+from tensorwell_core.operations.copies import Put
 from tensorwell_core.store.directory import StrPath
 from tensorwell_core.stream import Stream
-
-if TYPE_CHECKING:
-    from tensorwell._store import Store
 
 
 class Value(NamedTuple):
@@ -30,9 +30,9 @@ class Value(NamedTuple):
     notes: Notes = NO_NOTES
 
 
-def load(store: "Store", path: StrPath, name: str, **options: Any) -> Tensor | Group | Table:
+def load(session: Session, path: StrPath, name: str, **options: Any) -> Tensor | Group | Table:
     with opened(path) as contents:
-        return put(store, name, contents, check_path(path).name, **options)
+        return put_contents(session, name, contents, check_path(path).name, **options)
 
 
 @contextmanager
@@ -43,35 +43,35 @@ def opened(path: StrPath) -> Iterator[Contents | Value]:
         with naming(file):
             file, config = checkpoints.find(file), checkpoints.read_config(file)
     if checkpoints.is_torch(file.name):
-        yield Value(_torch_files.read(file), Notes(config))
+        yield Value(torch_checkpoints.read(file), Notes(config))
         return
     with open_file(file) as (data, notes):
         yield Contents(data, notes._replace(attrs={**notes.attrs, **config}))
 
 
-def put(
-    store: "Store", name: str, contents: Contents | Value, label: str, **options: Any
+def put_contents(
+    session: Session, name: str, contents: Contents | Value, label: str, **options: Any
 ) -> Tensor | Group | Table:
     data, notes = contents
     if options.get("keep") is None:
         options.pop("keep", None)
-    elif isinstance(data, Stream) or _is_array(data) or _table_files.is_table(notes):
+    elif isinstance(data, Stream) or _is_array(data) or tables.is_table(notes):
         raise InvalidArgument(f"only a group keeps versions, and {label} is not one")
     if options.get("attrs") is None:
         options["attrs"] = notes.attrs or None
     if isinstance(contents, Contents):
         with with_progress(data, label) as streams:
-            if _table_files.is_table(notes):
-                return _table_files.fill(store._session, name, Contents(streams, notes), **options)
+            if tables.is_table(notes):
+                return tables.fill(session, name, Contents(streams, notes), **options)
             if isinstance(streams, Stream):
-                return store.put(name, streams, **options)
-            return store.put_group(name, streams, key=notes.key, **options)
+                return apply(session, Put, {"name": name, "data": streams, **options})
+            return put_group(session, name, streams, key=notes.key, **options)
     if _is_array(data):
-        return store.put(name, data, **options)
+        return apply(session, Put, {"name": name, "data": data, **options})
     if isinstance(data, Mapping) and all(map(_is_member, data.items())):
-        return store.put_group(name, with_valid_keys(data), **options)
+        return put_group(session, name, with_valid_keys(data), **options)
     with naming(label):
-        return store.put_state(name, data, **options)
+        return put_group(session, name, _state.to_members(name, data), **options)
 
 
 def _is_array(value: object) -> bool:

@@ -1,4 +1,4 @@
-"""What sharing, publishing and following a torch module have in common.
+"""A module's weights: finding them, comparing them, and saying how they differ.
 
 Note [Torch's threads]
     A process that has run any parallel torch operator cannot fork: the child's first one waits for
@@ -8,17 +8,15 @@ Note [Torch's threads]
 
 import ctypes
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
 
 from tensorwell import _interop
+from tensorwell._session import Session
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.kernels import copying
-
-if TYPE_CHECKING:
-    from tensorwell._store import Store
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 
@@ -70,9 +68,9 @@ def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     return _unwrapped(children[_COMPILED]) if list(children) == [_COMPILED] else module
 
 
-def return_freed_memory(store: "Store") -> None:
+def return_freed_memory(session: Session) -> None:
     """Or the C library keeps a private copy's pages, for reuse."""
-    if store.shared_memory:
+    if session.backend.maps_memory:
         ctypes.CDLL(None).malloc_trim(0)
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import torch
 
 
-class Contents:
+class MemberArrays:
     """Tied members are one object. The bytes of `skipped` ones are not downloaded."""
 
     def __init__(self, backend: Backend, group: GroupHandle, skipped: set[Member]) -> None:

@@ -14,9 +14,18 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 import torch
 from torch import nn
 
-from tensorwell import _interop, _modules
+from tensorwell import _interop
 from tensorwell._group import Group
-from tensorwell._module_memory import tensors_of
+from tensorwell._modules.blocks import tensors_of
+from tensorwell._modules.weights import (
+    check_dense,
+    contrast,
+    have_same_bits,
+    plain_key,
+    run_build,
+    summary,
+    weights_of,
+)
 from tensorwell_core import arrays, dtypes
 from tensorwell_core.errors import Conflict, InvalidArgument
 from tensorwell_core.kernels import copying
@@ -66,7 +75,7 @@ class Template(Generic[Module]):
             return self._rebuilt(weights) if self._skeleton is None else self._copy(weights)
 
     def _weights(self, group: Group) -> list[torch.Tensor]:
-        stored = {_modules.plain_key(key): tensor for key, tensor in group.torch().items()}
+        stored = {plain_key(key): tensor for key, tensor in group.torch().items()}
         differences: list[str] = []
         chosen = [_choose(slot, stored, differences) for slot in self._slots]
         known = {key for slot in self._slots for key in slot.keys}
@@ -74,7 +83,7 @@ class Template(Generic[Module]):
         if differences:
             raise Conflict(
                 f"version {group.version} of {group.prefix!r} does not fit the module that build "
-                f"makes: {_modules.summary(differences)}"
+                f"makes: {summary(differences)}"
             )
         return [
             _like(slot.blank, _converted(tensor, slot))
@@ -89,7 +98,7 @@ class Template(Generic[Module]):
         return cast(Module, copy.deepcopy(self._skeleton, memo))
 
     def _rebuilt(self, weights: list[torch.Tensor]) -> Module:
-        module = _modules.run_build(self._build)
+        module = run_build(self._build)
         if not self._built.isdisjoint(_owners(module)):
             raise InvalidArgument(
                 "this module cannot be copied, as when a closure refers to it, so build must make "
@@ -126,8 +135,8 @@ class Template(Generic[Module]):
 
 def _distinct_weights(module: nn.Module) -> list[tuple[torch.Tensor, list[str]]]:
     weights: dict[int, tuple[torch.Tensor, list[str]]] = {}
-    for key, tensor in _modules.weights_of(module).items():
-        _modules.check_dense(key, tensor)
+    for key, tensor in weights_of(module).items():
+        check_dense(key, tensor)
         weights.setdefault(id(tensor), (tensor, []))[1].append(key)
     own = set(map(id, (*module.parameters(), *module.buffers())))
     for tensor, keys in weights.values():
@@ -164,10 +173,10 @@ def _choose(slot: _Slot, stored: dict[str, torch.Tensor], differences: list[str]
     are_floats = tensor.is_floating_point() and slot.blank.is_floating_point()
     if tensor.shape != slot.blank.shape or not (are_floats or tensor.dtype == slot.blank.dtype):
         if slot.default is None:  # or it is a cache, which may have grown in the trainer
-            differences.append(_modules.contrast(key, slot.blank, tensor))
+            differences.append(contrast(key, slot.blank, tensor))
         return slot.default
     for other_key, other in tied:
-        if other is not tensor and not _modules.have_same_bits(tensor, other):
+        if other is not tensor and not have_same_bits(tensor, other):
             differences.append(f"{other_key!r} is tied to {key!r} only in the module")
     return tensor
 
