@@ -353,3 +353,12 @@ def test_a_bar_on_a_terminal(monkeypatch):
         shown = output.readline() + output.readline()
     assert b"[/x]" in shown
     assert b"32/32 bytes" in shown
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_chunk_longer_than_a_step_of_writing_is_saved_whole(tmp_path, suffix):
+    array = noise("u1", (9 * MiB + 5,))
+    stream = Stream(contiguous(UINT8, array.shape), lambda: iter([array.data]))
+    save_file(path := tmp_path / f"long{suffix}", stream, "x")
+    loaded = reference.load_file(path) if suffix == ".safetensors" else np.load(path)
+    assert np.array_equal(loaded if suffix == ".npy" else loaded["x"], array)

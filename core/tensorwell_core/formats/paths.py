@@ -8,6 +8,7 @@ from stat import S_IMODE
 from typing import BinaryIO
 
 from tensorwell_core.errors import InvalidArgument, quote
+from tensorwell_core.formats import writeback
 
 
 def check_path(path: str | os.PathLike[str]) -> Path:
@@ -36,12 +37,8 @@ def mode_of(path: Path) -> int | None:
 def replacing(path: Path, mode: int | None) -> Iterator[BinaryIO]:
     """A file that takes the path, durably, if the block succeeds. With no mode, the umask rules."""
     temporary = path.with_name(f".{path.name[:40]}.{os.urandom(8).hex()}.tmp")
-
-    def create(name: str, flags: int) -> int:
-        return os.open(name, flags, 0o666 if mode is None else mode)
-
     try:
-        with open(temporary, "xb", opener=create) as file:
+        with writeback.create(temporary, 0o666 if mode is None else mode) as file:
             if mode is not None:
                 os.fchmod(file.fileno(), mode)
             yield file
