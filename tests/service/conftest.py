@@ -4,9 +4,12 @@ from watched import READ_TOKEN, Watched
 from harness import empty_out, shared_folder
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def guarded(tmp_path_factory):
-    """A shared server with a read-only token, which logs every request."""
+    """A server with a read-only token, which logs every request.
+
+    Each file has its own, since tokens, leases, counters and the log stay behind.
+    """
     folder = tmp_path_factory.mktemp("guarded")
     flags = ("--capacity", "256MiB", "--disk-dir", folder / "disk", "--access-log")
     with (
@@ -17,11 +20,12 @@ def guarded(tmp_path_factory):
 
 
 @pytest.fixture
-def owner(guarded):
+def owner(request, guarded):
     """Its store, mapped, and emptied afterwards."""
+    failures = request.session.testsfailed
     with guarded.connect(shared_memory=True) as store:
         yield store
-        empty_out(store, check=False)
+        empty_out(store, check=request.session.testsfailed == failures)
 
 
 @pytest.fixture

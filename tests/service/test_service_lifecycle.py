@@ -39,6 +39,16 @@ def answer(connection):
     return int(head.split()[1]), json.loads(body)
 
 
+def has_been_read(connection):
+    """Whether the server's end has taken all that was sent."""
+    ends = [f"{port:04X}" for _, port in (connection.getpeername(), connection.getsockname())]
+    for line in Path("/proc/net/tcp").read_text().splitlines()[1:]:
+        _, local, remote, _, queues, *_ = line.split()
+        if [local[-4:], remote[-4:]] == ends:
+            return int(queues.partition(":")[2], 16) == 0
+    return False
+
+
 def refuses_connections(server):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", server.port)) != 0
@@ -57,6 +67,7 @@ def test_sigterm_finishes_transfers_ends_waits_and_takes_no_more(watch, workers)
     with ExitStack() as stack:
         waiter = stack.enter_context(begin(server, "GET /v1/wait/never?timeout=600"))
         uploads = [stack.enter_context(begin_upload(server, f"x{n}")) for n in range(4)]
+        eventually(lambda: has_been_read(waiter))  # or it would be closed as an idle one
         children = server.workers()
         server.process.terminate()
         eventually(lambda: refuses_connections(server))

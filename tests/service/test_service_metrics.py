@@ -12,7 +12,7 @@ import pytest
 from watched import Metrics
 
 import tensorwell as tw
-from harness import ROOT, MiB
+from harness import ROOT, MiB, eventually
 from tensorwell_service.metrics.meter import Meter
 
 
@@ -24,10 +24,15 @@ def client(guarded):
 
 
 def test_the_gauges_are_the_stores_usage(client, owner):
+    def shows(state, nbytes):
+        """Not at once: a measurement that happened to be slow is kept for a while."""
+        return Metrics(client)("memory_bytes", state=state) >= nbytes
+
     owner.zeros(3 * MiB, dtype="uint8", name="named")
     owner.zeros(5, name="far", device="disk")
     owner.put_group("group", {"a": np.ones(1), "b": np.ones(1)})
     held = owner.zeros(MiB, dtype="uint8")
+    eventually(lambda: shows("held", held.nbytes))
     metrics, usage = Metrics(client), owner.usage()
     assert metrics("memory_bytes", state="named") == usage.named > 3 * MiB
     assert metrics("memory_bytes", state="held") == usage.held >= held.nbytes
@@ -36,7 +41,7 @@ def test_the_gauges_are_the_stores_usage(client, owner):
     assert metrics("disk_bytes") == usage.disk > 0
     assert (metrics("tensors"), metrics("groups")) == (4, 1)
     owner.delete("named")
-    assert Metrics(client)("memory_bytes", state="pooled") >= 3 * MiB
+    eventually(lambda: shows("pooled", 3 * MiB))
 
 
 def test_requests_are_counted_by_route_method_and_status(client, owner):

@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import subprocess
+import time
 
 import numpy as np
 import pytest
@@ -50,13 +51,6 @@ def sign_in(tab, guarded):
         tab.wait_for("#memory", "in use")
 
     return enter
-
-
-@pytest.fixture
-def limit(owner):
-    yield owner.set_limit
-    for each in owner.limits():
-        owner.set_limit(each.prefix, None)
 
 
 def facts(tab, list_id):
@@ -107,11 +101,11 @@ def test_it_opens_on_what_uses_the_memory_and_stays_live(tab, sign_in, owner):
     tab.wait_for("#no-names", "No name")
 
 
-def test_it_opens_on_the_limits_and_on_who_holds_memory_with_no_name(tab, sign_in, owner, limit):
-    limit("vision/", "16MiB")
-    limit("cache/", "1MiB", evict=True)
+def test_it_opens_on_the_limits_and_on_who_holds_memory_with_no_name(tab, sign_in, owner):
+    owner.set_limit("vision/", "16MiB")
+    owner.set_limit("cache/", "1MiB", evict=True)
     owner.zeros(MiB, name="vision/x")
-    temporary = owner.zeros(2 * MiB)
+    temporary, started = owner.zeros(2 * MiB), time.monotonic()
     sign_in()
     tab.wait_for("#names tr", "vision/\t1 tensor · limit 16 MiB\t4 MiB")
     tab.wait_for("#limits tr", "vision/\trefuse\t4 MiB of 16 MiB")
@@ -126,7 +120,8 @@ def test_it_opens_on_the_limits_and_on_who_holds_memory_with_no_name(tab, sign_i
     del temporary, another
     tab.wait_for("#holders p", "None")
     urls = [event["request"]["url"] for event in tab.events("Network.requestWillBeSent")]
-    assert sum("/v1/holders" in url for url in urls) <= 2  # a starved test may take ten seconds
+    rests = (time.monotonic() - started) // 10
+    assert sum("/v1/holders" in url for url in urls) <= 1 + rests
 
 
 def test_a_group_shows_its_attributes_and_history(tab, sign_in, owner):
@@ -184,9 +179,9 @@ def test_a_state_and_records_are_shown_as_they_were_put(tab, sign_in, owner):
     assert facts(tab, "layout").items() >= {"kind": "records", "length": "1,000"}.items()
 
 
-def test_a_token_of_a_prefix_sees_that_prefix_and_its_usage(tab, guarded, owner, limit, scoped):
+def test_a_token_of_a_prefix_sees_that_prefix_and_its_usage(tab, guarded, owner, scoped):
     for team in ("vision", "speech"):
-        limit(f"{team}/", "16MiB")
+        owner.set_limit(f"{team}/", "16MiB")
         owner.zeros(MiB, name=f"{team}/x")
         owner.table(f"{team}/jobs", {"n": "int64"}, rows=1)
     tab.go(guarded.url)

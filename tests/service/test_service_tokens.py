@@ -132,13 +132,15 @@ def test_the_read_only_token_is_refused_on_exactly_the_routes_that_write(guarded
             as_writer = http.request(**request)
             is_about_a_take = path.endswith((":finish", ":give_back", ":renew"))  # there is none
             assert as_writer.is_success or is_about_a_take, (method, path, as_writer.text)
+            if (method, path) == ("post", "/v1/drafts"):
+                draft_id = as_writer.json()["id"]
+            http.delete(f"/v1/drafts/{draft_id}")  # each request prolongs a draft
             writes = contents(owner) != before or path.endswith((":reserve", "/check"))
             writes = writes or (method, path) == ("put", "/v1/limits")
             if path.startswith(("/v1/tables/", "/v1/drafts")):  # `contents` does not look at these
                 only_reads = path.endswith((":read", ":latest", ":sample"))
                 writes = method not in ("get", "put") and not only_reads
             assert as_reader.status_code == (403 if writes else as_writer.status_code), path
-        owner.set_limit("team/", None)
         assert http.post("/v1/claims/x", headers=READER).status_code == 403
         assert http.get(TOKENS, headers=READER).status_code == 403
         for method, path in OUTSIDE_THE_DOCUMENT:
