@@ -1,7 +1,13 @@
 """`store` runs a test on every path to a store, and fails it if any memory stays behind."""
 
+import gc
+import importlib
 import os
+import pkgutil
+import signal
+from contextlib import suppress
 
+import hypothesis
 import pytest
 
 import tensorwell as tw
@@ -9,6 +15,37 @@ from harness import Server, empty_out, shared_folder
 
 PATHS = ["embedded", "shared_memory", "http"]
 CAPACITY = "1GiB"
+
+hypothesis.settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("repeatable")
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and so would every program that a test interrupts.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish(session):
+    if any(item.get_closest_marker("hypothesis") for item in session.items):
+        _import_every_module()
+    # Or each full collection visits all that was imported, and stops the test for a long moment.
+    gc.collect()
+    gc.freeze()
+
+
+def _import_every_module():
+    """Hypothesis draws on the constants of those imported so far, so its examples would vary."""
+    for name in ("tensorwell_core", "tensorwell", "tensorwell_service"):
+        for module in pkgutil.walk_packages(importlib.import_module(name).__path__, f"{name}."):
+            if not module.name.endswith((".__main__", ".torchrl")):
+                with suppress(ImportError):  # it needs torch
+                    importlib.import_module(module.name)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -56,18 +56,15 @@ def test_a_store_that_cannot_be_used(server, tmp_path):
 
 
 def test_huge_pages_are_what_a_large_tensor_gets(directory):
-    with tw.open(directory) as store:
-        before = _huge_kilobytes()
-        array = store.zeros(4 << 20).numpy(writable=True)
+    program = """
+        array = tw.open(sys.argv[1]).zeros(4 << 20).numpy(writable=True)
         array[:] = 1
-        works = _huge_kilobytes() > before
+        with open("/proc/self/smaps_rollup") as lines:
+            print(sum(int(line.split()[1]) for line in lines if line.startswith("ShmemPmdMapped")))
+    """
+    works = int(run_python(program, directory)) > 0
     found = findings(invoke("doctor", "--dir", directory, "--json").text)
     assert (found["huge pages"]["status"] == "ok") == works
-
-
-def _huge_kilobytes():
-    with open("/proc/self/smaps_rollup") as lines:
-        return sum(int(line.split()[1]) for line in lines if line.startswith("ShmemPmdMapped"))
 
 
 def test_huge_pages_are_tried_rather_than_assumed(directory):

@@ -15,7 +15,8 @@ from harness import MiB, eventually
 pytestmark = pytest.mark.parametrize("path", ["embedded"])
 
 
-def test_help_and_version_import_nothing_heavy(path):
+def test_help_and_version_import_nothing_heavy(path, directory, monkeypatch):
+    monkeypatch.setenv("TENSORWELL_DIR", str(directory))
     program = """
 import sys
 from tensorwell_service.cli import run

@@ -26,10 +26,11 @@ def test_the_health_check_passes_only_where_a_service_answers(server):
     assert message.startswith("the service does not answer")
 
 
-def test_the_health_check_follows_a_unix_socket(serve, tmp_path):
-    serve("--uds", tmp_path / "socket")
-    assert health_check(uds=tmp_path / "socket") == (0, "")
-    assert health_check(uds=f"unix://{tmp_path}/socket") == (0, "")
+def test_the_health_check_follows_a_unix_socket(serve, directory):
+    path = directory.with_name("socket")  # pytest's own folders may have too long a path for one
+    serve("--uds", path)
+    assert health_check(uds=path) == (0, "")
+    assert health_check(uds=f"unix://{path}") == (0, "")
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")

@@ -4,6 +4,7 @@ It passes `storage`, the usage and the statistics on as keywords, so those must 
 """
 
 import json
+import uuid
 
 import numpy as np
 import pytest
@@ -21,17 +22,16 @@ ROW = np.arange(3, dtype="float32")
 
 class FirstClient:
     def __init__(self, http):
-        self.http, self.count = http, 0
+        self.http = http
         hello = http.get("/v1/store").json()
         assert {"id", "directory", "read_only", "lease_seconds"} <= hello.keys()
         http.headers["tensorwell-store"] = hello["id"]
 
     def batch(self, *steps, data=b"", key=None, release=(), answered=()):
-        self.count += 1
         lease = {"id": "0a1b2c", "release": release, "answered": answered}
         text = json.dumps({"operations": steps, "deterministic": True, "lease": lease}).encode()
         headers = {
-            "idempotency-key": key or f"{id(self):x}{self.count}",
+            "idempotency-key": key or uuid.uuid4().hex,
             "tensorwell-json-length": str(len(text)),
         }
         response = self.http.post("/v1/batch", content=text + data, headers=headers)

@@ -1,6 +1,7 @@
 """Forked children for tests that kill, stop, confine or impersonate a process."""
 
 import ctypes
+import gc
 import inspect
 import os
 import pickle
@@ -133,11 +134,13 @@ def at_step(number, action):
                 sys.setprofile(None)
                 action()
 
+    gc.disable()  # the finalizers of other code's garbage are no steps of this call
     sys.setprofile(count)
     try:
         yield steps
     finally:
         sys.setprofile(None)
+        gc.enable()
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """A process's own limits: descriptors, mappings and address space."""
 
+import gc
 import mmap
 import os
 import resource
@@ -120,6 +121,7 @@ def test_a_limit_on_file_size_gives_a_clear_error(directory):
 
 def test_closing_gives_back_every_descriptor_mapping_and_page(directory):
     def scenario():
+        gc.collect()  # inherited garbage may have descriptors too
         before = descriptors()
         for _ in range(3):
             with tw.open(directory, disk_dir=directory.parent / "disk") as store:

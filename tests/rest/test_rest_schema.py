@@ -1,5 +1,6 @@
 """Our own OpenAPI document, as schemathesis reads it, against the real service."""
 
+import os
 import subprocess
 import sys
 
@@ -29,7 +30,10 @@ def schemathesis(server, folder, *options):
     command += ["-H", f"Authorization: Bearer {server.token}", "--checks", CHECKS, "--seed", "1"]
     command += ["--exclude-path-regex", "^/v1/(wait|claims)/", "--generation-database", "none"]
     command += ["--suppress-health-check", "all", "--warnings", "off", "--no-color", *options]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    environment = os.environ | {"PYTHONHASHSEED": "1"}
+    done = subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, text=True, check=False
+    )
     assert done.returncode == 0, done.stdout[-20_000:] + done.stderr
 
 

@@ -1,6 +1,7 @@
 """Calls that wait for other processes, blocking and awaited, and takes that end badly."""
 
 import asyncio
+import gc
 import multiprocessing
 import os
 import sys
@@ -63,6 +64,7 @@ def test_a_timeout_says_what_was_awaited(queue):
 @pytest.mark.parametrize("path", ["embedded"])
 def test_a_waiting_call_sleeps(queue):
     calls = []
+    gc.collect()  # or the finalizers of earlier tests' garbage might count
     sys.setprofile(lambda frame, event, argument: calls.append(event))
     try:
         with pytest.raises(tw.Timeout):
