@@ -176,10 +176,11 @@ def test_a_store_follows_its_directory_to_another_path(directory, disk):
 
 def test_a_history_outlasts_a_reboot_after_the_ttl_of_a_replaced_version(reboot):
     store = reboot()
-    for step, ttl in enumerate([None, 1, None]):
+    seconds = 4  # for which it must last, until the next version is on the disk
+    for step, ttl in enumerate([None, seconds, None]):
         store.put_group("g", {"step": np.array([step])}, device="disk", keep=3, ttl=ttl)
     store.rename("g", "moved")
-    time.sleep(1)
+    time.sleep(seconds)
     store = reboot()
     kept = [store.get_group("moved", version=it.version) for it in store.history("moved")]
     assert [group["step"].item() for group in kept] == [2, 1, 0]

@@ -1,5 +1,5 @@
 import pytest
-from wires import Proxy
+from wires import LEASE_SECONDS, STALL_SECONDS, Proxy
 
 import tensorwell as tw
 from harness import Server, empty_out, shared_folder
@@ -7,7 +7,8 @@ from harness import Server, empty_out, shared_folder
 
 @pytest.fixture(scope="session")
 def hasty_server():
-    flags = ("--capacity", "1GiB", "--stall-seconds", 1, "--lease-seconds", 2)
+    flags = ("--capacity", "1GiB", "--stall-seconds", STALL_SECONDS)
+    flags += ("--lease-seconds", LEASE_SECONDS)
     with shared_folder() as folder, Server(folder, *flags) as server:
         yield server
 

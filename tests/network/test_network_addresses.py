@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 import pytest
-from wires import dial, head, make_certificate, read_to_the_end
+from wires import STALL_SECONDS, dial, head, make_certificate, read_to_the_end
 
 import tensorwell as tw
 from harness import GiB, MiB, Server, eventually, shared_folder
@@ -25,7 +25,7 @@ def certificate(tmp_path_factory):
 @pytest.fixture(scope="module")
 def tls_server(certificate):
     flags = ("--tls-cert", certificate, "--tls-key", certificate.with_name("key.pem"))
-    flags += ("--stall-seconds", 2, "--capacity", "256MiB")
+    flags += ("--stall-seconds", STALL_SECONDS, "--capacity", "256MiB")
     with shared_folder() as folder, Server(folder, *flags) as server:
         yield server
 

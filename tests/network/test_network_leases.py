@@ -4,6 +4,7 @@ import signal
 import time
 
 import pytest
+from wires import LEASE_SECONDS
 
 import tensorwell as tw
 from harness import MiB, eventually, python, run_python
@@ -30,7 +31,7 @@ def outlive_a_lease(server, local):
         storage = http.post("/v1/tensors", json={"shape": [1], "name": "m"}).json()["storage"]
         http.put("/v1/leases/marker", json={"hold": {"m": storage["id"]}}).raise_for_status()
     local.delete("m")
-    eventually(lambda: local.usage().held % MiB == 0)
+    eventually(lambda: local.usage().held % MiB == 0, 6 * LEASE_SECONDS)
 
 
 def test_a_dropped_handle_and_a_closed_store_release_at_once(server, local):
@@ -71,11 +72,11 @@ except tw.NotFound: print(named.tolist(), store.ones(1).item(), flush=True)
 
 
 def test_handles_survive_an_outage_longer_than_the_lease(serve):
-    server = serve("--lease-seconds", 2)
+    server = serve("--lease-seconds", LEASE_SECONDS)
     with server.connect(shared_memory=False) as store, tw.open(server.directory) as local:
         x = store.full((MiB,), 7, dtype="uint8")
         server.kill()
-        time.sleep(2.2)
+        time.sleep(LEASE_SECONDS + 0.2)
         server.start()
         outlive_a_lease(server, local)
         assert x[-1].item() == 7

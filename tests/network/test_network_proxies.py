@@ -14,7 +14,7 @@ from urllib.parse import urljoin
 
 import numpy as np
 import pytest
-from wires import make_certificate
+from wires import STALL_SECONDS, make_certificate
 
 import tensorwell as tw
 from harness import MiB, eventually, free_port, python
@@ -62,14 +62,14 @@ def test_once_loads_once_and_at_once_behind_nginx(hasty_server, hasty_local, tmp
 
     def load():
         loads.append(None)
-        time.sleep(1.6)
+        time.sleep(STALL_SECONDS + 0.6)
         return {"a": np.ones(2)}
 
     def once(url):
         with tw.connect(url, hasty_server.token, shared_memory=False, timeout=20) as store:
             return store.once("g", load, timeout=20).version
 
-    short = "proxy_read_timeout 1s;"
+    short = f"proxy_read_timeout {STALL_SECONDS}s;"
     with nginx(tmp_path, hasty_server, short) as url, ThreadPoolExecutor() as threads:
         assert len(set(threads.map(once, [url] * 3))) == len(loads) == 1
 

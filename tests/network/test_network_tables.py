@@ -2,6 +2,7 @@
 
 import httpx
 import pytest
+from wires import LEASE_SECONDS
 
 import tensorwell as tw
 from harness import Server, python
@@ -63,7 +64,7 @@ def test_rows_are_kept_while_their_client_lives_and_given_out_once_it_is_dead(
     table.add(row(7))
     with python(code, hasty_server.url, hasty_server.token) as client:
         client.stdout.readline()
-        with pytest.raises(tw.Timeout), table.reader("r").take(timeout=2.5):  # a lease is 2 s
+        with pytest.raises(tw.Timeout), table.reader("r").take(timeout=LEASE_SECONDS + 0.5):
             pass
         client.kill()
     with table.reader("r").take(timeout=30) as taken:

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 import safetensors.numpy
-from wires import answer, dial, head, read_to_the_end
+from wires import STALL_SECONDS, answer, dial, head, read_to_the_end
 
 import tensorwell as tw
 from harness import GiB, MiB, eventually
@@ -67,7 +67,7 @@ def test_a_stalled_upload_is_told_so_and_frees_its_memory(hasty_server, hasty_lo
         start_upload(large, hasty_server, "region")
         for line in (small, large):
             status, problem = answer(line)
-            assert (status, problem["detail"]) == (408, "the upload stalled for 1 s")
+            assert (status, problem["detail"]) == (408, f"the upload stalled for {STALL_SECONDS} s")
         eventually(lambda: state(hasty_local) == before)
         assert read_to_the_end(small) == b""
 
@@ -105,7 +105,7 @@ def test_slow_transfers_outlast_the_stall_time(hasty_server, hasty_local):
             for _ in range(16):
                 up.sendall(b"\1")
                 received += len(file.read(2 * MiB))
-                time.sleep(0.1)
+                time.sleep(STALL_SECONDS / 12)
             assert received + len(file.read()) > SIZE
         assert answer(up)[0] == 200
 

@@ -14,6 +14,9 @@ import pytest
 
 from harness import KiB
 
+# Of `hasty_server`: short enough to wait out, and longer than a busy machine keeps a process idle.
+STALL_SECONDS, LEASE_SECONDS = 3, 5
+
 
 def dial(server):
     """A socket with a small receive buffer, so that an unread download soon stalls."""

@@ -29,11 +29,14 @@ def store(directory):
 
 
 @contextmanager
-def another_process(directory):
-    """Yields a function that has it run one line, and says whether it had to give up waiting."""
+def another_process(directory, lock_timeout=0.02):
+    """Yields a function that has it run one line, and says whether it had to give up waiting.
+
+    A line that must succeed beside a janitor needs a long `lock_timeout`.
+    """
     code = """
         import os
-        os.environ["TENSORWELL_LOCK_TIMEOUT"] = "0.02"
+        os.environ["TENSORWELL_LOCK_TIMEOUT"] = sys.argv[2]
         store = tw.open(sys.argv[1])
         for line in sys.stdin:
             try:
@@ -42,7 +45,7 @@ def another_process(directory):
             except tw.Timeout:
                 print("timeout", flush=True)
     """
-    with python(code, directory) as process:
+    with python(code, directory, lock_timeout) as process:
 
         def run(line):
             print(line, file=process.stdin, flush=True)
@@ -70,7 +73,7 @@ def test_a_small_read_is_whole_wherever_its_file_changes_hands(store, directory)
 
 
 def test_a_remembered_name_follows_another_process(store, directory):
-    with another_process(directory) as run:
+    with another_process(directory, 30) as run:
         assert "x" not in store
         for line, expected in (
             ("store.put('x', [1])", [1]),
@@ -95,7 +98,7 @@ def test_a_remembered_name_follows_another_process(store, directory):
 def test_a_repeated_append_notices_what_became_of_its_name(store, directory, line, error):
     x = store.put("x", [1])
     x.reserve_(KiB).append_([2]).append_([3])
-    with another_process(directory) as run:
+    with another_process(directory, 30) as run:
         assert run(line)
     with pytest.raises(error):
         x.append_([4])
@@ -189,7 +192,7 @@ def test_a_write_that_times_out_has_changed_nothing(directory, monkeypatch):
 
 
 def test_files_that_are_filled_again_and_again_stay_right_and_come_back(store, directory):
-    with another_process(directory) as run:
+    with another_process(directory, 30) as run:
         for value in range(12):
             kept = store.put("x", np.full(MiB - 5, value, np.uint8)).numpy()
             if value % 5 == 4:  # this shortens or lengthens the file that is pooled

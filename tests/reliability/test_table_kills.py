@@ -12,6 +12,7 @@ import pytest
 from processes import Child, at_step, in_child
 
 import tensorwell as tw
+from harness import eventually
 from tabular import fields, held, keys_of, row, rows
 from tensorwell_core.table.results import Ticket
 
@@ -111,8 +112,15 @@ def strides(usual):
 
 
 @pytest.fixture
-def own_store(directory, monkeypatch):
-    monkeypatch.setenv("TENSORWELL_LOCK_TIMEOUT", "0.05")
+def lock_timeout():
+    return "10"
+
+
+@pytest.fixture
+def own_store(directory, monkeypatch, lock_timeout):
+    monkeypatch.setenv("TENSORWELL_LOCK_TIMEOUT", lock_timeout)
+    # A janitor's round could outlast a short timeout.
+    monkeypatch.setattr("tensorwell_core.store.janitor._PERIOD_SECONDS", 1000)
     with tw.open(directory) as store:
         yield store
 
@@ -134,6 +142,7 @@ def test_a_killed_call_happens_wholly_or_not_at_all(trial, stride):
 
 
 @strides(37)
+@pytest.mark.parametrize("lock_timeout", ["0.05"])
 def test_a_stopped_call_holds_others_up_only_until_their_timeout(trial, stride):
     for step in trial.steps(stride):
         with Child(trial.call_and_signal, step, signal.SIGSTOP) as child:
@@ -242,7 +251,9 @@ def test_no_acknowledged_row_is_lost_under_random_kills(directory, kills):
         added, seen = (store.zeros(most, dtype="int64").numpy(writable=True) for _ in range(2))
         roles = [produce, produce, work, work]
         children = [Child(role) for role in roles]
-        for place in [*random.integers(len(roles), size=kills), *[None] * len(roles)]:
+        places = [*random.integers(len(roles), size=kills), *[None] * len(roles)]
+        for killed, place in enumerate(places):
+            eventually(lambda n=killed: table.status().next_id > min(n, kills), 60)
             time.sleep(random.uniform(0, 0.03))
             with children.pop(place or 0) as victim:
                 victim.send(signal.SIGKILL)
@@ -252,7 +263,6 @@ def test_no_acknowledged_row_is_lost_under_random_kills(directory, kills):
         with pytest.raises(tw.Timeout):
             work(timeout=0)
         count = table.status().next_id
-        assert count > kills
         assert seen[:count].all()
         assert (seen == added)[added > 0].all()
 

@@ -7,7 +7,7 @@ import pytest
 from pages_of import LARGE, PAGE, insides_of, names, pages, used
 
 import tensorwell as tw
-from harness import python, run_python
+from harness import eventually, python, run_python
 from tensorwell_core.store import fsck
 
 WRITER = """
@@ -52,7 +52,9 @@ def test_racing_writers_never_pass_a_limit(directory, unit, count, evict):
 def test_the_account_is_right_after_writers_are_killed(directory):
     with tw.open(directory) as store:
         store.set_limit("t/", 20 * PAGE, evict=True)
-        for writer in start_writers(directory, PAGE, 10**9):
+        writers = start_writers(directory, PAGE, 10**9)
+        eventually(lambda: store.limits()[0].evictions)
+        for writer in writers:
             time.sleep(0.1)
             with writer:
                 writer.send_signal(signal.SIGKILL)

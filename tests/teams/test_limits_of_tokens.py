@@ -183,7 +183,7 @@ def test_a_temporary_that_is_cut_off_evicts_nothing(engine):
     assert (names(owner, "a/"), used(owner, "a/")) == ([], LARGE)
 
 
-def test_a_pin_that_is_about_to_go_causes_no_refusal(engine):
+def test_a_pin_that_is_about_to_go_causes_no_refusal(engine, monkeypatch):
     owner, team = engine
     owner.set_limit("a/", LARGE * PAGE)
     team.run(copies.FromData.of(data=pages(LARGE), name="a/x"))
@@ -191,6 +191,7 @@ def test_a_pin_that_is_about_to_go_causes_no_refusal(engine):
     owner.delete("a/x")
     with pytest.raises(tw.OutOfMemory):
         team.run(copies.FromData.of(data=pages(LARGE), name="a/y"))
+    monkeypatch.setattr("tensorwell_core.store.allocator._LINGERING_SECONDS", 30)
     threading.Timer(0.05, in_another_worker.clear).start()
     team.run(copies.FromData.of(data=pages(LARGE), name="a/y"))
     assert used(owner, "a/") == LARGE

@@ -385,9 +385,12 @@ def test_what_cannot_be_followed_is_refused(store):
 def test_threads_never_see_a_mixture(store):
     values = {store.publish_module("m", filled(0)).version: 0}
     live, done = store.follow_module("m", Tied), threading.Event()
+    answers = set()
+
+    def is_served(value):
+        return any(value in answer[1:] for answer in answers.copy())
 
     def serve():
-        answers = set()
         while not done.is_set():
             newest = max(values.copy())
             with live.current() as model:
@@ -395,18 +398,19 @@ def test_threads_never_see_a_mixture(store):
                 time.sleep(0.001)
                 assert live.version >= newest
                 answers.add((live.version, *(before | values_in(model))))
-        return answers
 
     with ThreadPoolExecutor(4) as pool:
         workers = [pool.submit(serve) for _ in range(4)]
         try:
+            eventually(lambda: is_served(0))
             for value in range(1, 20):
                 values[store.publish_module("m", filled(value)).version] = value
                 time.sleep(0.003)
+            eventually(lambda: is_served(19))
         finally:
             done.set()
-    answers = set().union(*(worker.result() for worker in workers))
-    assert 1 < len(answers) <= 20
+    for worker in workers:
+        worker.result()
     assert answers <= set(values.items())
 
 
