@@ -24,14 +24,12 @@ class MemberArrays:
         self._starts, self._ends = [0], [group.whole.layout.nbytes]
         if skipped:
             self._starts, self._ends = _runs_between(set(group.members.values()), skipped)
-        self._runs: dict[tuple[int, Access], Array] = {}
+        self._runs: dict[tuple[int, Access], memoryview] = {}
         self._arrays: dict[Member, Array] = {}
         self._tensors: dict[Member, torch.Tensor] = {}
 
     def numpy(self, member: Member) -> Array:
-        if member not in self._arrays:
-            self._arrays[member] = self._view(member, "read")
-        return self._arrays[member]
+        return self._arrays.setdefault(member, self._view(member, "read"))
 
     def torch(self, member: Member) -> "torch.Tensor":
         if member not in self._tensors:
@@ -46,20 +44,20 @@ class MemberArrays:
         if memory is None:
             memory = self._runs[run, access] = self._fetch(run, access)
         if not layout.numel:
-            return arrays.view(memory, layout)
+            return arrays.view(np.frombuffer(memory, np.uint8), layout)
         # SciPy copies an array whose base is far larger, so each gets a base of its own.
         dtype, offset = layout.dtype.numpy, start - self._starts[run]
-        return np.frombuffer(memory.data, dtype, layout.numel, offset).reshape(layout.shape)
+        return np.frombuffer(memory, dtype, layout.numel, offset).reshape(layout.shape)
 
-    def _fetch(self, run: int, access: Access) -> Array:
+    def _fetch(self, run: int, access: Access) -> memoryview:
         if access == "read" and not self._backend.maps_memory:  # one download serves both
             if (run, "copy_on_write") not in self._runs:
                 self._runs[run, "copy_on_write"] = self._fetch(run, "copy_on_write")
-            return arrays.read_only(self._runs[run, "copy_on_write"])
+            return self._runs[run, "copy_on_write"].toreadonly()
         start, end = self._starts[run], self._ends[run]
         # As a view it gets a copy-on-write mapping of its own, and not the one that members share.
         window = self._whole.view(contiguous(dtypes.UINT8, (end - start,), start))
-        return self._backend.array(window, access)
+        return self._backend.array(window, access).data
 
 
 def _runs_between(members: set[Member], skipped: set[Member]) -> tuple[list[int], list[int]]:

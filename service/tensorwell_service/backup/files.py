@@ -11,7 +11,7 @@ import numpy as np
 from xxhash import xxh3_64
 
 from tensorwell_core.errors import InvalidArgument
-from tensorwell_core.formats import safetensors
+from tensorwell_core.formats import safetensors, writeback
 from tensorwell_core.formats.contents import NO_NOTES, Notes
 from tensorwell_core.formats.progress import Advance
 from tensorwell_core.formats.reading import CHUNK_BYTES
@@ -74,7 +74,7 @@ class Writer:
     def _write(self, name: str, members: Mapping[str, Stream], notes: Notes) -> str:
         nbytes, chunks = safetensors.write(members, notes)
         checksum = xxh3_64()
-        with (self._folder / name).open("xb") as file, ExitStack() as on_failure:
+        with writeback.create(self._folder / name) as file, ExitStack() as on_failure:
             on_failure.callback(os.unlink, file.name)  # a table is tried again, in another file
             for chunk in chunks:
                 for start in range(0, len(chunk), CHUNK_BYTES):
