@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from benchmarks.cases import Case, Pace, System, bounded, no_server, race
+from benchmarks.cases import Case, Comparison, Pace, System, bounded, no_server, race
 from benchmarks.systems.ours import SHARED_MEMORY
 from benchmarks.workloads import following, resharding
 from tensorwell_core.limits import MiB
@@ -11,7 +11,9 @@ from tensorwell_core.limits import MiB
 _OURS = replace(SHARED_MEMORY, modules=("torch",), spin_seconds=0.02)
 _SAFETENSORS = System("safetensors", no_server, ("torch", "safetensors"), spin_seconds=0.02)
 _FILES = System("torch's files", no_server, ("torch",))
+_FOLDERS = replace(_FILES, label="torch's files, in a new folder")
 _FEW = Pace(rounds=7)
+_PAUSE_SECONDS = 7  # longer than a store keeps the memory that it has freed
 
 
 def cases(quick: bool) -> Iterator[Case]:
@@ -32,3 +34,17 @@ def cases(quick: bool) -> Iterator[Case]:
         theirs = _FILES.doing(resharding.in_files, verb, nbytes)
         name = f"dcp.{verb} on two ranks, {megabytes} MB"
         yield race(name, ours, [theirs], speedup, pace=_FEW, memory=10 * nbytes)
+    if not quick:
+        yield _spaced_saves(megabytes)
+
+
+def _spaced_saves(megabytes: int) -> Case:
+    nbytes = megabytes * 10**6
+    ours = _OURS.doing(resharding.in_a_store, "save", nbytes, _PAUSE_SECONDS)
+    rivals = [
+        _FILES.doing(resharding.in_files, "save", nbytes, _PAUSE_SECONDS),
+        _FOLDERS.doing(resharding.in_new_folders, nbytes, _PAUSE_SECONDS),
+    ]
+    comparisons = [Comparison(ours.label, (rival.label,)) for rival in rivals]
+    name = f"dcp.save on two ranks after a pause, {megabytes} MB"
+    return Case(name, [ours, *rivals], comparisons, Pace(rounds=5), memory=14 * nbytes)

@@ -1,13 +1,14 @@
 """`torch.distributed.checkpoint` on two gloo ranks, each with its half of every tensor."""
 
 import os
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from benchmarks import workers
 from benchmarks.cases import Opener
@@ -22,20 +23,35 @@ Verb = Literal["save", "load"]
 _RANKS = 2
 
 
-def in_a_store(client: Tensorwell, verb: Verb, nbytes: int) -> Iterator[Trial]:
+class _Storage(NamedTuple):
+    writer: Callable[[], Any]
+    reader: Callable[[], Any]
+    after_save: Callable[[], object] = lambda: None
+
+
+def in_a_store(client: Tensorwell, verb: Verb, nbytes: int, pause: float = 0) -> Iterator[Trial]:
+    """Each call comes after a `pause` of so many seconds."""
     with scratch(client.place) as fresh:
-        yield from _on_ranks(partial(_our_storage, client.reopen), fresh, verb, nbytes)
+        yield from _on_ranks(partial(_our_storage, client.reopen), fresh, verb, nbytes, pause)
 
 
-def in_files(place: Place, verb: Verb, nbytes: int) -> Iterator[Trial]:
+def in_files(place: Place, verb: Verb, nbytes: int, pause: float = 0) -> Iterator[Trial]:
+    """Over the last checkpoint's files, so a save that fails leaves no checkpoint."""
     with scratch(place) as fresh:
-        yield from _on_ranks(partial(_torchs_storage, fresh.memory), fresh, verb, nbytes)
+        yield from _on_ranks(partial(_torchs_storage, fresh.memory), fresh, verb, nbytes, pause)
+
+
+def in_new_folders(place: Place, nbytes: int, pause: float) -> Iterator[Trial]:
+    """With Tensorwell's promise: the last checkpoint goes only once the next is whole."""
+    with scratch(place) as fresh:
+        yield from _on_ranks(partial(_torchs_folders, fresh.memory), fresh, "save", nbytes, pause)
 
 
 def _on_ranks(
-    storage: Callable[[], tuple[Any, Any]], place: Place, verb: Verb, nbytes: int
+    storage: Callable[[], _Storage], place: Place, verb: Verb, nbytes: int, pause: float
 ) -> Iterator[Trial]:
-    def take() -> float:
+    def take(pause: float) -> float:
+        time.sleep(pause)
         for rank in ranks:
             rank.send(_save if verb == "save" else _load)
         return float(max([rank.receive() for rank in ranks]))
@@ -47,8 +63,8 @@ def _on_ranks(
         for rank in ranks:
             rank.receive()
         for _ in range(2):
-            take()
-        yield Probed(take)
+            take(0)
+        yield Probed(partial(take, pause))
 
 
 # The rest runs in a rank.
@@ -57,8 +73,7 @@ def _on_ranks(
 @dataclass
 class _Rank:
     state: dict[str, Any]
-    writer: Callable[[], Any]
-    reader: Callable[[], Any]
+    storage: _Storage
     saves: int = 0
 
     def mark(self, value: float) -> None:
@@ -69,21 +84,34 @@ class _Rank:
 _ranks: list[_Rank] = []
 
 
-def _our_storage(opener: Opener[Tensorwell]) -> tuple[Any, Any]:
+def _our_storage(opener: Opener[Tensorwell]) -> _Storage:
     from tensorwell import dcp
 
     store = workers.open_as_guest(opener).store
-    return partial(dcp.Writer, store, "run"), partial(dcp.Reader, store, "run")
+    return _Storage(partial(dcp.Writer, store, "run"), partial(dcp.Reader, store, "run"))
 
 
-def _torchs_storage(folder: Path) -> tuple[Any, Any]:
+def _torchs_storage(folder: Path) -> _Storage:
     from torch.distributed import checkpoint
 
     writer = partial(checkpoint.FileSystemWriter, folder, overwrite=True)
-    return writer, partial(checkpoint.FileSystemReader, folder)
+    return _Storage(writer, partial(checkpoint.FileSystemReader, folder))
 
 
-def _join(rank: int, meeting: Path, storage: Callable[[], tuple[Any, Any]], nbytes: int) -> None:
+def _torchs_folders(parent: Path) -> _Storage:
+    from torch.distributed import checkpoint, get_rank
+
+    def folder(age: int = 0) -> Path:
+        return parent / str(_ranks[0].saves - age)
+
+    return _Storage(
+        lambda: checkpoint.FileSystemWriter(folder()),
+        lambda: checkpoint.FileSystemReader(folder()),
+        lambda: shutil.rmtree(folder(1), ignore_errors=True) if get_rank() == 0 else None,
+    )
+
+
+def _join(rank: int, meeting: Path, storage: Callable[[], _Storage], nbytes: int) -> None:
     import warnings
 
     import torch
@@ -98,17 +126,21 @@ def _join(rank: int, meeting: Path, storage: Callable[[], tuple[Any, Any]], nbyt
         key: distribute_tensor(tensor, mesh, [Shard(0)], src_data_rank=None)
         for key, tensor in network(nbytes).state_dict().items()
     }
-    _ranks.append(_Rank(state, *storage()))
+    _ranks.append(_Rank(state, storage()))
     _save()
 
 
 def _save() -> float:
     from torch.distributed import checkpoint
 
+    def save() -> None:
+        checkpoint.save(rank.state, storage_writer=rank.storage.writer())
+        rank.storage.after_save()
+
     [rank] = _ranks
     rank.saves += 1
     rank.mark(rank.saves)
-    seconds = _timed(lambda: checkpoint.save(rank.state, storage_writer=rank.writer()))
+    seconds = _timed(save)
     _load()
     return seconds
 
@@ -118,7 +150,7 @@ def _load() -> float:
 
     [rank] = _ranks
     rank.mark(0)
-    seconds = _timed(lambda: checkpoint.load(rank.state, storage_reader=rank.reader()))
+    seconds = _timed(lambda: checkpoint.load(rank.state, storage_reader=rank.storage.reader()))
     marks = {tensor.to_local().view(-1)[-1].item() for tensor in rank.state.values()}
     expect(marks == {rank.saves}, "a shard is not that of the last save")
     return seconds
