@@ -63,12 +63,14 @@ def test_a_timeout_says_what_was_awaited(queue):
 
 @pytest.mark.parametrize("path", ["embedded"])
 def test_a_waiting_call_sleeps(queue):
-    calls = []
+    calls, reader = [], queue.reader("r")
+    with pytest.raises(tw.Timeout):
+        take(reader, timeout=0.01)  # the first one imports what it needs
     gc.collect()  # or the finalizers of earlier tests' garbage might count
     sys.setprofile(lambda frame, event, argument: calls.append(event))
     try:
         with pytest.raises(tw.Timeout):
-            take(queue.reader("r"), timeout=0.3)
+            take(reader, timeout=0.3)
     finally:
         sys.setprofile(None)
     assert calls.count("call") < 300
