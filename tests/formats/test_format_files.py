@@ -17,10 +17,10 @@ from tensorwell_core.dtypes import UINT8, resolve
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.formats import checkpoints, npy, npz, saving
 from tensorwell_core.formats.contents import Contents
-from tensorwell_core.formats.progress import with_progress
+from tensorwell_core.formats.progress import counted, with_progress
 from tensorwell_core.layout import contiguous
 from tensorwell_core.limits import MiB
-from tensorwell_core.stream import Stream
+from tensorwell_core.stream import Stream, pour_many
 
 from .support import assert_holds, damaged, joined, noise, seeded, stream_of
 
@@ -192,6 +192,20 @@ def test_a_file_truncated_while_open(tmp_path, suffix):
         os.truncate(path, 50_000)
         with pytest.raises(InvalidArgument, match="cut short"):
             joined(only(loaded).chunks())
+        with pytest.raises(InvalidArgument, match="cut short"):
+            only(loaded).pour(np.empty(only(loaded).layout.nbytes, np.uint8))
+
+
+def test_members_of_every_size_are_poured_together_and_counted_once(tmp_path):
+    sizes = [0, 1, 300_000, 4 * MiB, 9 * MiB + 5]
+    members = {f"m{size}": noise("u1", (size,)) for size in sizes}
+    reference.save_file(members, path := tmp_path / "a.safetensors")
+    targets, steps = {key: np.empty_like(array) for key, array in members.items()}, []
+    with open_file(path) as loaded:
+        streams = counted(loaded, steps.append)
+        pour_many((targets[key], streams[key]) for key in members)
+    assert all(np.array_equal(targets[key], members[key]) for key in members)
+    assert sum(steps) == sum(sizes)
 
 
 def archive(data, name="x.npy", method=zipfile.ZIP_DEFLATED):

@@ -4,7 +4,6 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -66,8 +65,8 @@ def read(source: Source, format: Format | None) -> Contents:
     if format == "npy":
         array = npy.read_header(source.read)
         source.expect(array.layout.nbytes)
-        stream = npy.stream(array, partial(source.chunks, 0, array.layout.nbytes))
-        return Contents(stream, array.notes)
+        stored = source.stream(array.layout, 0)
+        return Contents(npy.stream(array, stored.chunks, stored.read_at), array.notes)
     if format == "npz":
         return npz.read(source.seekable())
     if format == "safetensors":

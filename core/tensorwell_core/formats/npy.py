@@ -20,7 +20,7 @@ from tensorwell_core.kernels.blocks import pair_up
 from tensorwell_core.layout import Layout, Shape, contiguous
 from tensorwell_core.limits import MAX_NPY_HEADER_BYTES, MiB
 from tensorwell_core.memory import host
-from tensorwell_core.stream import Chunk, Stream
+from tensorwell_core.stream import Chunk, ReadAt, Stream
 
 MAGIC = b"\x93NUMPY"
 
@@ -116,7 +116,9 @@ def _stored_dtype(descr: object) -> np.dtype[Any]:
     return numpy_names.from_description(descr)
 
 
-def stream(header: Header, chunks: Callable[[], Iterator[Chunk]]) -> Stream:
+def stream(
+    header: Header, chunks: Callable[[], Iterator[Chunk]], read_at: ReadAt | None = None
+) -> Stream:
     """The array whose body, as stored, `chunks()` yields."""
     layout = header.layout
 
@@ -148,4 +150,6 @@ def stream(header: Header, chunks: Callable[[], Iterator[Chunk]]) -> Stream:
 
     if header.fortran_order and layout.numel and sum(size > 1 for size in layout.shape) > 1:
         return Stream(layout, transposed, read_into=transpose_into)
-    return Stream(layout, body if header.stored == layout.dtype.numpy else swapped)
+    if header.stored != layout.dtype.numpy:
+        return Stream(layout, swapped)
+    return Stream(layout, body, read_at=read_at)

@@ -3,12 +3,13 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from tensorwell_core.stream import Chunk, Stream
+from tensorwell_core.stream import Chunk, ReadAt, Stream
 
 Streams = TypeVar("Streams", bound=Stream | Mapping[str, Stream])
 Advance: TypeAlias = Callable[[int], None]
@@ -73,4 +74,13 @@ def _counted(stream: Stream, advance: Advance) -> Stream:
         stream.pour(np.frombuffer(memory, np.uint8))
         advance(stream.layout.nbytes - furthest)
 
-    return Stream(stream.layout, chunks, stream.position, read_into if stream.read_into else None)
+    def read_at(read: ReadAt, memory: memoryview, position: int) -> None:
+        read(memory, position)
+        advance(len(memory))
+
+    return replace(
+        stream,
+        chunks=chunks,
+        read_into=stream.read_into and read_into,
+        read_at=stream.read_at and partial(read_at, stream.read_at),
+    )

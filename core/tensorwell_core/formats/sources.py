@@ -58,7 +58,7 @@ class File(Source):
             wanted = min(CHUNK_BYTES, nbytes - done)
             chunk = os.pread(self._file.fileno(), wanted, self._start + begin + done)
             if len(chunk) < wanted:
-                raise InvalidArgument(f"{self._file.name} was cut short while it was being read")
+                raise self._cut_short()
             yield chunk
 
     def seekable(self) -> BinaryIO:
@@ -66,7 +66,16 @@ class File(Source):
 
     def stream(self, layout: Layout, begin: int) -> Stream:
         """With no position, since a file can be read in any order."""
-        return Stream(layout, partial(self.chunks, begin, layout.nbytes))
+        chunks = partial(self.chunks, begin, layout.nbytes)
+        return Stream(layout, chunks, read_at=partial(self._read_at, begin))
+
+    def _read_at(self, begin: int, memory: memoryview, position: int) -> None:
+        offset = self._start + begin + position
+        if os.preadv(self._file.fileno(), [memory], offset) < len(memory):
+            raise self._cut_short()
+
+    def _cut_short(self) -> InvalidArgument:
+        return InvalidArgument(f"{self._file.name} was cut short while it was being read")
 
 
 class Pipe(Source):
