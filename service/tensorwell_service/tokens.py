@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tensorwell_core.store.local import LocalStore
 
 _MARK = "tw_"
+_REVOKED = "revoked "  # before the hash, so that no backup brings the token back
 _ID_LENGTH = 12
 _MAX_TTL_SECONDS = 100 * 365 * 86_400
 _LAST_MOMENT = 1e11  # within the years that a date can have
@@ -58,7 +59,7 @@ class Tokens:
         token, now = _MARK + secrets.token_hex(24), time.time()
         digest = _digest(token.encode())
         grant = Grant(digest[:_ID_LENGTH], prefix, read_only, now, ttl and now + ttl)
-        self._records.add(digest, msgspec.json.encode(grant).decode())
+        self._add(digest, grant)
         return grant, token
 
     def find(self, token: bytes) -> Grant | None:
@@ -71,15 +72,22 @@ class Tokens:
 
     def revoke(self, token_id: str) -> None:
         for digest, grant in self._all().items():
-            if grant.id == token_id and self._records.remove(digest):
+            if grant.id == token_id and not digest.startswith(_REVOKED):
+                self._add(_REVOKED + digest, grant)
+                self._records.remove(digest)
                 return
         raise NotFound("there is no such token; `tensorwell token list` shows their ids")
 
     def hashes(self) -> dict[str, Grant]:
         """Those in force, by their hashes, as a backup keeps them."""
-        return {digest: grant for digest, grant in self._all().items() if not grant.has_expired}
+        return {
+            digest: grant
+            for digest, grant in self._all().items()
+            if not (grant.has_expired or digest.startswith(_REVOKED))
+        }
 
     def add_hashes(self, grants: Mapping[str, Grant]) -> None:
+        """Those that this store has revoked stay revoked."""
         for digest, grant in grants.items():
             _check_reach(grant.prefix)
             if not (re.fullmatch("[0-9a-f]{64}", digest) and grant.id == digest[:_ID_LENGTH]):
@@ -88,8 +96,12 @@ class Tokens:
                 0 <= (moment or 0) < _LAST_MOMENT for moment in (grant.created, grant.expires)
             ):
                 raise InvalidArgument("a token's times are in seconds since the epoch")
-        for digest, grant in grants.items():
-            self._records.add(digest, msgspec.json.encode(grant).decode())
+        known = {digest.removeprefix(_REVOKED) for digest in self._records.all()}
+        for digest in grants.keys() - known:
+            self._add(digest, grants[digest])
+
+    def _add(self, key: str, grant: Grant) -> None:
+        self._records.add(key, msgspec.json.encode(grant).decode())
 
     def _all(self) -> dict[str, Grant]:
         return {digest: _decode(record) for digest, record in self._records.all().items()}

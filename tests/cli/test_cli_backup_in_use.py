@@ -250,3 +250,54 @@ def test_a_prefix_that_was_past_its_limit_comes_back_into_the_same_store(directo
         store.delete("a/x")
         assert invoke("restore", tmp_path, "--dir", directory).status == 0
         assert (list(store), [limit.size for limit in store.limits()]) == (["a/x"], [MiB])
+
+
+@pytest.mark.parametrize("is_new", [False, True], ids=["same store", "new store"])
+def test_a_killed_restore_leaves_no_name_without_its_limit(directory, tmp_path, is_new):
+    with tw.open(directory) as store:
+        store.set_limit("a/", 4 * MiB)
+        for name in ("a/x", "a/y"):
+            store.put(name, 1)
+        invoke("backup", tmp_path, "--dir", directory)
+        store.delete_prefix("a/")
+    target = directory.with_name("other") if is_new else directory
+    assert killed_at((tw.Store, "rename"), 2, "restore", tmp_path, "--dir", target)
+    with tw.open(target) as store:
+        assert len(store.list("a/")) == 1
+        with pytest.raises(tw.OutOfMemory, match="limit"):
+            store.ones(5 * MiB, dtype="uint8", name="a/large")
+
+
+def test_a_limit_gives_way_only_to_the_name_that_was_past_it(directory, tmp_path):
+    with tw.open(directory) as store:
+        for _ in range(2):
+            store.put_group("a/g", {"w": np.ones(MiB, np.uint8)}, keep=2)
+        store.set_limit("a/", MiB)
+        used = store.usage("a/").used
+        invoke("backup", tmp_path, "--dir", directory)
+        store.delete_prefix("a/")
+        assert killed_at((tw.Store, "rename"), 2, "restore", tmp_path, "--dir", directory)
+        assert [limit.size for limit in store.limits()] == [used]
+        assert invoke("restore", tmp_path, "--dir", directory).status == 0
+        assert (len(store.history("a/g")), store.limits()[0].size) == (2, MiB)
+
+
+@pytest.mark.parametrize("through", ["directory", "service"])
+def test_a_token_that_the_store_has_revoked_stays_revoked(serve, directory, tmp_path, through):
+    server = serve()
+    flags = ("--url", server.url, "--token", server.token)
+    flags = flags if through == "service" else ("--dir", directory)
+
+    def create():
+        return invoke("token", "create", "--prefix", "a/", *flags, "--json").json
+
+    kept, revoked = create(), create()
+    assert invoke("backup", tmp_path, *flags).status == 0
+    assert invoke("token", "revoke", revoked["id"], *flags).status == 0
+    later = create()  # which sweeps the list
+    assert invoke("restore", tmp_path, *flags).status == 0
+    listed = invoke("token", "list", *flags, "--json").json
+    assert [grant["id"] for grant in listed] == [kept["id"], later["id"]]
+    with pytest.raises(tw.Unauthorized):
+        tw.connect(server.url, revoked["token"], shared_memory=False)
+    assert "no such token" in invoke("token", "revoke", revoked["id"], *flags).refusal()

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import tensorwell as tw
-from tensorwell_core.errors import AlreadyExists, Conflict, NotFound
+from tensorwell_core.errors import AlreadyExists, Conflict, NotFound, OutOfMemory
 from tensorwell_core.formats.progress import progress_bar
 from tensorwell_core.limits import MAX_NAME_BYTES
 from tensorwell_core.operations import entries
@@ -59,11 +59,9 @@ def restore(subject: Subject, backup: Path) -> Restored:
             progress = {"backup": str(backup.absolute()), "created": manifest.created}
             _build(subject, backup, manifest, progress)
             store.set_attrs(UNFINISHED, progress | {"is_built": True})
-        for limit in manifest.limits:  # one that was lowered would refuse what lay under it
-            store.set_limit(limit.prefix, None)
-        restored, kept = _publish(store, manifest)
-        for limit in manifest.limits:  # after the names, which must not evict each other
+        for limit in manifest.limits:
             store.set_limit(limit.prefix, limit.size, evict=limit.evict)
+        restored, kept = _publish(store, manifest)
         subject.add_token_hashes(manifest.tokens)
         with suppress(OSError):  # a folder that is read-only gets no later backup either
             folders.note_store(backup, backend.store_id)
@@ -96,7 +94,7 @@ def _publish(store: tw.Store, manifest: m.Manifest) -> tuple[int, int]:
     for name, staged in _staged_names(manifest).items():
         try:
             if staged != name:
-                store._backend.run(entries.Rename(name=staged, to=name))
+                _rename(store, staged, name)
             restored += 1
         except NotFound:  # it has expired, was left out, or was renamed by an earlier attempt
             pass
@@ -106,8 +104,26 @@ def _publish(store: tw.Store, manifest: m.Manifest) -> tuple[int, int]:
     return restored, kept
 
 
+def _rename(store: tw.Store, staged: str, name: str) -> None:
+    """A prefix may have been past its limit. That then gives way to this one name, and no more."""
+    with suppress(OutOfMemory):
+        return store.rename(staged, name)
+    nbytes = store.usage(staged).named
+    covering = [limit for limit in store.limits() if f"{name}/".startswith(limit.prefix)]
+    try:
+        for limit in covering:
+            store.set_limit(limit.prefix, max(limit.size, limit.used + nbytes), limit.evict)
+        store.rename(staged, name)
+    finally:
+        for limit in covering:
+            store.set_limit(limit.prefix, limit.size, limit.evict)
+
+
 def _staged_names(manifest: m.Manifest) -> dict[str, str]:
-    staged = {name: f"{UNFINISHED}/{number}" for number, name in enumerate(manifest.names)}
+    """All are as long, so that none is the prefix of another."""
+    names = manifest.names
+    digits = len(str(len(names)))
+    staged = {name: f"{UNFINISHED}/{number:0{digits}}" for number, name in enumerate(names)}
     for group in manifest.groups:
         if len(staged[group.name]) + 1 + group.longest_key_bytes > MAX_NAME_BYTES:
             staged[group.name] = group.name  # its members' names leave no room for a longer one

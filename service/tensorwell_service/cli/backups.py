@@ -95,7 +95,7 @@ def restore(
     if restored:
         _tell_left_out(restored.manifest)
     if restored and (tokens := restored.manifest.tokens):
-        tell(f"restored {counted(len(tokens), 'token')}, also any revoked since the backup")
+        tell(f"the backup's {counted(len(tokens), 'token')} can be used, unless revoked here")
     if restored and restored.kept:
         tell(f"the store had taken {counted(restored.kept, 'name')} meanwhile, and keeps its own")
     if as_json:
