@@ -65,7 +65,8 @@ def test_strings_that_name_no_format_are_saved_beside_one(store, tmp_path):
     save_file({"a": GRID}, tmp_path / "theirs.safetensors", {"epoch": "3"})
     assert store.load(tmp_path / "theirs.safetensors", "g").attrs == {"epoch": "3"}
     store.save("g", tmp_path / "ours.safetensors")
-    assert metadata_of(tmp_path / "ours.safetensors") == {"epoch": "3", "format": "pt"}
+    added = {"format": "pt", "tensorwell.format": "added"}
+    assert metadata_of(tmp_path / "ours.safetensors") == {"epoch": "3"} | added
     assert store.load(tmp_path / "ours.safetensors", "g").attrs == {"epoch": "3"}
 
 
@@ -74,8 +75,16 @@ def test_metadata_that_another_tool_has_edited(store, tmp_path):
     store.put_group("g", {"a": GRID}, attrs={"stage": "draft", "step": 7})
     store.save("g", path)
     save_file({"a": GRID}, path, metadata_of(path) | {"stage": "final", "by": "me"})
-    attrs = {"stage": "final", "step": 7, "by": "me", "format": "pt"}
+    attrs = {"stage": "final", "step": 7, "by": "me"}
     assert store.load(path, "g").attrs == attrs
+    save_file({"a": GRID}, path, metadata_of(path) | {"format": "np"})
+    assert store.load(path, "g").attrs == attrs | {"format": "np"}
+
+
+def test_how_a_header_is_spaced_means_nothing(store, tmp_path):
+    header = b'{"__metadata__" :{"format":"pt"}}'
+    (tmp_path / "a.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    assert store.load(tmp_path / "a.safetensors", "g").attrs == {"format": "pt"}
 
 
 def test_a_models_config(store, tmp_path):

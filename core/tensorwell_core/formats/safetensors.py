@@ -8,8 +8,9 @@ carries the rest as JSON:
     tensorwell.order   {"keys": []}  all keys, where aliases must find their places among the rest
     tensorwell.attrs   {}            the attributes, unless all are strings and so plain metadata
 
-`tensorwell.key` is a group's key, as it is. No other metadata are ever taken for ties: what
-`safetensors.torch.save_model` writes cannot tell a tie from a slice, or from a user's note.
+`tensorwell.key` is a group's key, as it is, and `tensorwell.format` says that `format` is ours and
+no attribute. No other metadata are ever taken for ties: what `safetensors.torch.save_model` writes
+cannot tell a tie from a slice, or from a user's note.
 """
 
 import json
@@ -34,10 +35,9 @@ from tensorwell_core.stream import Chunk, Stream
 _METADATA = "__metadata__"
 _OWN = "tensorwell."
 _TIES, _DTYPES, _ORDER = _LAYOUT_KEYS = ("tensorwell.ties", "tensorwell.dtypes", "tensorwell.order")
-_ATTRS, _KEY = "tensorwell.attrs", "tensorwell.key"
-# Accelerate, like Transformers before version 5, refuses metadata that names no format, so we add
-# one. The space, which means nothing in JSON, tells us that it is not one of the attributes.
-_WITH_ADDED_FORMAT = b'{"__metadata__" :{"format":"pt"'
+_ATTRS, _KEY, _FORMAT = "tensorwell.attrs", "tensorwell.key", "tensorwell.format"
+# Accelerate, like Transformers before version 5, refuses metadata that names no format.
+_ADDED_FORMAT = {"format": "pt", _FORMAT: "added"}
 _LENGTH_BYTES = 8
 _ALIGNMENT = 64
 
@@ -69,12 +69,11 @@ def read_header(read: Read) -> Header:
     length = int.from_bytes(prefix, "little")
     _check_header_length(length)
     what = "the safetensors header"
-    text = read_exactly(read, length, what)
-    document = json_object(text, what)
+    document = json_object(read_exactly(read, length, what), what)
     given = document.pop(_METADATA, None)
     metadata = {} if given is None else text_mapping(given, _METADATA)
-    if text.startswith(_WITH_ADDED_FORMAT):
-        metadata.pop("format", None)
+    if metadata.pop(_FORMAT, None) and metadata.get("format") == "pt":
+        del metadata["format"]
     check_member_count(len(document))
     own = {
         key: json_object(_utf8(metadata.pop(key)), key) for key in _LAYOUT_KEYS if key in metadata
@@ -220,10 +219,8 @@ def header(
         begin = end
     metadata = (metadata_of(notes) if notes else {}) | _layout_metadata(layouts, ties)
     if notes and "format" not in metadata:
-        text = _utf8(_compact({_METADATA: {"format": "pt"} | metadata} | document))
-        text = _WITH_ADDED_FORMAT + text.removeprefix(_WITH_ADDED_FORMAT.replace(b" ", b""))
-    else:
-        text = _utf8(_compact({_METADATA: metadata} | document if metadata else document))
+        metadata = _ADDED_FORMAT | metadata
+    text = _utf8(_compact({_METADATA: metadata} | document if metadata else document))
     text += b" " * (-(_LENGTH_BYTES + len(text)) % _ALIGNMENT)
     _check_header_length(len(text))
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text, order
