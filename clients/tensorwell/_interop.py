@@ -1,7 +1,7 @@
 """Between our operands and other libraries' arrays. Only `to_torch` ever imports torch."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import date, timedelta
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -78,7 +78,34 @@ def to_array(value: DataLike) -> Array:
         raise InvalidArgument(
             f"expected a tensor, an array or numbers, not {type(value).__name__}{_remedy(value)}"
         )
+    if not _has_dtype(value, array.dtype) and literals.may_be_rounded(array):
+        for column in _columns(value):
+            literals.check_exact_as_floats(_unconverted(column))
     return array
+
+
+def _has_dtype(value: object, dtype: np.dtype[Any]) -> bool:
+    own = getattr(value, "dtype", None)
+    return isinstance(own, np.dtype) and own == dtype
+
+
+def _columns(value: Any) -> Iterable[Any]:
+    """Those of a frame of pandas, Polars or Arrow, which each have a dtype of their own."""
+    if not hasattr(type(value), "columns"):
+        return [value]
+    if hasattr(value, "items"):
+        return (column for _, column in value.items())
+    columns: Iterable[Any] = getattr(value, "get_columns", lambda: value.columns)()
+    return columns
+
+
+def _unconverted(column: Any) -> Iterable[Any]:
+    """NumPy gets floats also from a column of integers, if one of them is missing."""
+    if _has_dtype(column, np.dtype(np.float64)):
+        return ()
+    if to_list := getattr(column, "to_pylist", None) or getattr(column, "to_list", None):
+        return list(to_list())
+    return np.array(column, object).flat if isinstance(column, Sequence) else ()
 
 
 def _remedy(value: object) -> str:

@@ -1,6 +1,7 @@
 """torch, DLPack and other libraries' arrays."""
 
 import array as typed
+import collections
 import gc
 
 import numpy as np
@@ -209,6 +210,55 @@ def test_a_series_of_strings_is_refused_for_what_it_holds(store):
     with pytest.raises(tw.InvalidArgument, match="Series holds Python objects, such as strings"):
         store.put("x", pandas.Series(["a", "b"]))
     assert store.put("x", pandas.Series([1, 2])).tolist() == [1, 2]
+
+
+ODD = 2**53 + 1  # the first integer that float64 lacks
+
+
+@pytest.mark.parametrize(
+    "mixed",
+    [
+        [ODD, 0.5],
+        [[float("nan"), 1], [-ODD, float("inf")]],
+        (1j, np.int64(ODD)),
+        [2**64 - 1, 0.5],
+        [np.array([ODD]), np.array([0.5])],
+        [np.array([ODD]), np.array([1], np.uint64)],
+        [np.array(ODD), 0.5],
+        collections.deque([ODD, 0.5]),
+    ],
+    ids=str,
+)
+def test_integers_that_the_floats_beside_them_would_round_are_refused(store, mixed):
+    target = store.zeros(np.shape(mixed), dtype="int64")
+    table = store.table("t", {"a": ("int64", np.shape(mixed))}, rows=1)
+    for call in (
+        lambda: store.put("x", mixed),
+        lambda: store.put_group("g", {"a": mixed}),
+        lambda: target.copy_(mixed),
+        lambda: table.add({"a": mixed}),
+    ):
+        with pytest.raises(tw.InvalidArgument, match="would become"):
+            call()
+
+
+def test_large_integers_are_kept_where_a_dtype_holds_them_all(store):
+    for values in ([2**53, 0.5], [2**63, 1e300], [np.uint64(ODD), -1], [np.int8(1), 2**63 + 1]):
+        assert store.put("x", values).tolist() == [np.asarray(it).item() for it in values]
+    assert store.tensor([ODD, 0.5]).tolist() == [2.0**53, 0.5]  # as in PyTorch
+    assert store.tensor([ODD, 0.5], "float64").tolist() == [2.0**53, 0.5]
+
+
+def test_a_frames_integers_are_not_rounded(store):
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"id": [ODD, 1], "price": [0.5, 1e18]})
+    unsigned = frame.astype({"price": "uint64"})
+    missing = pandas.Series([ODD, None], dtype="Int64")
+    for mixed in (frame, unsigned, missing, [frame["id"], frame["price"]]):
+        with pytest.raises(tw.InvalidArgument, match=f"{ODD} would become {ODD - 1}"):
+            store.put("x", mixed)
+    assert store.put_group("g", dict(frame))["id"].tolist() == [ODD, 1]
+    assert store.put("x", frame[1:]).tolist() == [[1, 1e18]]
 
 
 def test_a_torch_tensor_need_not_come_first_in_its_list(store, torch):

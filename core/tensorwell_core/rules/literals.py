@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import chain
@@ -21,11 +22,39 @@ from tensorwell_core.rules import scalars
 LITERAL = (list, tuple, range, bool, int, float, complex)
 
 _LONG = (np.longdouble, np.clongdouble)
+_DOUBLE = (np.dtype(np.float64), np.dtype(np.complex128))
 _INFERRED = {"f": dtypes.FLOAT32, "c": dtypes.COMPLEX64}
 
 
 def widest(data: Any) -> Array:
-    """The values with nothing rounded away."""
+    """The values with nothing rounded away. A mix that no one dtype can hold is refused."""
+    array = _promoted(data)
+    if isinstance(data, list | tuple) and may_be_rounded(array):
+        check_exact_as_floats(np.array(data, object).flat)
+    return array
+
+
+def may_be_rounded(array: Array) -> bool:
+    """One float among integers makes floats of them all, and those skip integers past 2**53."""
+    if array.dtype not in _DOUBLE:
+        return False
+    sizes = np.abs(array.real)
+    return bool(((sizes >= 2.0**53) & (sizes <= 2.0**64)).any())
+
+
+def check_exact_as_floats(values: Iterable[Any]) -> None:
+    for value in values:
+        number = value.item() if isinstance(value, np.generic | np.ndarray) else value
+        if isinstance(number, int) and float(number) != number:
+            raise InvalidArgument(
+                f"the integer {number} would become {int(float(number))}, since the values beside "
+                "it make floats of all; store the integers apart, as a group's members can be, or "
+                "convert them to floats first"
+            )
+
+
+def _promoted(data: Any) -> Array:
+    """In the one dtype that NumPy finds for them, or for integers in one that holds them all."""
     kinds = _types_in(data)
     has_text = any(issubclass(kind, str | bytes) for kind in kinds)
     try:
@@ -33,7 +62,7 @@ def widest(data: Any) -> Array:
             _map_leaves(check_unmasked, data, list | tuple)
         # NumPy would make every element as wide as the longest string.
         array = np.asarray(data, object if has_text else None)
-        if array.dtype.kind == "O" or _lost_integers(data, array):
+        if array.dtype.kind == "O" or _lost_integers(kinds, array):
             array = _parsed(np.array(data, dtype=object))
         elif array.dtype.kind in "mM":
             _map_leaves(partial(_check_unit, array.dtype), data, list | tuple)
@@ -64,10 +93,10 @@ def to_array(data: Any, dtype: DType | None) -> Array:
     """As `torch.tensor(data, dtype)`."""
     if dtype is not None and dtype.kind == "opaque":
         return opaque_array(data, dtype)
-    array = widest(data)
+    array = _promoted(data)
     inferred = None if hasattr(_first_leaf(data), "dtype") else _INFERRED.get(array.dtype.kind)
     dtype = dtype or inferred or dtypes.of_numpy(array.dtype)
-    if dtype.kind in ("int", "uint") and _may_be_rounded(array):
+    if dtype.kind in ("int", "uint") and may_be_rounded(array) and _is_finite_and_real(array):
         array = widest(np.vectorize(int, [object])(np.array(data, object)).tolist())
     check_fit(array, dtype)
     result = arrays.private(contiguous(dtype, array.shape))
@@ -246,15 +275,14 @@ def _first_leaf(data: Any) -> Any:
     return data
 
 
-def _may_be_rounded(array: Array) -> bool:
-    """One float among integers makes floats of them all."""
-    return array.dtype == np.float64 and 2**53 <= np.abs(array).max(initial=0) < math.inf
+def _is_finite_and_real(array: Array) -> bool:
+    return array.dtype.kind == "f" and bool(np.isfinite(array).all())
 
 
-def _lost_integers(data: Any, array: Array) -> bool:
-    """NumPy turns a mix of small integers and those past int64 into floats."""
-    could_be = array.dtype.kind == "f" and array.size and type(_first_leaf(data)) is int
-    return bool(could_be and (array >= 2.0**63).any())
+def _lost_integers(kinds: set[type], array: Array) -> bool:
+    """NumPy makes floats of signed integers beside unsigned ones, or beside those past int64."""
+    are_integers = all(issubclass(kind, int | np.integer | list | tuple) for kind in kinds)
+    return are_integers and may_be_rounded(array)
 
 
 def _parsed(objects: Array) -> Array:
@@ -264,7 +292,7 @@ def _parsed(objects: Array) -> Array:
         return np.array(values, np.result_type(float, *set(map(type, values)))).reshape(
             objects.shape
         )
-    try:
-        return np.array(values, np.uint64).reshape(objects.shape)
-    except OverflowError:
-        raise InvalidArgument(f"no 64-bit integer type holds all of {quote(values)}") from None
+    for dtype in (np.int64, np.uint64):
+        with suppress(OverflowError):
+            return np.array(values, dtype).reshape(objects.shape)
+    raise InvalidArgument(f"no 64-bit integer type holds all of {quote(values)}")
