@@ -11,6 +11,7 @@ import safetensors.numpy
 
 import tensorwell as tw
 from harness import MiB, eventually, python
+from tensorwell_core.store.fsck import check
 
 
 @pytest.fixture
@@ -184,3 +185,15 @@ def test_a_history_outlasts_a_reboot_after_the_ttl_of_a_replaced_version(reboot)
     store = reboot()
     kept = [store.get_group("moved", version=it.version) for it in store.history("moved")]
     assert [group["step"].item() for group in kept] == [2, 1, 0]
+
+
+def test_versions_on_disk_outlast_a_reboot_when_the_newest_is_in_memory(reboot):
+    store = reboot()
+    for step, device in enumerate(["disk", "disk", "shm"]):
+        store.put_group("run", {"w": [step]}, keep=3, attrs={"step": step}, device=device)
+    assert not check(store._backend.store).repaired
+    store = reboot()
+    assert [version.attrs["step"] for version in store.history("run")] == [1, 0]
+    for step in (3, 4, 5):
+        store.put_group("run", {"w": [step]})
+    assert "run" not in reboot()

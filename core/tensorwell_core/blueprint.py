@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from msgspec import Struct
 
 from tensorwell_core import arrays
 from tensorwell_core.devices import SHM, Device
 from tensorwell_core.dtypes import Array
-from tensorwell_core.handle import Handle, Member
+from tensorwell_core.handle import Handle, Member, Role
 from tensorwell_core.kernels import copying
 from tensorwell_core.kernels.copying import Writer
 from tensorwell_core.layout import Layout, contiguous
@@ -22,9 +23,12 @@ Contents: TypeAlias = memoryview | Stream | Painter
 
 # A cache line, which is also what vector instructions like.
 MEMBER_ALIGNMENT = 64
+_BYTE = np.dtype(np.uint8)
 
 
-class Blueprint(NamedTuple):
+class Blueprint(Struct):
+    """It serves one call, whose store fills in what is missing."""
+
     layout: Layout
     device: Device = SHM
     dynamism: Dynamism = "unbounded"
@@ -40,6 +44,13 @@ class Blueprint(NamedTuple):
     """A table's."""
     manifest: tuple[int, bytes] | None = None
     """A group's: the number of its members, and their encoding."""
+    role: Role = "tensor"
+    path: str | None = None
+    """Where limits will count it, if it is to get a name."""
+    scope: str = ""
+    """The prefix to which its maker's rights are limited."""
+    staged: bool = False
+    """Whether it lasts only for a call."""
 
 
 class GroupPlan(NamedTuple):
@@ -64,14 +75,14 @@ class Copy:
             copying.copy(arrays.view(memory, self.layout), self.source)
 
 
-def repeating(element: bytes) -> Painter:
-    """The whole storage, gaps between strides included."""
+class Repeating(Struct):
+    """A painter of the whole storage, gaps between strides included."""
 
-    def painter(memory: Array, zeroed: bool) -> None:
-        if not zeroed or any(element):
-            fill_tail(memory, 0, element)
+    element: bytes
 
-    return painter
+    def __call__(self, memory: Array, zeroed: bool) -> None:
+        if not zeroed or any(self.element):
+            fill_tail(memory, 0, self.element)
 
 
 def writing(layout: Layout, writer: Writer) -> Painter:
@@ -87,7 +98,7 @@ def writing(layout: Layout, writer: Writer) -> Painter:
 def copy_of(layout: Layout, source: Array) -> Contents:
     is_packed = source.flags.c_contiguous and source.dtype == layout.dtype.numpy
     if is_packed and layout.numel and layout == contiguous(layout.dtype, source.shape):
-        return np.frombuffer(source, np.uint8).data
+        return np.frombuffer(source, _BYTE).data
     return Copy(layout, source)
 
 
@@ -104,6 +115,8 @@ def painted(contents: Contents, nbytes: int) -> memoryview:
     """The contents in private memory."""
     if isinstance(contents, memoryview):
         return contents
+    if isinstance(contents, Repeating):
+        return memoryview(contents.element * (nbytes // len(contents.element) + 1))[:nbytes]
     memory = np.zeros(nbytes, np.uint8)
     paint(contents, memory, True)
     return memory.data

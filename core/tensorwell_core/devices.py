@@ -1,13 +1,13 @@
 """Where a tensor can live, and what each place can do. Callers ask before they allocate."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from tensorwell_core.errors import InvalidArgument, quote
 from tensorwell_core.layout import Layout
 from tensorwell_core.rules.memory_formats import is_contiguous
 
 
-class Device(NamedTuple):
+class Device(Struct, frozen=True):
     name: str
     holds_data: bool = True
     supports_strides: bool = True

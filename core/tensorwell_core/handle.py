@@ -1,7 +1,10 @@
 """What a process knows of a tensor or a group: plain values, the same on every path."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from tensorwell_core import dtypes
 from tensorwell_core.devices import Device
@@ -13,8 +16,7 @@ State: TypeAlias = Literal["empty", "retained", "deferred", "allocated"]
 Role: TypeAlias = Literal["tensor", "view", "member", "group", "table"]
 
 
-@dataclass(slots=True, eq=False)
-class Storage:
+class Storage(Struct, eq=False):
     """A storage as last seen, shared by a handle and its views. It knows no shape or dtype."""
 
     id: int
@@ -43,8 +45,7 @@ class Storage:
         self.written, self.seed = newer.written, newer.seed
 
 
-@dataclass(slots=True, eq=False)
-class Handle:
+class Handle(Struct, eq=False):
     storage: Storage
     layout: Layout
     name: str | None = None

@@ -1,7 +1,8 @@
 """What a name may be. Names are labels, never paths."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from tensorwell_core.errors import InvalidArgument, quote
 from tensorwell_core.limits import MAX_NAME_BYTES
@@ -14,8 +15,8 @@ FIRST_BLOB_ID = 1 << 62
 _FORBIDDEN_PARTS = frozenset(("", ".", ".."))
 
 
-class Binding(NamedTuple):
-    """How a caller wants a name bound."""
+class Binding(Struct):
+    """How one call wants a name bound."""
 
     name: str
     ttl: float | None = None
@@ -25,6 +26,9 @@ class Binding(NamedTuple):
     """A JSON object's text."""
     keep: int | None = None
     """How many versions a group's name keeps. None leaves that as it is."""
+    key: str | None = None
+    """A group's, like `by_once`."""
+    by_once: bool = False
 
 
 def check_name(name: object) -> str:

@@ -22,8 +22,6 @@ from tensorwell_core.prefetch import Prefetcher
 # Releases wait this long for a request to ride on.
 _LINGER_SECONDS = 0.05
 _MOST_PER_REQUEST = 5000
-# Forgetting requests costs the service a transaction, so they go in bunches.
-_LEAST_ANSWERED = 64
 _TIMEOUT_SECONDS = 5.0
 
 
@@ -82,12 +80,12 @@ class Lease:
         """Let the service forget a request that will never be retried."""
         self._answered[request] = None
 
-    def news(self, least_answered: int = _LEAST_ANSWERED) -> Document:
+    def news(self) -> Document:
         """What the next request should tell the service."""
         news: Document = {"id": self._id}
         if self._released and (tickets := self._heirs.unneeded(list(self._released))):
             news["release"] = tickets[:_MOST_PER_REQUEST]
-        if len(self._answered) >= least_answered:
+        if self._answered:
             news["answered"] = list(self._answered)[:_MOST_PER_REQUEST]
         return news
 
@@ -152,7 +150,7 @@ class Lease:
         self._connection.close()
 
     def _renew(self) -> None:
-        started, news = time.monotonic(), self.news(least_answered=1)
+        started, news = time.monotonic(), self.news()
         may_have_ended = started - self._renewed > self._seconds * 0.9
         again = self._held.copy() if may_have_ended else {}
         document = {key: news[key] for key in news if key != "id"} | {"hold": again}

@@ -86,9 +86,12 @@ class Operation(Generic[T]):
 
     @classmethod
     def of(cls, /, **arguments: Any) -> Self:
-        """Build one from a caller's arguments. None means that an argument was not given."""
-        kinds = cls.kinds
-        parsed = {}
+        return cls.parse(arguments)
+
+    @classmethod
+    def parse(cls, arguments: dict[str, Any]) -> Self:
+        """Build one from a caller's arguments, which it may change. None stands for none given."""
+        kinds, parsed = cls.kinds, {}
         for name, value in arguments.items():
             if name not in kinds:
                 raise InvalidArgument(f"{cls.op} takes no {quote(name)}, only {', '.join(kinds)}")

@@ -43,6 +43,8 @@ class Snapshot(AbstractContextManager["Snapshot", None], Protocol):
 
     def copy_to(self, out: Array) -> Array: ...
 
+    def close(self) -> None: ...
+
 
 class Edit(AbstractContextManager["Edit", None], Protocol):
     """One in-place call, which has its storage to itself while this is open."""
@@ -65,10 +67,8 @@ class Edit(AbstractContextManager["Edit", None], Protocol):
 
     def array(self, layout: Layout) -> Array | None: ...
 
-    def feeding(
-        self, source: Array | Stream | Handle, region: Layout | None = None
-    ) -> AbstractContextManager[Array | None]:
-        """Open the edit, and give the source as it was before the write began."""
+    def source(self, region: Layout | None = None) -> Array | None:
+        """The one that it was opened with, as that is before a write to `region`; None on meta."""
 
     def commit(self, seed: int | None = None) -> Handle: ...
 
@@ -190,6 +190,7 @@ class Context(Protocol):
         if_version: int | None = None,
         *,
         appending: bool = False,
+        source: Array | Stream | Handle | None = None,
     ) -> Edit: ...
 
     def stage(self, source: Array | Stream) -> Array:

@@ -47,12 +47,12 @@ class FromData(_Copying, op="tensor"):
     dtype: f.DType | None = None
 
     @classmethod
-    def of(cls, /, **arguments: Any) -> Self:
+    def parse(cls, arguments: dict[str, Any]) -> Self:
         dtype = arguments.get("dtype")
         if f.is_literal(arguments.get("data")) and not (dtype is None and cls.keeps_floats_exact):
             known = None if dtype is None else dtypes.resolve(dtype)
             arguments["data"] = literals.to_array(arguments["data"], known)
-        return super().of(**arguments)
+        return super().parse(arguments)
 
     def arrange(self, source: Layout, device: Device) -> Layout:
         return contiguous(self.dtype or source.dtype, source.shape)

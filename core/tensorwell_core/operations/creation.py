@@ -77,8 +77,9 @@ class Factory(Creation):
         if self.out is not None:
             return self._run_into(engine, engine.resolve(self.out))
         layout, values, device, deferred = self.plan(engine, self.dtype)
+        contents: Contents
         if isinstance(values, bytes):
-            contents = blueprint.repeating(values)
+            contents = blueprint.Repeating(values)
         else:
             contents = blueprint.writing(layout, values)
         return self.create(

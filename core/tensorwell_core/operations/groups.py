@@ -140,7 +140,7 @@ class LinkGroup(_Publishing, op="link_group"):
             group = found
         check_member_names(self.prefix, group.members)
         binding = self.binding()
-        binding = binding._replace(attrs=binding.attrs or group.whole.attrs)
+        binding.attrs = binding.attrs or group.whole.attrs
         marked = replace(group, key=self.key or group.key, by_once=self.by_once)
         return engine.link_group(marked, binding)
 
@@ -170,11 +170,11 @@ class Draft(_GroupOperation, op="draft"):
         self, engine: Context, members: dict[str, Member], memory: Array, zeroed: bool
     ) -> None:
         if not engine.is_deterministic(self.deterministic):
-            blueprint.repeating(b"\0")(memory, zeroed)
+            blueprint.Repeating(b"\0")(memory, zeroed)
             return
         for layout, start in members.values():
             end = start + layout.nbytes
-            blueprint.repeating(layout.dtype.fill)(memory[start:end], zeroed)
+            blueprint.Repeating(layout.dtype.fill)(memory[start:end], zeroed)
             if not self.device.durable:
                 memory[end : end + -end % MEMBER_ALIGNMENT] = 0
 

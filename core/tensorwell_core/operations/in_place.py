@@ -187,10 +187,10 @@ class _Fed(InPlace):
     """Whether the source was written out as numbers, which must fit. Arrays are cast unchecked."""
 
     @classmethod
-    def of(cls, /, **arguments: Any) -> Self:
+    def parse(cls, arguments: dict[str, Any]) -> Self:
         if f.is_literal(arguments.get("source")):
             arguments["literal"] = True
-        return super().of(**arguments)
+        return super().parse(arguments)
 
     def data(self, engine: Context, dtype: DType) -> tuple[Array | Stream | Handle, Layout]:
         source, layout = engine.source(self.source)
@@ -222,8 +222,8 @@ class Copy(_Fed, _Writing, op="copy"):
             check_distinct(region)
         elif gather is None:  # x[index] = one value is a fill
             region = overlap.without_repeats(region)
-        edit = engine.edit(target, if_version=self.if_version)
-        with edit.feeding(source, region) as data:
+        with engine.edit(target, if_version=self.if_version, source=source) as edit:
+            data = edit.source(region)
             if gather is not None and data is not None:
                 _scatter(edit, selection, data.reshape(shape))
             elif (array := edit.array(region)) is not None and data is not None:
@@ -247,9 +247,10 @@ class Append(_Fed, _Growing, op="append"):
     def run(self, engine: Context) -> Handle:
         target = engine.resolve(self.tensor)
         source, given = self.data(engine, target.layout.dtype)
-        edit = engine.edit(target, self.deterministic, self.if_version, appending=True)
-        with edit.feeding(source) as data:
-            current = edit.current
+        with engine.edit(
+            target, self.deterministic, self.if_version, appending=True, source=source
+        ) as edit:
+            data, current = edit.source(), edit.current
             if current.role == "view" or edit.name_count() > (current.name is not None):
                 raise InvalidArgument(
                     "append_ needs a storage to itself, not a view or one with a second name"

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeVar, TypeVarTuple
 
 import numpy as np
 
@@ -17,16 +17,15 @@ from tensorwell_core.store.index.schema import StorageRecord, encode_layout
 from tensorwell_core.store.quotas import Crowded, Lingering, PastLimit, Quotas
 from tensorwell_core.store.storages import Storages
 
+Arguments = TypeVarTuple("Arguments")
 T = TypeVar("T")
-
-Publisher: TypeAlias = Callable[[Handle, StorageRecord], None]
-"""Runs in the transaction that makes a storage known, once it is whole."""
 
 # A few probes per allocation keep up with temporaries that come and go.
 _ROUTINE_PROBES = 3
 _NAMED_PER_SWEEP = 16
 _LONGEST_PAUSE_SECONDS = 0.05
 _LINGERING_SECONDS = 0.5
+_NOTHING = memoryview(b"")
 
 
 class Allocator:
@@ -42,54 +41,103 @@ class Allocator:
         self._lifetime = storages.lifetime
         self._backings = storages.backings
         self._remind = storages.remind
-        self._lock_timeout = storages.database.lock_timeout
+        self._database = storages.database
         self._quotas = quotas
         self._make_room = make_room
         self._unswept = 0
 
-    def create(
-        self,
-        plan: Blueprint,
-        contents: Contents,
-        publish: Publisher,
-        *,
-        path: str | None,
-        scope: str = "",
-        staged: bool = False,
-        joined: bool = False,
-    ) -> Handle:
-        """A new storage with its contents, which `publish` names `path` if there is one.
-
-        One that is `staged` lasts only for a call. If it is `joined`, a transaction is open.
-        """
-        backing = self._backings[plan.device.name]
+    def small_contents(self, plan: Blueprint, contents: Contents) -> memoryview | None:
+        """The bytes, if they take so little time that a transaction may write them."""
         nbytes = plan.layout.end
         if plan.deferred or not plan.device.holds_data:
-            nbytes, contents = 0, memoryview(b"")
-        if path is None:
-            self._remind()
+            return _NOTHING
+        backing = self._backings[plan.device.name]
         # What a sweep frees stays locked until its commit, so only a later one can recycle it.
-        is_large = nbytes >= LARGE_BYTES and not joined
-        if is_large and not backing.has_spare(nbytes) and self._index.loose(1):
+        may_sweep = nbytes >= LARGE_BYTES and not self._database.is_busy
+        if may_sweep and not backing.has_spare(nbytes) and self._index.loose(1):
             self._writer.run(self._lifetime.sweep, _ROUTINE_PROBES)
         if backing.writes_inline(nbytes, contents):
-            data = blueprint.painted(contents, nbytes)
-            if joined:
-                return self._create_inline(plan, data, publish, path, scope, staged)
-            arguments = (plan, data, publish, path, scope, staged)
-            created: Handle = self.with_room(self._writer.run, self._create_inline, *arguments)
-            return created
-        plan = backing.prepare(plan)
-        size = backing.size_for(len(plan.header) + nbytes)
-        handle, zeroed = self.with_room(
-            self._reserve, plan, size, path, scope, staged, shed=plan.device.charged
+            return blueprint.painted(contents, nbytes)
+        return None
+
+    def allocate(
+        self, plan: Blueprint, data: memoryview | None, pin: bool = True
+    ) -> tuple[Handle, StorageRecord, bool]:
+        """In a transaction: make the row and the file. Says whether that is a recycled one.
+
+        With `data` it is whole, and counts its name already. Without a `pin`, the same transaction
+        must name or hold it.
+        """
+        layout, device, number = plan.layout, plan.device, self._header.next_number()
+        backing, start = self._backings[device.name], len(plan.header)
+        record = StorageRecord(
+            number,
+            number,
+            backing.size_for(start + layout.end if data is None else len(data)),
+            1 if plan.path and data is not None else 0,
+            layout.end,
+            encode_layout(layout),
+            layout.numel * layout.dtype.itemsize,
+            0,
+            device.name,
+            plan.dynamism,
+            plan.deterministic,
+            not plan.deferred,
+            plan.frozen,
+            plan.seed,
+            plan.scope,
+            start,
+            None,
+            plan.spec,
         )
+        is_limited = self._header.limits and device.charged
+        if is_limited:
+            self._quotas.plan(record, plan.path, plan.staged, is_whole=data is not None)
+        if plan.manifest:
+            record.members, manifest = plan.manifest
+            self._budget.admit(record.size * device.charged, len(manifest))
+            self._index.set_members(number, manifest)
+        file, recycled = backing.create(record, plan.label, data)
+        self._index.add_storage(record)
+        if is_limited and not record.names:
+            self._quotas.enforce(number)
+        storage = Storage(
+            number,
+            device,
+            plan.dynamism,
+            layout.end,
+            record.allocated,
+            plan.frozen,
+            start,
+            0,
+            plan.seed,
+            record.file,
+            self._pins.adopt(record, file) if pin else None,
+        )
+        if pin and not plan.path:
+            self._unswept = _NAMED_PER_SWEEP
+            self._remind()
+        handle = Handle(storage, layout, None, 0, plan.role, None, 0, None, plan.spec)
+        return handle, record, recycled
+
+    def sweep_in_passing(self, below: int) -> None:
+        """After an allocation, in its transaction: at once for a temporary, or now and then."""
+        self._unswept += 1
+        if self._unswept >= _NAMED_PER_SWEEP:
+            self._unswept = 0
+            self._lifetime.sweep(_ROUTINE_PROBES, below)
+
+    def fill(self, plan: Blueprint, contents: Contents, name: Callable[[Handle], None]) -> Handle:
+        """A storage that is written outside any transaction. Then `name` runs in one."""
+        backing = self._backings[plan.device.name]
+        backing.prepare(plan)
+        handle, zeroed = self.with_room(self._reserve, plan, shed=plan.device.charged)
         try:
             _write(handle, plan.header, contents, zeroed)
-            if path is not None:
+            if plan.path is not None:
                 backing.flush(pin_of(handle))
-                self.with_room(self._writer.run, self._publish, handle, publish)
-            elif scope and not staged and self._lifetime.record_of(handle.storage.id).passing:
+                self.with_room(self._writer.run, name, handle)
+            elif plan.scope and not plan.staged:
                 self.with_room(self._writer.run, self._quotas.filled, handle.storage.id)
         except BaseException as error:
             self._abandon(handle, error)
@@ -102,14 +150,16 @@ class Allocator:
         """Grow a storage from `backed` to `nbytes`. Returns where the new, zeroed pages start."""
         return self.with_room(self._extend, handle, backed, nbytes, scope, may_evict)
 
-    def with_room(self, attempt: Callable[..., T], *arguments: Any, shed: bool = True) -> T:
+    def with_room(
+        self, attempt: Callable[[*Arguments], T], *arguments: *Arguments, shed: bool = True
+    ) -> T:
         is_retry, turn, release = False, None, None
         while True:
             try:
                 return attempt(*arguments)
             except PastLimit as error:
                 if isinstance(error, Crowded):
-                    turn = turn or Patience(self._lock_timeout, "an upload's turn")
+                    turn = turn or Patience(self._database.lock_timeout, "an upload's turn")
                     may_retry = _has_paused(turn)
                 elif isinstance(error, Lingering) and is_retry:
                     release = release or Patience(_LINGERING_SECONDS, "a pin's release")
@@ -127,96 +177,15 @@ class Allocator:
                 is_retry = True
         raise OutOfMemory(*refusal)  # with no context, whose frames would keep tensors
 
-    def _create_inline(
-        self,
-        plan: Blueprint,
-        data: memoryview,
-        publish: Publisher,
-        path: str | None,
-        scope: str,
-        staged: bool,
-    ) -> Handle:
-        size = self._backings[plan.device.name].size_for(len(data))
-        handle, storage, _ = self._start(plan, size, data, path, scope, staged)
-        publish(handle, storage)
-        self._unswept += 1 if path else _NAMED_PER_SWEEP
-        if self._unswept >= _NAMED_PER_SWEEP:
-            self._unswept = 0
-            self._lifetime.sweep(_ROUTINE_PROBES, storage.id)
-        return handle
-
-    def _reserve(
-        self, plan: Blueprint, size: int, path: str | None, scope: str, staged: bool
-    ) -> tuple[Handle, bool]:
-        handle, _, recycled = self._writer.run(self._start, plan, size, None, path, scope, staged)
+    def _reserve(self, plan: Blueprint) -> tuple[Handle, bool]:
+        """Says whether its pages are fresh."""
+        handle, record, recycled = self._writer.run(self.allocate, plan, None)
         try:
-            self._backings[plan.device.name].reserve(pin_of(handle), 0, size)
+            self._backings[plan.device.name].reserve(pin_of(handle), 0, record.size)
         except BaseException as error:
             self._abandon(handle, error)
             raise
         return handle, not recycled
-
-    def _start(
-        self,
-        plan: Blueprint,
-        size: int,
-        data: memoryview | None,
-        path: str | None,
-        scope: str,
-        staged: bool,
-    ) -> tuple[Handle, StorageRecord, bool]:
-        """Make the row and the file, and pin it. Says whether the file is a recycled one."""
-        layout, device, number = plan.layout, plan.device, self._header.next_number()
-        allocated, start = not plan.deferred, len(plan.header)
-        record = StorageRecord(
-            number,
-            number,
-            size,
-            1 if path and data is not None else 0,
-            layout.end,
-            encode_layout(layout),
-            layout.nbytes,
-            0,
-            device.name,
-            plan.dynamism,
-            plan.deterministic,
-            allocated,
-            plan.frozen,
-            plan.seed,
-            scope,
-            start,
-            None,
-            plan.spec,
-        )
-        backing = self._backings[device.name]
-        is_limited = self._header.limits and device.charged
-        if is_limited:
-            self._quotas.plan(record, path, staged, is_whole=data is not None)
-        if plan.manifest:
-            record.members, manifest = plan.manifest
-            self._budget.admit(size * device.charged, len(manifest))
-            self._index.set_members(number, manifest)
-        file, recycled = backing.create(record, plan.label, data)
-        self._index.add_storage(record)
-        if is_limited and not record.names:
-            self._quotas.enforce(number)
-        storage = Storage(
-            number,
-            device,
-            plan.dynamism,
-            layout.end,
-            allocated,
-            plan.frozen,
-            start,
-            0,
-            plan.seed,
-            record.file,
-            self._pins.adopt(record, backing.path(record), file),
-        )
-        return Handle(storage, layout), record, recycled
-
-    def _publish(self, handle: Handle, publish: Publisher) -> None:
-        publish(handle, self._lifetime.add_name(handle.storage.id))
 
     def _extend(self, handle: Handle, backed: int, nbytes: int, scope: str, may_evict: bool) -> int:
         backing, storage_id = self._backings[handle.storage.device.name], handle.storage.id

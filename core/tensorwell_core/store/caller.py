@@ -22,6 +22,9 @@ class Journal(Protocol):
     def is_joined(self) -> bool:
         """Whether the step runs inside a transaction that it shares with others."""
 
+    def keeps_result(self, is_named: bool) -> bool:
+        """Whether a new tensor needs no pin: a lease will hold it, or only its name is wanted."""
+
     def record(self, result: Handle | int, *, is_applied: bool) -> None:
         """In the transaction that makes a change. Only one that `is_applied` gets a receipt."""
 
@@ -35,7 +38,7 @@ class Caller(Context, Protocol):
     def within(self, journal: Journal) -> Self: ...
 
     def write(self, change: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-        """As one transaction, or as a part of the one that is open."""
+        """As a part of the open transaction, or else as one that makes room if it must."""
 
     def record(self, result: Handle | int, *, is_applied: bool = True) -> None: ...
 

@@ -46,6 +46,7 @@ def publish(
         if entry.storage.torn or store.versions.pending(entry.storage):
             raise Conflict("a process died in the middle of a write to this draft: start another")
         store.naming.check(binding, "group")
+        binding.key, binding.by_once = draft.key, draft.by_once
         whole = store.versions.handle(entry)
         whole.storage.keeper, whole.role = pin_of(draft.whole), "group"
         members = _with_extra(store, whole, draft.members, extra) if extra else draft.members
@@ -64,10 +65,10 @@ def publish(
                 layout=encode_layout(whole.layout),
             )
             whole.storage.frozen = True
-            store.naming.bind(binding, whole, storage, draft.key, draft.by_once)
+            store.naming.bind(binding, whole, storage)
             engine.record(whole)
 
-        store.allocator.with_room(engine.write, change)
+        engine.write(change)
     engine.settle(binding.name)
     return GroupHandle(whole, members, draft.key, draft.by_once)
 

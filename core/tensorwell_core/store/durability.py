@@ -9,6 +9,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from tensorwell_core.errors import AlreadyExists, Conflict, InvalidArgument, Unavailable
 from tensorwell_core.handle import GroupHandle
 from tensorwell_core.memory import locks, pages
@@ -37,7 +39,7 @@ class Durability:
         self._versions = storages.versions
         self._lifetime = storages.lifetime
         self._disk = storages.disk
-        self._records, self._unsettled = storages.disk.records, storages.disk.unsettled
+        self._records, self._unsettled = storages.disk.records, storages.index.unsettled
         self._lookup = lookup
         self._naming = naming
 
@@ -87,11 +89,10 @@ class Durability:
             return []
         faulty = []
         for name in {name for name, _, storage in self._audit.named_storages() if storage.file}:
-            entry = self._index.name(name)
-            if entry and entry.storage.file and not self._unsettled.has_name(name):
-                record = self._records.find(name)
-                if record is None or record.storage.storage.file != entry.storage.file:
-                    self._unsettled.add(name, entry.storage.id)
+            if (versions := self._versions_on_disk(name)) and not self._unsettled.has_name(name):
+                record, storage = self._records.find(name), versions[0].storage
+                if record is None or record.storage.storage.file != storage.file:
+                    self._unsettled.note(name, storage)
                     faulty.append(name)
         return sorted(faulty)
 
@@ -129,14 +130,24 @@ class Durability:
         return failures
 
     def _describe(self, name: str) -> Record | None:
-        while (entry := self._lookup.entry(name)) and entry.storage.file is not None:
-            if entry.record.role == "member":
-                break
-            older = self._index.history(name) if entry.record.keep > 1 else []
-            history = (self._record(kept) for kept in older if kept.storage.file is not None)
-            if record := self._record(entry):  # or else it was replaced meanwhile
-                return record._replace(history=tuple(filter(None, history)))
+        while versions := self._versions_on_disk(name):
+            if record := self._record(versions[0]):  # or else it was replaced meanwhile
+                return record._replace(history=tuple(filter(None, map(self._record, versions[1:]))))
         return None
+
+    def _versions_on_disk(self, name: str) -> list[Entry]:
+        """Newest first. After a reboot the first is the present one, even if it is not today."""
+        entry = self._lookup.entry(name)
+        if entry is None or entry.record.role == "member":
+            return []
+        older = self._index.history(name) if entry.record.keep > 1 else []
+        versions = [version for version in (entry, *older) if version.storage.file is not None]
+        if versions and versions[0] is not entry:
+            record = replace(
+                versions[0].record, expires=entry.record.expires, keep=entry.record.keep
+            )
+            versions[0] = replace(versions[0], record=record)
+        return versions
 
     def _record(self, entry: Entry) -> Record | None:
         handle = self._versions.handle(entry)
@@ -221,7 +232,8 @@ class Durability:
             if isinstance(entry, GroupHandle):
                 self._index.set_members(storage_id, encode_members(entry.members))
                 storage = self._lifetime.add_name(storage_id, members=len(entry.members))
-                self._naming.bind(binding, handle, storage, entry.key, entry.by_once)
+                binding.key, binding.by_once = entry.key, entry.by_once
+                self._naming.bind(binding, handle, storage)
             else:
                 self._naming.bind(binding, handle, self._lifetime.add_name(storage_id))
         except (AlreadyExists, Conflict, InvalidArgument) as error:

@@ -1,8 +1,6 @@
 """One in-place call: check, make room, write, and only then show the new version."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import TracebackType
 from typing import Self
 
@@ -29,8 +27,8 @@ from tensorwell_core.memory import pages
 from tensorwell_core.memory.locks import Patience, StorageLock
 from tensorwell_core.memory.pin import damaged, pin_of
 from tensorwell_core.memory.region import HUGE_PAGE
+from tensorwell_core.operations.context import Snapshot
 from tensorwell_core.store.caller import Caller
-from tensorwell_core.store.header import PENDING, WRITTEN
 from tensorwell_core.store.index.schema import Entry, decode_layout, encode_layout
 from tensorwell_core.store.local import LocalStore
 from tensorwell_core.store.snapshot import catch_up_storage, check_readout
@@ -52,6 +50,7 @@ class Edit:
     _relaid = _regrown = _is_partial = _is_speculating = False
     _version = 0
     _written: Array | None = None
+    _snapshot: Snapshot | None = None
 
     def __init__(
         self,
@@ -60,8 +59,12 @@ class Edit:
         deterministic: bool,
         if_version: int | None,
         appending: bool,
+        source: Array | Stream | Handle | None,
     ) -> None:
         handle.check_mutable()
+        if not handle.storage.device.holds_data:
+            source = None
+        self._source = engine.stage(source) if isinstance(source, Stream) else source
         self._engine, self._store = engine, engine.store
         self.handle = handle
         self._deterministic = deterministic
@@ -69,10 +72,13 @@ class Edit:
         self._appending = appending
 
     def __enter__(self) -> Self:
-        store = self._store
+        store, source = self._store, self._source
         self._pin = pin_of(self.handle)
         self._lock = lock = StorageLock(self._pin.borrow())
         try:
+            # Always the older storage first, or two copies could deadlock.
+            if isinstance(source, Handle) and source.storage.id < self.handle.storage.id:
+                self._snapshot = self._engine.snapshot(source)
             has_all = lock.try_lock_all()
             if not has_all:
                 lock.enter_gate(store.lock_timeout, write=True)
@@ -91,6 +97,8 @@ class Edit:
                 lock.write_from(current.layout.end if self._appending else 0, store.lock_timeout)
         except BaseException:
             lock.release()
+            if self._snapshot:
+                self._snapshot.close()
             raise
         return self
 
@@ -101,33 +109,23 @@ class Edit:
             self._store.versions.cancel(self._entry.storage.id)
         self._lock.unlock()
         self._pin.take_back(self._lock.file)
+        if self._snapshot:
+            self._snapshot.close()
 
-    @contextmanager
-    def feeding(
-        self, source: Array | Stream | Handle, region: Layout | None = None
-    ) -> Iterator[Array | None]:
-        """Open the edit, and give the source as it was before the write began."""
-        engine, target = self._engine, self.handle
-        if not target.storage.device.holds_data:
-            with self:
-                yield None
-        elif not isinstance(source, Handle):
-            data = engine.stage(source) if isinstance(source, Stream) else source
-            with self:
-                yield engine.stage(data) if pin_of(target).aliases(data) else data
-        elif source.storage.id == target.storage.id:
-            with self:
-                catch_up_storage(self._store, source).check_readable()
-                start, layout = source.storage.start, source.layout
-                data = arrays.view(pin_of(source).writable(start, layout.end), layout)
-                is_apart = region and start == target.storage.start and _are_apart(region, layout)
-                yield data if is_apart else engine.stage(data)
-        elif source.storage.id < target.storage.id:  # always in this order, or two copies deadlock
-            with engine.snapshot(source) as snapshot, self:
-                yield snapshot.array
-        else:
-            with self, engine.snapshot(source) as snapshot:
-                yield snapshot.array
+    def source(self, region: Layout | None = None) -> Array | None:
+        engine, source, target = self._engine, self._source, self.handle.storage
+        if not isinstance(source, Handle):
+            return (
+                engine.stage(source) if source is not None and self._pin.aliases(source) else source
+            )
+        if source.storage.id != target.id:
+            self._snapshot = self._snapshot or engine.snapshot(source)
+            return self._snapshot.array
+        catch_up_storage(self._store, source).check_readable()
+        start, layout = source.storage.start, source.layout
+        data = arrays.view(pin_of(source).writable(start, layout.end), layout)
+        is_apart = region and start == target.start and _are_apart(region, layout)
+        return data if is_apart else engine.stage(data)
 
     def check_shape_unchanged(self) -> None:
         seen, now = self.handle.layout.shape, self.current.layout.shape
@@ -205,8 +203,9 @@ class Edit:
         self.allocate()
         memory = self._pin.memory(storage.start + layout.end)
         self._written = arrays.view(memory, layout, storage.start)
-        if not (self._appending or self._version):
-            self._version = self._announce(PENDING)
+        # Nobody sees new rows, or a deferred tensor's first elements, before their transaction.
+        if self._entry.storage.allocated and not (self._appending or self._version):
+            self._version = self._announce(is_over=False)
         return self._written
 
     def commit(self, seed: int | None = None) -> Handle:
@@ -219,7 +218,7 @@ class Edit:
         if self._version:
             store.versions.finish(storage.id, self._version)
         elif not (needs_row or self._engine.journal):
-            self._version = self._announce(WRITTEN)
+            self._version = self._announce(is_over=True)
         if self._version:
             storage.written = self._version
             store.header.ring(self._version)
@@ -240,18 +239,18 @@ class Edit:
         self.handle.catch_up(current)
         return self.handle
 
-    def _announce(self, word: int) -> int:
+    def _announce(self, *, is_over: bool) -> int:
         store, patience = self._store, None
-        while not (version := store.writer.locked(self._take_version, word)):
+        while not (version := store.writer.locked(self._take_version, is_over)):
             if not store.writer.run(store.versions.vacate, self.current.storage.id):
                 patience = patience or Patience(store.lock_timeout, "another tensor's slot")
                 patience.pause()
         return version
 
-    def _take_version(self, word: int) -> int:
+    def _take_version(self, is_over: bool) -> int:
         if not self._store.index.is_current(self._entry):  # or it could pass a successor's
             self._entry = self._look_before_change()
-        return self._store.versions.begin(self._entry.storage.id, word)
+        return self._store.versions.begin(self._entry.storage.id, is_over=is_over)
 
     def _look_before_change(self) -> Entry:
         """New attributes raise the version without the storage's lock, until a write has begun."""
@@ -286,7 +285,7 @@ class Edit:
         )
         store.index.replace_storage(entry.storage, updated)
         after = Entry(store.header.sequence + 1, updated, layout, entry.name, record, entry.attrs)
-        store.writer.on_commit.append(store.index.expect(after))
+        store.index.expect(after)
         self._engine.record(current)
 
     def _make_good(self, error: TensorwellError) -> None:
@@ -298,7 +297,7 @@ class Edit:
             copying.fill(
                 self._written, dtype.fill if self._deterministic else bytes(dtype.itemsize)
             )
-        elif not (self._relaid or isinstance(error, Timeout)):
+        elif self._version and not (self._relaid or isinstance(error, Timeout)):
             raise Unavailable(f"the write was made, but not recorded: {error}") from error
 
     def _expect_work(self, nbytes: int) -> None:
@@ -326,7 +325,7 @@ def look_again(store: LocalStore, handle: Handle) -> Entry:
         if entry is None:
             raise damaged()
         return entry
-    entry = store.names.entry(handle.name)
+    entry = store.lookup.entry(handle.name)
     if entry is None or entry.record.bound != handle.bound or entry.storage.id != handle.storage.id:
         fate = "replaced" if entry else "deleted, or has expired"
         raise Conflict(f"{handle.name!r} was {fate} since this handle was taken")

@@ -165,11 +165,11 @@ class Engine(Router):
         if self._mount_of(whole) or not (entry := self.store.index.storage(whole.storage.id)):
             return None
         with suppress(NotFound):  # its key and attributes belong to the name
-            for kept in self.store.names.versions(whole.name) if whole.name else ():
+            for kept in self.store.lookup.versions(whole.name) if whole.name else ():
                 if kept.record.bound == whole.bound and kept.storage.id == whole.storage.id:
                     entry, whole.attrs = kept, kept.attrs
         is_whole = (whole.storage.start, whole.layout) == (entry.storage.start, entry.layout)
-        return self.store.names.group(entry, whole) if is_whole else None
+        return self.store.lookup.group(entry, whole) if is_whole else None
 
     def refresh(self, handle: Handle) -> Handle:
         if not handle.storage.frozen:
@@ -225,10 +225,12 @@ class Engine(Router):
     def create_table(self, nbytes: int, contents: Contents, binding: Binding, spec: str) -> Handle:
         self._check_own(binding.name, "a table")
         self.expect_work(nbytes)
-        plan = Blueprint(contiguous(dtypes.UINT8, (nbytes,)), SHM, "static", spec=spec)
+        plan = Blueprint(
+            contiguous(dtypes.UINT8, (nbytes,)), SHM, "static", spec=spec, role="table"
+        )
         while True:
             with suppress(AlreadyExists):
-                return self._own.create(self, plan, contents, binding, "table")
+                return self._own.create(self, plan, contents, binding)
             with suppress(NotFound):  # it was deleted meanwhile
                 return self.get(binding.name, "table")
 
@@ -269,11 +271,12 @@ class Engine(Router):
         if_version: int | None = None,
         *,
         appending: bool = False,
+        source: Array | Stream | Handle | None = None,
     ) -> Edit:
         if self.rights.read_only:
             self.rights.check_write()
         choice = self.deterministic if deterministic is None else deterministic
-        return Edit(self, handle, choice, if_version, appending)
+        return Edit(self, handle, choice, if_version, appending, source)
 
     def stage(self, source: Array | Stream) -> Array:
         layout = source.layout if isinstance(source, Stream) else arrays.layout_of(source)
@@ -283,14 +286,8 @@ class Engine(Router):
             # A slow sender could otherwise keep memory that the capacity does not count.
             if layout.nbytes < (BRIEF_BYTES if isinstance(source, Stream) else LARGE_BYTES):
                 return arrays.view(np.array(blueprint.painted(contents, layout.nbytes)), layout)
-            staged = self.store.allocator.create(
-                Blueprint(layout),
-                contents,
-                lambda *_: None,
-                path=None,
-                scope=self.rights.prefix,
-                staged=True,
-            )
+            plan = Blueprint(layout, scope=self.rights.prefix, staged=True)
+            staged = self.store.allocator.fill(plan, contents, lambda _: None)
             return mapping.array(self.store, staged, "write")
 
         is_brief = layout.nbytes < BRIEF_BYTES and not isinstance(source, Stream)

@@ -5,13 +5,13 @@ Only the holder of the writers' lock changes any of it, except where a field say
 Note [Slots]
     A storage's id selects one of a fixed number of slots, which serves twice.
 
-    CHANGED is the sequence at which the last transaction on any of the slot's storages ends, and
-    is set before that commits. So a look-up stays true until CHANGED passes the sequence at which
-    it was made, and one write does not end all that other processes remember.
+    `changed` is the sequence at which the last transaction on any of the slot's storages ends, and
+    is set before that commits. So a look-up stays true until `changed` passes the sequence at
+    which it was made, and one write does not end all that other processes remember.
 
-    The other words give one OWNER a version without a transaction. A writer sets PENDING before
-    it touches an element, and moves that to WRITTEN afterwards. So a small read can check instead
-    of lock, and a PENDING whose writer is dead is both a new version and a mark of half a write.
+    The other words give one `owner` a version without a transaction. A writer sets `pending` before
+    it touches an element, and moves that to `written` afterwards. So a small read can check instead
+    of lock, and a `pending` whose writer is dead is both a new version and a mark of half a write.
     The index takes over what a slot says before the slot gets another owner.
 """
 
@@ -29,7 +29,6 @@ from tensorwell_core.store.directory import Directory
 
 POOL_LENGTH = 64
 ACCOUNT_WORDS = 5
-CHANGED, OWNER, WRITTEN, PENDING = range(4)
 SLOTS = 2039  # a prime, since ids advance in even steps
 
 
@@ -46,9 +45,8 @@ class Totals(ctypes.Structure):
     disk: int
     tensors: int
     groups: int
-    tables: int
 
-    _fields_ = tuple((name, c_int64) for name in ("charged", "disk", "tensors", "groups", "tables"))
+    _fields_ = tuple((name, c_int64) for name in ("charged", "disk", "tensors", "groups"))
 
     def fell_since(self, earlier: bytes) -> bool:
         """Whether a name or a storage has gone."""
@@ -94,6 +92,8 @@ class Header(ctypes.Structure):
     """How much room for receipts has ever been taken."""
     receipts_end: float
     """When the newest expires, or zero if there is none."""
+    leases_ended: int
+    """Tells processes that a lease which they have renewed may be gone."""
     limits: int
     """Changes whenever they do, and is zero while there are none."""
     pool_length: int
@@ -119,6 +119,7 @@ class Header(ctypes.Structure):
         ("pool_length", c_int64),
         ("pool_bytes", c_int64),
         ("_totals", Totals),
+        ("leases_ended", c_int64),
         ("_pool", PooledFile * POOL_LENGTH),
         ("_accounts", c_int64 * (ACCOUNT_WORDS * MAX_LIMITS)),
         ("_slots", c_int64 * (4 * SLOTS)),
@@ -130,6 +131,11 @@ class Header(ctypes.Structure):
     pool: list[PooledFile]
     accounts: "memoryview[int]"
     slots: "memoryview[int]"
+    changed: "memoryview[int]"
+    """This and the next three have one word of each slot, at `storage_id % SLOTS`."""
+    owner: "memoryview[int]"
+    written: "memoryview[int]"
+    pending: "memoryview[int]"
     inode: int
 
     @classmethod
@@ -145,6 +151,8 @@ class Header(ctypes.Structure):
         header.pool = list((PooledFile * POOL_LENGTH).from_buffer(memory, cls._pool.offset))
         header.accounts = memory[cls._accounts.offset : cls._slots.offset].cast("q")
         header.slots = memory[cls._slots.offset :].cast("q")
+        words = (header.slots[word::4] for word in range(4))
+        header.changed, header.owner, header.written, header.pending = words
         return header
 
     def next_number(self) -> int:

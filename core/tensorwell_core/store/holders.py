@@ -38,7 +38,7 @@ def holders(store: LocalStore, rights: Rights, name: str | None) -> list[Holder]
 
 
 def _of_name(store: LocalStore, name: str) -> Storages:
-    entry = store.names.entry(name)
+    entry = store.lookup.entry(name)
     if entry is None:
         raise NotFound(f"nothing is named {name!r}; leave the name out to see what is held")
     return {kept.storage.id: kept.storage for kept in (entry, *store.index.history(name))}

@@ -1,5 +1,6 @@
 """Holding storages for those who cannot pin them: clients over HTTP, and handles in transit."""
 
+import time
 from collections.abc import Collection, Iterable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from tensorwell_core.store.storages import Storages
 
 LOAN = "\tloan "
 """How the lease of a handle in transit begins. No client can spell it."""
+_REMEMBERED = 1024
 
 
 class Lease(NamedTuple):
@@ -24,9 +26,12 @@ class Lease(NamedTuple):
 
 class Leases:
     def __init__(self, storages: Storages) -> None:
+        self._header = storages.header
         self._holds = storages.holds
         self._writer = storages.writer
         self._lifetime = storages.lifetime
+        self._renewed: dict[str, tuple[int, float]] = {}
+        """By this process: how many leases had ended by then, and the moment."""
 
     def update(
         self, lease: str, seconds: float, hold: Mapping[str, int], release: Iterable[str] = ()
@@ -38,15 +43,23 @@ class Leases:
         self, lease: str, seconds: float, hold: Mapping[str, int], release: Iterable[str]
     ) -> None:
         """`update`, within a transaction."""
-        self._holds.renew(lease, seconds, slack=min(seconds / 50, 1))
+        ended, now = self._header.leases_ended, time.time()
+        ended_then, then = self._renewed.get(lease, (-1, now))
+        if ended_then != ended or not 0 <= now - then < min(seconds / 50, 1):
+            if len(self._renewed) >= _REMEMBERED:
+                self._renewed.clear()
+            self._holds.renew(lease, seconds)
+            self._writer.on_commit.append((self._renewed.__setitem__, lease, (ended, now)))
         for ticket, storage_id in hold.items():
             self.hold(lease, ticket, storage_id)
         for ticket in release:
-            self._lifetime.after_holds(self._holds.drop(lease, ticket))
+            if unnamed := self._holds.drop(lease, ticket):
+                self._lifetime.after_holds(unnamed)
 
     def hold(self, lease: str, ticket: str, storage_id: int) -> None:
         """Within a transaction."""
-        self._lifetime.after_holds(self._holds.add(lease, ticket, storage_id))
+        if unnamed := self._holds.add(lease, ticket, storage_id):
+            self._lifetime.after_holds(unnamed)
 
     def held(self, lease: str) -> dict[str, int]:
         return self._holds.of_lease(lease)

@@ -45,16 +45,17 @@ class Lifetime:
         storage = self.record_of(storage_id)
         return self._index.update_storage(storage, names=storage.names + 1, **changes)
 
-    def drop_name(self, entry: Entry) -> None:
-        is_current = self._index.is_current(entry)
-        storage = entry.storage if is_current else self.record_of(entry.storage.id)
-        if storage.names > 1 or not self._reclaim(storage, sweeping=False):
-            if charges := storage.charges:
-                path = path_of(str(entry.name), entry.record.role)
-                charges = self._index.accounts.charges(charges, path, -1)
-            self._index.update_storage(storage, names=storage.names - 1, charges=charges)
-            if storage.names == 1:
-                self._remind()
+    def unbind(self, entry: Entry, *, leave_row: bool = False) -> None:
+        """End a name, with its history. A successor's row takes the place of one that is left."""
+        if entry.record.keep > 1:
+            self.trim_history(str(entry.name), 0)
+        self._drop_name(entry)
+        self._index.drop_name(entry, leave_row=leave_row)
+
+    def trim_history(self, name: str, length: int) -> None:
+        for entry in self._index.history(name, skip=length):
+            self._drop_name(entry)
+            self._index.drop_from_history(entry)
 
     def after_holds(self, storage_ids: Iterable[int]) -> None:
         for storage_id in storage_ids:
@@ -68,6 +69,17 @@ class Lifetime:
         for storage in loose:
             self._reclaim(storage, sweeping=True)
         return loose[-1].id if len(loose) == length else None
+
+    def _drop_name(self, entry: Entry) -> None:
+        is_current = self._index.is_current(entry)
+        storage = entry.storage if is_current else self.record_of(entry.storage.id)
+        if storage.names > 1 or not self._reclaim(storage, sweeping=False):
+            if charges := storage.charges:
+                path = path_of(str(entry.name), entry.record.role)
+                charges = self._index.accounts.charges(charges, path, -1)
+            self._index.update_storage(storage, names=storage.names - 1, charges=charges)
+            if storage.names == 1:
+                self._remind()
 
     def _reclaim(self, storage: StorageRecord, *, sweeping: bool) -> bool:
         backing, writer = self._backings[storage.device], self._writer

@@ -66,18 +66,17 @@ class LocalStore(Storages):
         db = database.Database(home, self.lock_timeout)
         self.janitor = Janitor(self._tidy_routinely)
         super().__init__(db, store_id, self.recover, self.janitor.remind)
-        self.names = Lookup(self)
+        self.lookup = Lookup(self)
         self.quotas = Quotas(self)
-        self.naming = Naming(self, self.names, self.quotas)
-        self.quotas.unbind = self.naming.unbind
-        self.durability = Durability(self, self.names, self.naming)
+        self.naming = Naming(self, self.lookup, self.quotas)
+        self.durability = Durability(self, self.lookup, self.naming)
         self.allocator = Allocator(self, self.quotas, self.make_room)
         self.leases = Leases(self)
         self.copies = Copies(self)
         self.receipts = ledgers.Receipts(db)
         self.attempts = Attempts(partial(db.open_file, "claims"), self.lock_timeout)
         self.tokens = ledgers.Tokens(db, self.writer.run)
-        self.waiters = Waiters(db, self.names)
+        self.waiters = Waiters(db, self.lookup)
         self.users = self.recovered_bytes = 0
         if not self.header.counter:
             self.writer.run(self._initialise)

@@ -18,7 +18,7 @@ from tensorwell_core.store.snapshot import catch_up_storage
 
 def attach(store: LocalStore, claimed: Handle) -> Handle:
     """Trusts nothing that the handle says of its storage."""
-    named = store.names.entry(claimed.name) if claimed.name else None
+    named = store.lookup.entry(claimed.name) if claimed.name else None
     entry: Entry | None
     if named and named.storage.id == claimed.storage.id:  # which saves a query
         entry = Entry(named.seen, named.storage, named.layout)

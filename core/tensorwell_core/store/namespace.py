@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Protocol
+
+from msgspec.structs import replace
 
 from tensorwell_core import fibers
 from tensorwell_core.backend import waited_in_vain
@@ -17,7 +20,7 @@ from tensorwell_core.rules.indexing import Index
 from tensorwell_core.store.backing.pool import LARGE_BYTES
 from tensorwell_core.store.caller import Caller
 from tensorwell_core.store.index.accounts import path_of
-from tensorwell_core.store.index.schema import StorageRecord, encode_members
+from tensorwell_core.store.index.schema import encode_members
 from tensorwell_core.store.local import LocalStore
 from tensorwell_core.store.snapshot import Snapshot
 
@@ -80,70 +83,71 @@ class LocalNamespace:
         self._store = store
 
     def find(self, engine: Caller, name: str) -> Handle | None:
-        return self._store.names.find(name)
+        return self._store.lookup.find(name)
 
     def get(self, engine: Caller, name: str, kind: Kind) -> Handle:
-        return self._store.names.get(name, kind)
+        return self._store.lookup.get(name, kind)
 
     def get_group(self, engine: Caller, name: str, version: int | None) -> GroupHandle:
-        return self._store.names.get_group(name, version)
+        return self._store.lookup.get_group(name, version)
 
     def page(self, prefix: str, after: str, length: int, kind: Kind) -> list[Handle]:
-        return self._store.names.page(prefix, after, length, kind)
+        return self._store.lookup.page(prefix, after, length, kind)
 
     def create(
-        self,
-        engine: Caller,
-        plan: Blueprint,
-        contents: Contents,
-        binding: Binding | None,
-        role: Role = "tensor",
-        key: str | None = None,
-        by_once: bool = False,
+        self, engine: Caller, plan: Blueprint, contents: Contents, binding: Binding | None
     ) -> Handle:
-        """The whole of a put: the allocator makes the storage, and has it named as it commits."""
-        store, journal = self._store, engine.journal
-
-        def publish(handle: Handle, storage: StorageRecord) -> None:
-            handle.role, handle.spec = role, plan.spec
-            if binding:
-                store.naming.bind(binding, handle, storage, key, by_once, is_first=True)
-            if journal:
-                journal.record(handle, is_applied=binding is not None)
-
-        if store.header.limits and engine.rights.prefix:
+        store, plan.scope = self._store, engine.rights.prefix
+        if plan.scope and store.header.limits:
             attrs, manifest = binding and binding.attrs, plan.manifest and plan.manifest[1]
             adding = len(attrs or "") + len(manifest or b"")
-            store.quotas.check_descriptions(engine.rights.prefix, adding, engine.expect_work)
-        if binding and (plan.layout.end >= LARGE_BYTES or plan.device.durable):
-            store.naming.check(binding, kind_of_role(role))  # before any work is spent
-            plan = plan._replace(label=binding.name)
-        handle = store.allocator.create(
-            plan,
-            contents,
-            publish,
-            path=path_of(binding.name, role) if binding else None,
-            scope=engine.rights.prefix,
-            joined=journal is not None and journal.is_joined,
-        )
+            store.quotas.check_descriptions(plan.scope, adding, engine.expect_work)
+        if binding:
+            plan.path, plan.label = path_of(binding.name, plan.role), binding.name
+            if plan.layout.end >= LARGE_BYTES or plan.device.durable:
+                store.naming.check(binding, kind_of_role(plan.role))  # before any work is spent
+        if (data := store.allocator.small_contents(plan, contents)) is not None:
+            handle = engine.write(self._put, engine, plan, data, binding)
+        else:
+            handle = store.allocator.fill(plan, contents, partial(self._name, engine, binding))
         if binding and store.header.disk_behind:
             engine.settle(binding.name)
         return handle
 
+    def _put(
+        self, engine: Caller, plan: Blueprint, data: memoryview, binding: Binding | None
+    ) -> Handle:
+        """The whole transaction of a small put."""
+        store, journal, is_named = self._store, engine.journal, binding is not None
+        needs_pin = not (journal and journal.keeps_result(is_named))
+        handle, storage, _ = store.allocator.allocate(plan, data, needs_pin)
+        if binding:
+            store.naming.bind(binding, handle, storage, is_first=True)
+        if journal:
+            journal.record(handle, is_applied=is_named)
+        store.allocator.sweep_in_passing(storage.id)
+        return handle
+
+    def _name(self, engine: Caller, binding: Binding | None, handle: Handle) -> None:
+        """The second transaction of a large one."""
+        if binding:
+            storage = self._store.lifetime.add_name(handle.storage.id)
+            self._store.naming.bind(binding, handle, storage, is_first=True)
+            engine.record(handle)
+
     def create_group(self, engine: Caller, plan: GroupPlan, binding: Binding | None) -> GroupHandle:
         """Without a binding, it is a draft."""
         manifest = (len(plan.members), encode_members(plan.members))
-        storage = plan.storage._replace(frozen=binding is not None, manifest=manifest)
-        whole = self.create(
-            engine, storage, plan.contents, binding, "group", plan.key, plan.by_once
-        )
-        whole.role = "group"
+        storage = replace(plan.storage, frozen=bool(binding), manifest=manifest, role="group")
+        if binding:
+            binding.key, binding.by_once = plan.key, plan.by_once
+        whole = self.create(engine, storage, plan.contents, binding)
         if binding is None and engine.journal:  # or a retry would take its room a second time
             engine.write(engine.record, whole)
         return GroupHandle(whole, plan.members, plan.key, plan.by_once, self.keep_of(whole))
 
     def keep_of(self, whole: Handle) -> int:
-        entry = self._store.names.entry(whole.name) if whole.name else None
+        entry = self._store.lookup.entry(whole.name) if whole.name else None
         return entry.record.keep if entry else 1
 
     def link(
@@ -151,7 +155,8 @@ class LocalNamespace:
     ) -> Handle:
         store = self._store
         role: Role = "group" if group else "tensor" if handle.role == "tensor" else "view"
-        key, by_once = (group.key, group.by_once) if group else (None, False)
+        if group:
+            binding.key, binding.by_once = group.key, group.by_once
         named = Handle(handle.storage, handle.layout, role=role)
         adding = len(binding.attrs or "")
         store.quotas.check_descriptions(engine.rights.prefix, adding, engine.expect_work)
@@ -161,10 +166,10 @@ class LocalNamespace:
             storage = store.lifetime.add_name(named.storage.id, linked=True)
             if storage.spec is not None or (storage.members is not None and not storage.frozen):
                 raise InvalidArgument("a table, or a part of a draft, takes no further name")
-            store.naming.bind(binding, named, storage, key, by_once)
+            store.naming.bind(binding, named, storage)
             engine.record(named)
 
-        store.allocator.with_room(engine.write, change)
+        engine.write(change)
         engine.settle(binding.name)
         return named
 

@@ -31,12 +31,10 @@ class Naming:
     def __init__(self, storages: Storages, lookup: Lookup, quotas: Quotas) -> None:
         self._header = storages.header
         self._index = storages.index
-        self._writer = storages.writer
         self._budget = storages.budget
         self._versions = storages.versions
         self._lifetime = storages.lifetime
         self._remind = storages.remind
-        self._unsettled = storages.disk.unsettled
         self._lookup = lookup
         self._quotas = quotas
 
@@ -64,13 +62,7 @@ class Naming:
         return old, expired
 
     def bind(
-        self,
-        binding: Binding,
-        handle: Handle,
-        storage: StorageRecord,
-        key: str | None = None,
-        by_once: bool = False,
-        is_first: bool = False,
+        self, binding: Binding, handle: Handle, storage: StorageRecord, *, is_first: bool = False
     ) -> None:
         """Give `handle` the name. Its storage's count of names includes this one already."""
         name, attrs = binding.name, binding.attrs
@@ -78,10 +70,13 @@ class Naming:
         if attrs:
             self._budget.admit(0, len(attrs))
         for entry in expired:
-            self.unbind(entry)
+            self._lifetime.unbind(entry)
         keep = binding.keep or (old.record.keep if old else 1)
-        if old:
-            self._succeed(old, keep)
+        if old and keep > 1:
+            self._lifetime.trim_history(name, keep - 2)
+            self._index.move_to_history(old)
+        elif old:
+            self._lifetime.unbind(old, leave_row=True)
         handle.name, handle.bound, handle.attrs = name, self._header.next_number(), attrs
         if binding.ttl is not None:
             handle.expires = time.time() + binding.ttl
@@ -94,18 +89,17 @@ class Naming:
             handle.expires,
             window,
             attrs is not None,
-            key,
-            by_once,
+            binding.key,
+            binding.by_once,
             keep,
         )
         self._index.add_name(name, record, storage, attrs)
-        self._unsettle(name, storage)
         is_only_name = storage.names == 1  # or else dropping the predecessor may change the count
         if self._header.limits:
             storage = self._quotas.named(storage, path_of(name, handle.role), handle.expires)
         if is_only_name:
             entry = Entry(self._header.sequence + 1, storage, handle.layout, name, record, attrs)
-            self._writer.on_commit.append(self._index.expect(entry))
+            self._index.expect(entry)
 
     def delete(self, name: str, kind: Kind, if_version: int | None) -> Handle:
         """Tensors and tables go by the same call."""
@@ -114,14 +108,16 @@ class Naming:
         if not (kind == "tensor" and handle.role == "table"):
             expect(handle, name, kind)
         check_version(name, handle.version, if_version)
-        self.unbind(entry)
+        if handle.role == "member":
+            raise in_a_group(name)
+        self._lifetime.unbind(entry)
         return handle
 
     def shorten_history(self, name: str, if_version: int | None) -> bool:
         """Drop a few of a group's oldest versions. Says whether it has more."""
         check_version(name, self._existing(name, "group").record.bound, if_version)
         length = max(self._index.history_length(name) - _VERSIONS_AT_ONCE, 0)
-        self._trim_history(name, length)
+        self._lifetime.trim_history(name, length)
         return length > 0
 
     def delete_prefix(self, prefix: str) -> int:
@@ -130,7 +126,7 @@ class Naming:
             raise in_a_group(prefix)
         entries = list(self._under(prefix))
         for entry in entries:
-            self.unbind(entry)
+            self._lifetime.unbind(entry)
         return sum(not has_expired(entry) for entry in entries)
 
     def rename(self, name: str, new_name: str) -> Handle:
@@ -142,16 +138,12 @@ class Naming:
         self._budget.admit(0)
         self._index.drop_name(entry)
         for expired in self.check(Binding(new_name), kind_of_role(entry.record.role))[1]:
-            self.unbind(expired)
+            self._lifetime.unbind(expired)
         record = replace(entry.record, bound=self._header.next_number())
         self._index.add_name(new_name, record, entry.storage, entry.attrs)
-        self._index.rename_history(name, new_name)
-        versions = [entry, *self._index.history(new_name)]
+        versions = [entry, *self._index.rename_history(name, new_name)]
         if self._header.limits:
             self._quotas.renamed(versions, name, new_name)
-        for moved in versions:
-            self._unsettle(name, moved.storage)
-            self._unsettle(new_name, moved.storage)
         return self._versions.handle(replace(entry, name=new_name, record=record))
 
     def set_attrs(self, name: str, attrs: str | None, if_version: int | None) -> Handle:
@@ -172,7 +164,6 @@ class Naming:
         else:
             self._index.set_attrs(entry, attrs)
             storage = self._index.update_storage(storage, written=version)
-        self._unsettle(name, storage)
         return self._versions.handle(replace(entry, storage=storage, record=record, attrs=attrs))
 
     def expire(self) -> bool:
@@ -180,17 +171,8 @@ class Naming:
         due = self._index.expired(PROBES)
         for name in due:
             if entry := self._index.name(name):
-                self.unbind(entry)
+                self._lifetime.unbind(entry)
         return len(due) == PROBES
-
-    def unbind(self, entry: Entry) -> None:
-        if entry.record.role == "member":
-            raise in_a_group(entry.name)
-        if entry.record.keep > 1:
-            self._trim_history(str(entry.name), 0)
-        self._lifetime.drop_name(entry)
-        self._index.drop_name(entry)
-        self._unsettle(entry.name, entry.storage)
 
     def _existing(self, name: str, kind: str = "tensor, group or table") -> Entry:
         entry = self._lookup.entry(name)
@@ -202,24 +184,3 @@ class Naming:
     def _under(self, prefix: str) -> Iterator[Entry]:
         rows = self._index.between(prefix, beyond(prefix), first=16, expired=True)
         return filter(None, map(self._index.entry, rows))
-
-    def _succeed(self, old: Entry, keep: int) -> None:
-        """The old version joins the history, or goes, and so do those that fall out of it."""
-        if old.record.keep > 1:
-            self._trim_history(str(old.name), max(keep - 2, 0))
-        if keep > 1:
-            self._index.move_to_history(old)
-        else:
-            self._lifetime.drop_name(old)
-            self._index.drop_name(old, leave_row=True)
-        self._unsettle(old.name, old.storage)
-
-    def _trim_history(self, name: str, length: int) -> None:
-        for entry in self._index.history(name, skip=length):
-            self._lifetime.drop_name(entry)
-            self._index.drop_from_history(entry)
-            self._unsettle(name, entry.storage)
-
-    def _unsettle(self, name: str | None, storage: StorageRecord) -> None:
-        if storage.file is not None:
-            self._unsettled.add(str(name), storage.id)

@@ -30,10 +30,10 @@ class Pins:
     def path(self, storage: StorageRecord) -> str:
         return self._backings[storage.device].path(storage)
 
-    def adopt(self, storage: StorageRecord, path: str, pinned: FileIO) -> Pin:
+    def adopt(self, storage: StorageRecord, pinned: FileIO) -> Pin:
         if len(self._newest) >= _UNMAPPED and (oldest := self._newest.popleft()()):
             oldest.give_up_descriptor()
-        pin = Pin(path, pinned, storage.size)
+        pin = Pin(self._backings[storage.device].path(storage), pinned, storage.size)
         # A WeakValueDictionary forgets in Python code, which would swallow a Ctrl-C.
         self.live[storage.id] = reference = ref(pin, partial(self.live.pop, storage.id))
         self._newest.append(reference)
@@ -49,9 +49,8 @@ class Pins:
         if (known := self.live.get(storage.id)) and (pin := known()):
             return pin
         backing = self._backings[storage.device]
-        path = backing.path(storage)
         try:
-            file = descriptors.open_file(path)
+            file = descriptors.open_file(backing.path(storage))
         except (FileNotFoundError, PermissionError) as error:
             if not backing.is_visible:
                 raise disk.missing() from None
@@ -69,7 +68,7 @@ class Pins:
                 raise damaged(entry.name)
             with self._database.mutex:  # another thread may have been as fast
                 known = self.live.get(storage.id)
-                return (known and known()) or self.adopt(storage, path, file)
+                return (known and known()) or self.adopt(storage, file)
         finally:
             del file  # or an exception's frames would keep it pinned
 

@@ -43,9 +43,6 @@ class Lingering(PastLimit):
 class Quotas:
     """All but `limits`, `usage` and `check_descriptions` run in a transaction."""
 
-    unbind: Callable[[Entry], None]
-    """Naming's, which in turn enforces the limits."""
-
     def __init__(self, storages: Storages) -> None:
         self._header = storages.header
         self._index = storages.index
@@ -78,9 +75,10 @@ class Quotas:
                 raise Crowded(f"out of memory: other uploads fill the limit on {quota.prefix!r}")
 
     def filled(self, storage_id: int) -> None:
-        """Charge a temporary that `plan` let pass."""
-        self._index.update_storage(self._lifetime.record_of(storage_id), passing=False)
-        self.enforce(storage_id)
+        """Charge a temporary, if `plan` let it pass."""
+        if (storage := self._lifetime.record_of(storage_id)).passing:
+            self._index.update_storage(storage, passing=False)
+            self.enforce(storage_id)
 
     def named(self, storage: StorageRecord, path: str, expires: float | None) -> StorageRecord:
         """Charge a new name, unless the storage was made with it, and enforce the limits."""
@@ -242,13 +240,13 @@ class Quotas:
         if words[account + FIRST_EXPIRY] <= time.time():
             for entry in map(self._index.name, accounts.expired(quota)):
                 if entry and entry.storage.id != spared and entry.storage.file is None:
-                    self.unbind(entry)
+                    self._lifetime.unbind(entry)
         excess = accounts.excess(quota)
         victims, freed = self._recency.oldest(quota, excess, spared) if excess > 0 else ([], 0)
         if spared and freed < excess:
             return 0
         for entry in victims:
-            self.unbind(entry)
+            self._lifetime.unbind(entry)
         words[account + EVICTIONS] += len(victims)
         return len(victims)
 

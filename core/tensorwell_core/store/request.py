@@ -32,6 +32,7 @@ __all__ = ["Lease", "Request"]
 
 _STEPS_PER_COMMIT = PROBES  # steps that each replace a tensor could not go on for longer
 _STEPS_PER_TURN = 256
+_MOST_ANSWERED = 256
 _ARRIVING = frozenset((Stream, dict))
 _READ_NO_ELEMENTS = (views.ViewOperation, queries.Attach)
 
@@ -39,6 +40,9 @@ _READ_NO_ELEMENTS = (views.ViewOperation, queries.Attach)
 class Request:
     is_joined = False
     _is_news_due = False
+    """Whether the lease has yet to be renewed, as part of the next commit."""
+    _has_news = False
+    """Whether it has holds or releases that are yet to be made, which are worth a commit."""
     _undecodable: TensorwellError | None = None
 
     def __init__(
@@ -59,12 +63,18 @@ class Request:
         self._engine, self._store = engine, engine.store
         self._decode, self._length = decode, len(self._steps)
         self._key, self._lease, self._lease_id = key, lease, ""
+        self._holds_results = bool(lease and key)
         self._digest: str | None = None
         self._results: list[Any] = []
         self._held: dict[int, int] = {}
         self._done: dict[int, Handle | int] = {}
         if lease:
             self._lease_id, self._is_news_due = engine.rights.scoped(lease.id), True
+            self._has_news = bool(lease.release or lease.hold)
+            for answered in lease.answered:
+                self._store.receipts.answered.append(
+                    receipts.digest(engine.rights.prefix, answered)
+                )
 
     @property
     def retry_step(self) -> tuple[str, int] | None:
@@ -86,6 +96,11 @@ class Request:
             return Outcome(self._results, error)
         finally:
             self._undecodable = error = None  # a cycle through the traceback would keep tensors
+
+    def keeps_result(self, is_named: bool) -> bool:
+        operation = self.operations[len(self._results)]
+        is_safe = is_named if operation.is_discarded else self._holds_results
+        return is_safe and operation.shares_commit
 
     def record(self, result: Handle | int, *, is_applied: bool) -> None:
         step = len(self._results)
@@ -136,7 +151,7 @@ class Request:
             if step >= alone_until and _can_join(operation):
                 end = self._joinable_until(step + 1)
                 # Releases go first, so that what a step replaces can be freed on the spot.
-                if end > step + 1 or (self._is_news_due and self._has_news()):
+                if end > step + 1 or self._has_news:
                     alone_until = self._run_together(engine, end)
                     continue
             operation.replace_operands(self._earlier_result)
@@ -190,14 +205,13 @@ class Request:
     def _run_alone(self, engine: Caller, step: int, operation: Operation[Any]) -> Any:
         if self._done and step <= max(self._done):
             return self._run_again(engine, step, operation)
-        has_news = self._is_news_due and self._has_news()
-        if has_news and not _can_carry_news(operation):
+        if self._has_news and not _can_carry_news(operation):
             self._store.writer.run(self._apply_news)
         try:
             try:
                 return engine.run(operation)
             except OutOfMemory:
-                if not (has_news and self._is_news_due):
+                if not self._has_news:
                     raise
             self._store.writer.run(self._apply_news)  # its releases may make the room
             return engine.run(operation)
@@ -213,6 +227,8 @@ class Request:
         result = self._results[operand.step] if 0 <= operand.step < len(self._results) else None
         if not isinstance(result, Handle):
             raise InvalidArgument(f"step {operand.step} is not an earlier step that gives a tensor")
+        if result.storage.keeper is None and self.operations[operand.step].shares_commit:
+            result.storage.keeper = self._engine.attach(result).storage.keeper
         return result
 
     # Retries.
@@ -249,10 +265,6 @@ class Request:
 
     # The lease.
 
-    def _has_news(self) -> bool:
-        lease = self._lease
-        return bool(lease and (lease.release or lease.hold or lease.answered))
-
     def _apply_news(self) -> None:
         lease, store, engine = self._lease, self._store, self._engine
         if lease and self._is_news_due:
@@ -260,14 +272,15 @@ class Request:
                 ticket: held for ticket, held in lease.hold.items() if engine.may_reach(held)
             }
             store.leases.apply(self._lease_id, lease.seconds, hold, lease.release)
-            for key in lease.answered:
-                store.receipts.drop(receipts.digest(engine.rights.prefix, key))
-            store.writer.on_commit.append((setattr, self, "_is_news_due", False))
+            store.writer.on_commit.append((self._note_news_applied,))
+
+    def _note_news_applied(self) -> None:
+        self._is_news_due = self._has_news = False
 
     def _is_kept(self, step: int) -> bool:
         operation = self.operations[step]
         is_new = operation.keeps_result and operation.target is None
-        return bool(is_new and self._lease and self._key and not operation.is_discarded)
+        return is_new and self._holds_results and not operation.is_discarded
 
     def _hold(self, step: int, storage_id: int) -> None:
         self._store.leases.hold(self._lease_id, f"{self._key}/{step}", storage_id)
@@ -281,11 +294,13 @@ class Request:
             is_loose = type(handle) is Handle and self._held.get(step) != handle.storage.id
             if is_loose and self._is_kept(step):
                 missing[step] = handle.storage.id
-        if missing or not self._steps or (self._is_news_due and self._has_news()):
+        has_many_answered = len(self._store.receipts.answered) >= _MOST_ANSWERED
+        if missing or self._has_news or has_many_answered or not self._steps:
             self._store.writer.run(self._hold_each, missing)
 
     def _hold_each(self, storage_ids: dict[int, int]) -> None:
         self._apply_news()
+        self._store.receipts.drop_answered()
         for step, storage_id in storage_ids.items():
             self._hold(step, storage_id)
 

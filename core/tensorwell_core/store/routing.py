@@ -88,7 +88,7 @@ class Router(Caller):
     def describe(self, name: str) -> Handle:
         """A tensor's metadata. For a local name, it waits for no other process."""
         if (namespace := self._namespace(name)) is self._own:
-            return self.store.names.describe(name)
+            return self.store.lookup.describe(name)
         return expect(namespace.find(self, name), name, "tensor")
 
     def get(self, name: str, kind: Kind = "tensor") -> Handle:
@@ -105,7 +105,7 @@ class Router(Caller):
     def history(self, name: str) -> list[Handle]:
         if (namespace := self._namespace(name)) is not self._own:
             return [expect(namespace.find(self, name), name, "group")]
-        return list(map(self.store.versions.handle, self.store.names.versions(name)))
+        return list(map(self.store.versions.handle, self.store.lookup.versions(name)))
 
     def page(self, prefix: str, after: str, length: int, kind: Kind) -> list[Handle]:
         prefix = self.rights.narrowed(prefix)
@@ -118,7 +118,7 @@ class Router(Caller):
 
     def scan(self, prefix: str = "", after: str = "") -> Iterator[Listed]:
         """This store's own names, without the members of groups."""
-        return self.store.names.scan(self.rights.narrowed(prefix), after)
+        return self.store.lookup.scan(self.rights.narrowed(prefix), after)
 
     def alias(self, handle: Handle, binding: Binding | None) -> Handle:
         if binding is None:
@@ -145,7 +145,7 @@ class Router(Caller):
         with suppress(WouldBlock):
             return self._change(change, name)
         while True:  # the writer's gate has a queue, so a busy writer cannot starve this
-            written = self.store.names.get(name)
+            written = self.store.lookup.get(name)
             with StorageLock(pin_of(written).open()) as lock, suppress(WouldBlock):
                 lock.enter_gate(self.lock_timeout, write=False)
                 return self._change(change, name)
@@ -177,7 +177,7 @@ class Router(Caller):
         if self.rights.prefix:
             raise Unauthorized("a token of a prefix may not set limits, not even its own")
         self._check_own(prefix, "a limit")
-        self.store.names.check_local(prefix)
+        self.store.lookup.check_local(prefix)
         self.expect_work()
         evicted = self._change(partial(self.store.quotas.set, prefix, size, evict))
         with suppress(TensorwellError):  # the janitor will get to it
@@ -202,7 +202,7 @@ class Router(Caller):
         prefix, store = self.rights.prefix, self.store
         if not prefix:
             return True
-        entry, named = store.index.storage(storage_id), name and store.names.entry(name)
+        entry, named = store.index.storage(storage_id), name and store.lookup.entry(name)
         return entry is not None and bool(
             (named and named.storage.id == storage_id and named.record.role != "member")
             or (entry.storage.scope.startswith(prefix) and not entry.storage.names)
@@ -217,7 +217,9 @@ class Router(Caller):
         return engine
 
     def write(self, change: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-        return change(*arguments) if self._is_joined else self.store.writer.run(change, *arguments)
+        if self.journal and self.journal.is_joined:
+            return change(*arguments)
+        return self.store.allocator.with_room(self.store.writer.run, change, *arguments)
 
     def record(self, result: Handle | int, *, is_applied: bool = True) -> None:
         if self.journal:
@@ -300,7 +302,7 @@ class Router(Caller):
             self.record(result)
             return result
 
-        result: T = self.store.allocator.with_room(self.write, recorded)
+        result: T = self.write(recorded)
         self.settle(*names)
         return result
 

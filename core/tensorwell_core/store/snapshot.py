@@ -111,14 +111,14 @@ class Snapshot:
     def _enter(self, store: LocalStore, source: Handle | str, wait: float) -> Handle:
         """Take the gate, and return the handle as it is while no writer is at work."""
         while True:
-            handle = store.names.get(source) if isinstance(source, str) else source
+            handle = store.lookup.get(source) if isinstance(source, str) else source
             if handle.storage.frozen:
                 return handle
             self._lock = StorageLock(pin_of(handle).open())
             self._lock.enter_gate(wait, write=False)
             if not isinstance(source, str):
                 return catch_up_storage(store, handle)
-            current = store.names.describe(source)
+            current = store.lookup.describe(source)
             if current.storage.id == handle.storage.id:
                 current.storage.keeper = handle.storage.keeper
                 return current
@@ -135,7 +135,7 @@ def read_small(
     or explains. `found` gets the handle of the version that was read.
     """
     if isinstance(source, str):
-        entry = store.names.entry(source)
+        entry = store.lookup.entry(source)
         if entry is None or entry.record.role in ("group", "table"):
             return None
         layout, window = entry.layout, entry.record.window
@@ -145,7 +145,7 @@ def read_small(
         if entry is None or source.role == "table":
             return None
         layout, start = source.layout, source.storage.start
-        if layout.end > entry.layout.end:  # an append may be writing there, and sets no PENDING
+        if layout.end > entry.layout.end:  # an append may be writing there, and marks no slot
             return None
     storage, dtype = entry.storage, layout.dtype
     nbytes = layout.numel * dtype.itemsize

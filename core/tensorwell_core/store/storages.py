@@ -6,7 +6,6 @@ from tensorwell_core.store.backing.base import Backing
 from tensorwell_core.store.backing.disk import Disk
 from tensorwell_core.store.backing.shm import SharedMemory
 from tensorwell_core.store.budget import Budget
-from tensorwell_core.store.index.accounts import Accounts
 from tensorwell_core.store.index.audit import Audit
 from tensorwell_core.store.index.database import Database
 from tensorwell_core.store.index.entries import Index
@@ -31,7 +30,7 @@ class Storages:
         """`recover` runs after a writer was killed, and `remind` has the janitor come soon."""
         self.database, self.header, self.remind = database, database.header, remind
         self.writer = writer = Writer(database, recover)
-        self.index = index = Index(database, Accounts(database, writer))
+        self.index = index = Index(database, writer)
         self.audit = Audit(database)
         self.holds = Holds(database)
         self.budget = Budget(database)

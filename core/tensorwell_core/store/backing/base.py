@@ -19,7 +19,7 @@ class Backing(Protocol):
     def has_spare(self, nbytes: int) -> bool:
         """Whether a freed file of just that size seems to be at hand."""
 
-    def prepare(self, plan: Blueprint) -> Blueprint:
+    def prepare(self, plan: Blueprint) -> None:
         """Add the header that the file needs, if any."""
 
     def size_for(self, nbytes: int) -> int:

@@ -28,7 +28,7 @@ class Disk:
         self._budget = budget
         self._hold: tuple[int, Region] | None = None
         self.store_id = store_id
-        self.unsettled = Unsettled(database)
+        self._unsettled = Unsettled(database)
         self.link = Path(database.directory / "disk")  # so that every process finds it
         self.records = Records(Directory(str(self.link), database.directory.ownership))
 
@@ -64,15 +64,13 @@ class Disk:
     def has_spare(self, nbytes: int) -> bool:
         return False
 
-    def prepare(self, plan: Blueprint) -> Blueprint:
+    def prepare(self, plan: Blueprint) -> None:
         if not self.is_used:
             raise InvalidArgument(
                 "the disk device needs a directory: disk_dir=, --disk-dir or TENSORWELL_DISK_DIR"
             )
-        if plan.header:
-            return plan
-        header, _ = safetensors.header({plan.label: plan.layout}, {}, extended=True)
-        return plan._replace(header=header)
+        if not plan.header:
+            plan.header, _ = safetensors.header({plan.label: plan.layout}, {}, extended=True)
 
     def size_for(self, nbytes: int) -> int:
         return nbytes
@@ -115,7 +113,7 @@ class Disk:
 
     def may_free(self, storage: StorageRecord, *, sweeping: bool) -> bool:
         """Not while the directory may still name the file: a reboot would go by that."""
-        return sweeping and self.is_visible and not self.unsettled.has_storage(storage.id)
+        return sweeping and self.is_visible and not self._unsettled.has_storage(storage.id)
 
     def free(self, storage: StorageRecord) -> None:
         remove(self.path(storage))

@@ -47,8 +47,8 @@ class SharedMemory:
     def has_spare(self, nbytes: int) -> bool:
         return self.pool.has(pages.round_up(nbytes))
 
-    def prepare(self, plan: Blueprint) -> Blueprint:
-        return plan
+    def prepare(self, plan: Blueprint) -> None:
+        pass
 
     def size_for(self, nbytes: int) -> int:
         return pages.round_up(nbytes)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tensorwell_core.errors import TensorwellError
-from tensorwell_core.store.header import CHANGED, SLOTS
+from tensorwell_core.store.header import SLOTS
 from tensorwell_core.store.index.database import DAMAGED, Database
 from tensorwell_core.store.index.schema import StorageRecord, decode_name, decode_storage, encode
 
@@ -67,7 +67,7 @@ class Audit:
         sql = "SELECT s.facts FROM names JOIN storages s ON id = storage WHERE kind = 'group'"
         members = sum(decode_storage(facts).members or 0 for (facts,) in self._rows(sql))
         totals.tensors = counts.get("tensor", 0) + members
-        totals.groups, totals.tables = counts.get("group", 0), counts.get("table", 0)
+        totals.groups = counts.get("group", 0)
         header.disk_behind = bool(self._rows("SELECT 1 FROM unsettled LIMIT 1"))
 
     def recount_references(self) -> int:
@@ -114,4 +114,4 @@ class Audit:
     def _touch_all(self) -> None:
         header = self._database.header
         for slot in range(SLOTS):
-            header.slots[4 * slot + CHANGED] = header.sequence + 1
+            header.changed[slot] = header.sequence + 1

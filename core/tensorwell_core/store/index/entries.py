@@ -1,7 +1,7 @@
 """Names and storages, and the one cache of them. Whatever changes one runs in a transaction."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache, partial
 
 from msgspec.structs import replace
@@ -12,9 +12,10 @@ from tensorwell_core.errors import TensorwellError
 from tensorwell_core.handle import Member
 from tensorwell_core.lazy import cached_attribute
 from tensorwell_core.limits import MAX_GROUP_MEMBERS
-from tensorwell_core.store.header import CHANGED, slot_of
-from tensorwell_core.store.index.accounts import Accounts
+from tensorwell_core.store.header import SLOTS
+from tensorwell_core.store.index.accounts import Accounts, Transaction
 from tensorwell_core.store.index.database import DAMAGED, Database, Row
+from tensorwell_core.store.index.ledgers import Unsettled
 from tensorwell_core.store.index.schema import (
     Entry,
     NameRecord,
@@ -41,7 +42,8 @@ WHERE name = ?1
 AND bound <= (SELECT bound FROM history WHERE name = ?1 ORDER BY bound DESC LIMIT 1 OFFSET ?2)
 ORDER BY bound DESC
 """
-_ALIVE = "(expires = 0 OR expires > ?)"
+# A plus keeps SQLite from planning the statement anew for each value.
+_ALIVE = "(expires = 0 OR expires > +?)"
 
 
 class Manifest:
@@ -56,12 +58,14 @@ class Manifest:
 
 
 class Index:
-    def __init__(self, database: Database, accounts: Accounts) -> None:
-        self.accounts = accounts
+    def __init__(self, database: Database, writer: Transaction) -> None:
+        self.accounts = Accounts(database, writer)
+        self.unsettled = Unsettled(database)
+        self._writer = writer
         self._database = database
         self._rows, self._change = database.rows, database.change
         self._header = database.header
-        self._slots, self._totals = database.header.slots, database.header.totals
+        self._changed, self._totals = database.header.changed, database.header.totals
         self._cache: dict[str | int, Entry] = {}
         database.on_disconnect.append(self._cache.clear)
         self._cached_bytes = 0
@@ -71,12 +75,12 @@ class Index:
     # Look-ups. See Note [Slots].
 
     def is_current(self, entry: Entry) -> bool:
-        return self._slots[slot_of(entry.storage.id) + CHANGED] <= entry.seen
+        return self._changed[entry.storage.id % SLOTS] <= entry.seen
 
     def cached(self, key: str | int) -> Entry | None:
         """By name, or by storage id."""
         entry = self._cache.get(key)
-        if entry is not None and self._slots[slot_of(entry.storage.id) + CHANGED] <= entry.seen:
+        if entry is not None and self._changed[entry.storage.id % SLOTS] <= entry.seen:
             return entry
         return None
 
@@ -87,12 +91,12 @@ class Index:
             self._cached_bytes = 0
         self._cache[entry.name or entry.storage.id] = entry
 
-    def expect(self, entry: Entry) -> tuple[Callable[[Entry], None], Entry]:
-        """What to do on commit, so that the writer need not look up what it has just written."""
+    def expect(self, entry: Entry) -> None:
+        """Remember it on commit, so that the writer need not look up what it has just written."""
         if len(self._expected) > _ROWS_AT_A_TIME:  # of transactions that were rolled back
             self._expected.clear()
         self._expected[entry.storage.id] = entry
-        return self._confirm, entry
+        self._writer.on_commit.append((self._confirm, entry))
 
     def name(self, name: str) -> Entry | None:
         """Also one that has expired, but no member of a group."""
@@ -132,7 +136,7 @@ class Index:
     ) -> Iterator[Row]:
         """Rows that start with a name and its kind, in order. `entry` decodes one."""
         only = f"AND kind = '{kind}' AND kind != 'tensor'" if kind else ""
-        sql = f"{_SELECT} WHERE name >= ? AND name < ? AND {_ALIVE} {only} ORDER BY name LIMIT ?"
+        sql = f"{_SELECT} WHERE name >= ? AND name < ? AND {_ALIVE} {only} ORDER BY name LIMIT +?"
         length = min(first, _ROWS_AT_A_TIME)
         while True:
             rows = self._rows(sql, (low, high, 0 if expired else time.time(), length))
@@ -185,7 +189,7 @@ class Index:
         return manifest
 
     def expired(self, length: int) -> list[str]:
-        sql = "SELECT name FROM names WHERE expires > 0 AND expires <= ? LIMIT ?"
+        sql = "SELECT name FROM names WHERE expires > 0 AND expires <= ? LIMIT +?"
         return [name for (name,) in self._rows(sql, (time.time(), length))]
 
     def next_expiry(self) -> float | None:
@@ -195,7 +199,7 @@ class Index:
     def loose(self, length: int, below: int = 1 << 62) -> list[StorageRecord]:
         """The newest storages that have no name and no hold."""
         sql = """SELECT 0, facts FROM storages INDEXED BY unnamed
-                 WHERE names = 0 AND holds = 0 AND id < ? ORDER BY id DESC LIMIT ?"""
+                 WHERE names = 0 AND holds = 0 AND id < ? ORDER BY id DESC LIMIT +?"""
         return [read_storage(*row) for row in self._rows(sql, (below, length))]
 
     def unnamed_bytes(self) -> int:
@@ -253,13 +257,12 @@ class Index:
         self, name: str, record: NameRecord, storage: StorageRecord, attrs: str | None
     ) -> None:
         """The row takes the place of any that `drop_name` has left."""
-        self.touch(storage.id)
+        self._count_name(name, record, storage, 1)
         kind = kind_of_role(record.role)
         row = (name, storage.id, kind, record.expires or 0, encode(record).decode())
         self._change("INSERT OR REPLACE INTO names VALUES (?, ?, ?, ?, ?)", row)
         if attrs is not None:
             self._change("INSERT INTO attributes VALUES (?, ?)", (record.bound, attrs))
-        self._count_name(record, storage, 1)
 
     def update_name(self, entry: Entry, record: NameRecord) -> None:
         self.touch(entry.storage.id)
@@ -269,34 +272,39 @@ class Index:
     def set_attrs(self, entry: Entry, attrs: str | None) -> None:
         self._drop_attrs(entry)
         self.update_name(entry, replace(entry.record, has_attrs=attrs is not None))
+        self.unsettled.note(entry.name, entry.storage)
         if attrs is not None:
             self._change("INSERT INTO attributes VALUES (?, ?)", (entry.record.bound, attrs))
 
     def drop_name(self, entry: Entry, *, leave_row: bool = False) -> None:
-        self.touch(entry.storage.id)
+        self._count_name(entry.name, entry.record, entry.storage, -1)
         if not leave_row:
             self._change("DELETE FROM names WHERE name = ?", (entry.name,))
         self._drop_attrs(entry)
-        self._count_name(entry.record, entry.storage, -1)
 
     def move_to_history(self, entry: Entry) -> None:
         """Its row is left for the successor to replace."""
-        self.touch(entry.storage.id)
+        self._count_name(entry.name, entry.record, entry.storage, -1)
         row = (entry.name, entry.record.bound, entry.storage.id, encode(entry.record).decode())
         self._change("INSERT INTO history VALUES (?, ?, ?, ?)", row)
-        self._count_name(entry.record, entry.storage, -1)
 
     def drop_from_history(self, entry: Entry) -> None:
         sql = "DELETE FROM history WHERE name = ? AND bound = ?"
         self._change(sql, (entry.name, entry.record.bound))
         self._drop_attrs(entry)
+        self.unsettled.note(entry.name, entry.storage)
 
-    def rename_history(self, old: str, new: str) -> None:
+    def rename_history(self, old: str, new: str) -> list[Entry]:
         self._change("UPDATE history SET name = ? WHERE name = ?", (new, old))
+        moved = self.history(new)
+        for entry in moved:
+            self.unsettled.note(old, entry.storage)
+            self.unsettled.note(new, entry.storage)
+        return moved
 
     def touch(self, storage_id: int) -> None:
         self._expected.pop(storage_id, None)  # a later step of the same transaction
-        self._slots[slot_of(storage_id) + CHANGED] = self._header.sequence + 1
+        self._changed[storage_id % SLOTS] = self._header.sequence + 1
 
     def _confirm(self, entry: Entry) -> None:
         if self._expected.get(entry.storage.id) is entry:
@@ -312,13 +320,15 @@ class Index:
         else:
             self._totals.disk += nbytes
 
-    def _count_name(self, record: NameRecord, storage: StorageRecord, sign: int) -> None:
+    def _count_name(
+        self, name: str | None, record: NameRecord, storage: StorageRecord, sign: int
+    ) -> None:
+        self.touch(storage.id)
+        self.unsettled.note(name, storage)
         if record.role == "group":
             self._totals.groups += sign
             self._totals.tensors += sign * (storage.members or 0)
-        elif record.role == "table":
-            self._totals.tables += sign
-        else:
+        elif record.role != "table":
             self._totals.tensors += sign
 
 

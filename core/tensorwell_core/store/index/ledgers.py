@@ -6,11 +6,20 @@ from typing import Literal, TypeAlias
 
 from tensorwell_core.limits import MAX_RECEIPTS, RECEIPT_SECONDS
 from tensorwell_core.store.index.database import Database
+from tensorwell_core.store.index.schema import StorageRecord
 
 CopyRole: TypeAlias = Literal["replica", "cache"]
 
 _RECEIPT_BYTES = 256
 _PRUNED_AT_ONCE = 512
+_HOLD, _LEASES_HOLDS, _COPY = (
+    (f"SELECT storage, (SELECT names FROM storages WHERE id = storage) {rows}", f"DELETE {rows}")
+    for rows in (
+        "FROM holds WHERE lease = ? AND ticket = ?",
+        "FROM holds WHERE lease = ?",
+        "FROM copies WHERE blob = ?",
+    )
+)
 
 
 class _Table:
@@ -28,11 +37,8 @@ class Holds(_Table):
     def is_held(self, storage_id: int) -> bool:
         return bool(self._rows("SELECT 1 FROM storages WHERE id = ? AND holds", (storage_id,)))
 
-    def renew(self, lease: str, seconds: float, slack: float = 0) -> None:
-        """Nothing is written to gain less than `slack` seconds."""
-        sql = """INSERT INTO leases VALUES (?1, ?2)
-                 ON CONFLICT (id) DO UPDATE SET expires = ?2 WHERE abs(?2 - expires) >= ?3"""
-        self._change(sql, (lease, time.time() + seconds, slack))
+    def renew(self, lease: str, seconds: float) -> None:
+        self._change("INSERT OR REPLACE INTO leases VALUES (?, ?)", (lease, time.time() + seconds))
 
     def overdue(self, low: str = "") -> list[str]:
         sql = "SELECT id FROM leases WHERE expires <= ? AND substr(id, 1, ?) = ?"
@@ -60,11 +66,12 @@ class Holds(_Table):
         return dropped
 
     def drop(self, lease: str, ticket: str) -> list[int]:
-        return self._drop("FROM holds WHERE lease = ? AND ticket = ?", lease, ticket)
+        return self._drop(_HOLD, lease, ticket)
 
     def drop_lease(self, lease: str) -> list[int]:
+        self._header.leases_ended += 1
         self._change("DELETE FROM leases WHERE id = ?", (lease,))
-        return self._drop("FROM holds WHERE lease = ?", lease)
+        return self._drop(_LEASES_HOLDS, lease)
 
     def copy_of(self, blob_id: int) -> int | None:
         rows = self._rows("SELECT storage FROM copies WHERE blob = ?", (blob_id,))
@@ -87,15 +94,15 @@ class Holds(_Table):
         return dropped
 
     def drop_copy(self, blob_id: int) -> list[int]:
-        return self._drop("FROM copies WHERE blob = ?", blob_id)
+        return self._drop(_COPY, blob_id)
 
     def _count(self, storage_id: int) -> int:
         return self._change("UPDATE storages SET holds = holds + 1 WHERE id = ?", (storage_id,))
 
-    def _drop(self, rows: str, *parameters: object) -> list[int]:
-        sql = f"SELECT storage, (SELECT names FROM storages WHERE id = storage) {rows}"
-        held, unnamed = self._rows(sql, parameters), []
-        self._change(f"DELETE {rows}", parameters)
+    def _drop(self, statements: tuple[str, str], *parameters: object) -> list[int]:
+        select, delete = statements
+        held, unnamed = self._rows(select, parameters), []
+        self._change(delete, parameters)
         for storage_id, names in held:
             self._change("UPDATE storages SET holds = holds - 1 WHERE id = ?", (storage_id,))
             if not names:
@@ -106,12 +113,18 @@ class Holds(_Table):
 class Receipts(_Table):
     """The results of steps that changed something, within a fixed budget."""
 
+    def __init__(self, database: Database) -> None:
+        super().__init__(database)
+        self.answered: list[str] = []
+        """Requests that will not come again. Dropping their receipts is worth no transaction."""
+
     def of(self, request: str) -> dict[int, str]:
         sql = "SELECT step, result FROM receipts WHERE request = ? AND expires > ?"
         return dict(self._rows(sql, (request, time.time())))
 
     def add(self, request: str, step: int, lease: str, result: str) -> None:
         header = self._header
+        self.drop_answered()
         before, end = header.receipts, int(time.time()) + RECEIPT_SECONDS + 1
         number = header.receipts = before + 1 + (len(result) + len(lease)) // _RECEIPT_BYTES
         header.receipts_end = end
@@ -120,8 +133,9 @@ class Receipts(_Table):
         sql = "INSERT OR REPLACE INTO receipts VALUES (?, ?, ?, ?, ?, ?)"
         self._change(sql, (request, step, number, end, lease, result))
 
-    def drop(self, request: str) -> None:
-        self._change("DELETE FROM receipts WHERE request = ?", (request,))
+    def drop_answered(self) -> None:
+        while self.answered:
+            self._change("DELETE FROM receipts WHERE request = ?", (self.answered.pop(),))
 
     def prune(self) -> None:
         """A request keeps all its steps or none, since a retry would apply the others again."""
@@ -136,10 +150,12 @@ class Receipts(_Table):
 class Unsettled(_Table):
     """The names whose record in the disk directory is behind the index."""
 
-    def add(self, name: str, storage_id: int) -> None:
-        self._header.disk_behind = True
-        row = (self._header.next_number(), name, storage_id)
-        self._change("INSERT INTO unsettled VALUES (?, ?, ?)", row)
+    def note(self, name: str | None, storage: StorageRecord) -> None:
+        """The name has gained or lost that storage."""
+        if storage.file is not None:
+            self._header.disk_behind = True
+            row = (self._header.next_number(), name, storage.id)
+            self._change("INSERT INTO unsettled VALUES (?, ?, ?)", row)
 
     def has_name(self, name: str | None) -> bool:
         sql = "SELECT 1 FROM unsettled WHERE name = ifnull(?, name) LIMIT 1"

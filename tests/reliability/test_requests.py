@@ -1,0 +1,74 @@
+"""What a request leaves in the store: holds, receipts and its lease."""
+
+import numpy as np
+import pytest
+from processes import held_files
+
+import tensorwell as tw
+from tensorwell_core.operations import copies, factories, in_place
+from tensorwell_core.operations.fields import Earlier
+from tensorwell_core.store.fsck import check
+from tensorwell_core.store.leases import Lease
+
+LEASE = Lease("client", 60)
+
+
+@pytest.fixture
+def store(directory):
+    with tw.open(directory) as store:
+        yield store
+
+
+def test_a_result_that_a_lease_holds_needs_no_pin(store, directory):
+    engine = store._backend
+    made = engine.run_batch([factories.Ones.of(shape=[3])], "key", LEASE).only()
+    assert not held_files(directory)
+    assert store.usage().held
+    assert engine.read(made, None, None).tolist() == [1, 1, 1]
+    engine.run_batch([], None, LEASE._replace(release=["key/0"]))
+    assert not store.usage().used
+
+
+def test_later_steps_change_the_very_result_that_a_lease_holds(store):
+    steps = [
+        copies.Put.of(name="x", data=np.ones(2)),
+        in_place.Resize.of(tensor=Earlier(0), shape=[3]),
+        in_place.Fill.of(tensor=Earlier(0), value=5),
+    ]
+    assert store._backend.run_batch(steps, "key", LEASE).error is None
+    assert store.read("x").tolist() == [5, 5, 5]
+
+
+def test_a_request_right_after_the_end_of_its_lease_starts_it_again(store):
+    engine = store._backend
+    engine.run_batch([factories.Ones.of(shape=[3])], "first", LEASE).only()
+    engine.end_lease(LEASE.id)
+    engine.run_batch([factories.Ones.of(shape=[3])], "second", LEASE).only()
+    assert check(engine.store).repaired == []
+
+
+def test_an_answered_request_is_forgotten_with_no_commit_of_its_own(store):
+    engine, x = store._backend, store.zeros(0, name="x")._handle
+
+    def append(key, lease=LEASE):
+        engine.run_batch([in_place.Append.of(tensor=x, source=[1.0])], key, lease).only()
+        return len(store["x"])
+
+    assert [append("first"), append("first")] == [1, 1]
+    before = engine.store.sequence
+    assert append("second", LEASE._replace(answered=["first"])) == 2
+    assert engine.store.sequence == before + 2
+    assert append("first") == 3
+
+
+def test_a_first_write_to_a_deferred_tensor_that_loses_its_name_changes_nothing(store):
+    x = store.empty(3, name="x", deferred=True)
+    with pytest.raises(tw.Conflict), store._backend.edit(x._handle) as edit:  # noqa: PT012
+        edit.array(x._handle.layout)[...] = 7
+        store.rename("x", "y")
+        renamed = store["y"].version
+        edit.commit()
+    y = store["y"]
+    assert (y.version, y.state) == (renamed, "deferred")
+    y[0] = 1
+    assert np.isnan(y.numpy()[1:]).all()
