@@ -18,7 +18,7 @@ from tensorwell_core.names import Binding, check_member_names
 from tensorwell_core.operations import fields as f
 from tensorwell_core.operations.base import Operation
 from tensorwell_core.operations.context import ENTRY_BYTES, Context
-from tensorwell_core.stream import Stream, in_reading_order
+from tensorwell_core.stream import Stream, in_reading_order, pour_many
 
 
 class _GroupOperation(Operation[GroupHandle]):
@@ -272,17 +272,18 @@ def _write_members(
     placed: dict[str, Member],
     pad_to: int,
 ) -> None:
-    pairs = []
+    pairs, streams = [], []
     for key, source in sources.items():
         layout, start = placed[key]
         end = start + layout.nbytes
         if end % pad_to:
             memory[end : end + -end % pad_to] = 0
         if isinstance(source, Stream):
-            source.pour(memory[start:end])
+            streams.append((memory[start:end], source))
         elif isinstance(source, Handle):
             with engine.snapshot(source) as snapshot:
                 snapshot.copy_to(arrays.view(memory[start:end], layout))
         else:
             pairs.append((arrays.view(memory[start:end], layout), source))
+    pour_many(streams)
     copying.copy_many(pairs)
