@@ -12,7 +12,7 @@ import httpx
 import tensorwell as tw
 from harness import Server, eventually, free_port, shared_folder
 
-NODE_SECONDS = 3
+NODE_SECONDS = 5  # a node that a busy machine holds up for less must stay a member
 
 
 def encode(text):

@@ -36,10 +36,14 @@ def test_the_cluster_holds_more_than_any_node(etcd):
     with Cluster(etcd, "--capacity", "22MiB") as cluster:
         nodes = cluster.grow_to(3)
         first = nodes[0]
+
+        def knows_the_room():
+            free = {node.url: node.mapped.usage().free for node in nodes}
+            return {member["url"]: member["free"] for member in first.members()} == free
+
         for number in range(6):
             first.mapped.put(f"cluster/{number}", block(number))
-            free = {node.url: node.mapped.usage().free for node in nodes}
-            eventually(lambda free=free: {m["url"]: m["free"] for m in first.members()} == free)
+            eventually(knows_the_room)
         first.remote.put_group("cluster/g", {"a": block(6, 2 * MiB), "b": block(7, MiB)})
         assert replicas(nodes) == 14
         with pytest.raises(tw.OutOfMemory, match="nodes needed"):

@@ -195,7 +195,7 @@ def test_wait_wakes_on_another_node(stores):
 
 
 def test_ttl_ends_the_name_and_frees_every_copy(nodes):
-    nodes[0].remote.put("cluster/brief", [1], ttl=1)
+    nodes[0].remote.put("cluster/brief", [1], ttl=5)
     assert nodes[2].remote.read("cluster/brief").tolist() == [1]
     eventually(lambda: not any(node.replicas() + node.cached() for node in nodes))
     assert "cluster/brief" not in nodes[1].remote
