@@ -33,7 +33,7 @@ def build(
         if (value := arguments.get(name)) is not None:
             value = _convert(backend, value, kind)
             arguments[name] = value.copy() if copy and isinstance(value, np.ndarray) else value
-    return operation.of(**arguments)
+    return operation.parse(arguments)
 
 
 def _convert(backend: Backend, value: Any, kind: Operand) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 from tensorwell_core import dtypes
@@ -10,6 +11,11 @@ from tensorwell_core.handle import GroupHandle, Handle, Member, Storage
 from tensorwell_core.layout import Layout, Shape, contiguous, strided
 
 Document: TypeAlias = dict[str, Any]
+Row: TypeAlias = list[Any]
+
+_STORAGE = ("dynamism", "capacity", "allocated", "frozen", "start", "written", "seed", "file")
+_NAME = ("name", "bound", "role", "expires", "attrs", "spec")
+_of_storage, _of_name = attrgetter(*_STORAGE), attrgetter(*_NAME)
 
 
 def of_handle(handle: Handle) -> Document:
@@ -44,30 +50,34 @@ def of_handle(handle: Handle) -> Document:
     }
 
 
-def to_handle(document: Document) -> Handle:
-    """From a document of our own making. The result keeps nothing alive."""
-    shape, strides = tuple(document["shape"]), tuple(document["strides"])
-    layout = _layout(document["dtype"], document["itemsize"], shape, strides, document["offset"])
-    facts = document["storage"]
-    storage = Storage(
-        facts["id"],
-        DEVICES[document["device"]],
-        document["dynamism"],
-        document["capacity"],
-        facts["allocated"],
-        facts["frozen"],
-        facts["start"],
-        facts["written"],
-        document["seed"],
-        document["file"],
-    )
-    handle = Handle(
-        storage, layout, document["name"], document["bound"], document["role"], document["expires"]
-    )
-    if (attrs := document.get("attrs")) is not None:  # stored documents of format 1 have none
-        handle.attrs = json.dumps(attrs, separators=(",", ":"))
-    handle.spec = document.get("spec")
-    return handle
+def as_row(handle: Handle) -> Row:
+    """The same facts without their names, which is quicker to write and to read."""
+    layout, storage = handle.layout, handle.storage
+    return [
+        (layout.dtype.name, layout.dtype.itemsize, layout.shape, layout.strides, layout.offset),
+        (storage.id, storage.device.name, *_of_storage(storage)),
+        *_of_name(handle),
+    ]
+
+
+def to_handle(document: Document | Row) -> Handle:
+    """From a document or a row of our own making. The result keeps nothing alive."""
+    row = document if isinstance(document, list) else _row_of(document)
+    (dtype, itemsize, shape, strides, offset), (storage_id, device, *facts), *named = row
+    layout = _layout(dtype, itemsize, tuple(shape), tuple(strides), offset)
+    name, bound, role, expires, attrs, spec = named
+    storage = Storage(storage_id, DEVICES[device], *facts)
+    return Handle(storage, layout, name, bound, role, expires, 0, attrs, spec)
+
+
+def _row_of(document: Document) -> Row:
+    facts, attrs = document | document["storage"], document.get("attrs")  # format 1 has none
+    facts["attrs"] = None if attrs is None else json.dumps(attrs, separators=(",", ":"))
+    return [
+        [facts[key] for key in ("dtype", "itemsize", "shape", "strides", "offset")],
+        [facts[key] for key in ("id", "device", *_STORAGE)],
+        *map(facts.get, _NAME),
+    ]
 
 
 @lru_cache(maxsize=1024)

@@ -27,7 +27,7 @@ from weakref import ref
 from greenlet import getcurrent, greenlet
 
 if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop
+    from asyncio import AbstractEventLoop, TimerHandle
     from asyncio import Future as LoopFuture
     from concurrent.futures import Executor, Future
 
@@ -53,7 +53,7 @@ class Fiber(greenlet):
     is_interrupted = False
     finished: "LoopFuture[None] | None" = None
     calls = 0
-    _timer: "tuple[AbstractEventLoop, float] | None" = None
+    _timer: "tuple[AbstractEventLoop, float, TimerHandle] | None" = None
     """Where and when it will be resumed."""
 
     @property
@@ -71,16 +71,16 @@ class Fiber(greenlet):
             return False
         loop, timer = _running_loop(), self._timer
         if left < math.inf and not (timer and timer[0] is loop and timer[1] <= deadline):
-            self._timer = timer = loop, deadline
+            self.stop_timer()
             seconds = min(max(left, _SHORTEST_TIMER_SECONDS), _LONGEST_TIMER_SECONDS)
-            loop.call_later(seconds, _ring, ref(self), timer)
+            self._timer = loop, deadline, loop.call_later(seconds, _ring, ref(self))
         self.parent.switch()  # type: ignore[union-attr]
         return True
 
-    def ring(self, timer: object) -> None:
-        if timer is self._timer:
+    def stop_timer(self) -> None:
+        if self._timer:
+            self._timer[2].cancel()
             self._timer = None
-            self.resume()
 
     def resume(self) -> None:
         if self.is_busy:
@@ -113,9 +113,10 @@ class Fiber(greenlet):
                 until.remove_done_callback(self.interrupt)
 
 
-def _ring(reference: "ref[Fiber]", timer: object) -> None:
+def _ring(reference: "ref[Fiber]") -> None:
     if (fiber := reference()) is not None:
-        fiber.ring(timer)
+        fiber.stop_timer()
+        fiber.resume()
 
 
 def _serve() -> None:
@@ -157,6 +158,8 @@ async def call(function: Callable[[], T], until: "LoopFuture[Any] | None" = None
     error, fiber.result, fiber.failure, fiber.gr_context = fiber.failure, None, None, None
     if len(idle) < _MOST_IDLE and not (until and until.done()):
         idle.append(fiber)
+    else:
+        fiber.stop_timer()
     if error is None:
         return result
     try:
@@ -170,6 +173,10 @@ def _next_turn() -> Generator[None, None, None]:
     yield
 
 
+def current() -> Fiber:
+    return getcurrent()  # type: ignore[return-value]
+
+
 def is_awaited() -> bool:
     return type(getcurrent()) is Fiber
 
@@ -178,12 +185,16 @@ def off_loop(function: Callable[[], T], threads: "Executor | None" = None) -> T:
     """For work that takes long."""
     if not is_awaited():
         return function()
-    work = (threads or _workers(os.getpid())).submit(copy_context().run, function)
+    return result((threads or _workers(os.getpid())).submit(copy_context().run, function))
+
+
+def result(future: "Future[T] | LoopFuture[T]") -> T:
+    """In a fiber: the outcome of a thread's work or of a task, however long that takes."""
     try:
-        _park_until(work, None, interruptible=False)
-        return work.result()
+        _park_until(future, None, interruptible=False)
+        return future.result()
     finally:
-        del work  # a cycle through the traceback would keep the operands alive
+        del future  # a cycle through the traceback would keep the operands alive
 
 
 def wait_for(future: "Future[Any]", seconds: float | None) -> bool:
@@ -227,7 +238,9 @@ def wait_for_socket(descriptor: int, seconds: float, *, writing: bool, interrupt
     return is_ready
 
 
-def _park_until(future: "Future[Any]", seconds: float | None, interruptible: bool) -> None:
+def _park_until(
+    future: "Future[Any] | LoopFuture[Any]", seconds: float | None, interruptible: bool
+) -> None:
     fiber: Any = getcurrent()
     loop, deadline = _running_loop(), math.inf if seconds is None else time.monotonic() + seconds
 

@@ -122,11 +122,11 @@ class Encoder:
         return document
 
     @staticmethod
-    def result(result: object) -> Any:
+    def result(result: object, *, compact: bool = False) -> Any:
         """Its arrays are left in it, for `json`."""
         match result:
             case Handle():
-                return documents.of_handle(result)
+                return documents.as_row(result) if compact else documents.of_handle(result)
             case GroupHandle():
                 return documents.of_group(result)
             case Page(entries, cursor):
@@ -234,7 +234,7 @@ class Decoder:
                 arguments[name] = (
                     map_operand(self.operand, value) if is_group else self.operand(value)
                 )
-        return operation.of(**arguments)
+        return operation.parse(arguments)
 
     def operand(self, value: Any) -> Any:
         if type(value) is not dict:
@@ -300,11 +300,12 @@ def _quickly(text: bytes) -> Document | None:
     """None unless it is plainly right. The slow parser takes `NaN`, and names what is wrong."""
     try:
         document = msgspec.json.decode(text)
-        # msgspec passes over a repeated key, and then a colon is missing, unless one is escaped.
-        is_whole = msgspec.json.encode(document).count(b":") == text.count(b":")
+        again = msgspec.json.encode(document)
     except (ValueError, RecursionError):
         return None
-    return document if type(document) is dict and is_whole and b"\\u003" not in text else None
+    # msgspec passes over a repeated key, and then a colon is missing, unless one is escaped.
+    is_whole = again == text or (again.count(b":") == text.count(b":") and b"\\u003" not in text)
+    return document if is_whole and type(document) is dict else None
 
 
 def with_arrays(document: Any, receive: Callable[[Layout], Array]) -> Any:
@@ -319,7 +320,7 @@ def with_arrays(document: Any, receive: Callable[[Layout], Array]) -> Any:
 
 
 def attached_bytes(steps: Iterable[Any]) -> int:
-    """How many bytes must follow the JSON of these operations."""
+    """How many bytes must follow the JSON of these operations. Each place is left in it, parsed."""
     end = 0
     for step in steps:
         if type(step) is not dict or type(name := step.get("op")) is not str:
@@ -329,12 +330,14 @@ def attached_bytes(steps: Iterable[Any]) -> int:
             if type(given := step.get(field)) is dict:
                 for value in given.values() if kind == "members" else (given,):
                     if type(value) is dict and "attached" in value:
-                        layout, start = _place(value["attached"])
+                        layout, start = value["attached"] = _place(value["attached"])
                         end = max(end, start + layout.nbytes)
     return end
 
 
 def _place(document: object) -> tuple[Layout, int]:
+    if isinstance(document, tuple):  # which JSON never is
+        return document
     place = _checked(document, _Place, "attached data has a dtype, a shape and a start")
     return _layout(place.dtype, place.shape), version(place.start)
 

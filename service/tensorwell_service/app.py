@@ -4,7 +4,6 @@ from typing import Any
 
 from fastapi import FastAPI
 from fastapi.routing import APIRoute
-from starlette.types import ASGIApp
 
 from tensorwell_service import problems, schemas
 from tensorwell_service.dispatch import Dispatcher
@@ -31,7 +30,6 @@ from tensorwell_service.routes import (
     zarr,
 )
 from tensorwell_service.settings import Settings
-from tensorwell_service.zarr import cors
 
 _DESCRIPTION = """
 Tensors in shared memory, with PyTorch's semantics. Send `Authorization: Bearer TOKEN`. Errors are
@@ -79,12 +77,9 @@ class Api(FastAPI):
                 route.responses = route.responses | schemas.PROBLEMS
         problems.install(self)
 
-    def build_middleware_stack(self) -> ASGIApp:
-        """Called as each worker starts. Ours goes outermost, where it also sees a 500."""
-        app = Dispatcher(super().build_middleware_stack(), self.routes)
-        received = Reception(app, self.settings, self.tally.take_sheet())
-        origins = self.settings.cors_origins
-        return cors.open_to(origins.split(","), received) if origins else received
+    def reception(self) -> Reception:
+        """For each worker. It goes around FastAPI, where it also sees a 500."""
+        return Reception(Dispatcher(self, self.routes), self.settings, self.tally.take_sheet())
 
     def openapi(self) -> dict[str, Any]:
         if self.openapi_schema is None:

@@ -1,295 +1,119 @@
-"""HTTP/1.1 connections: httptools parses their requests, and an ASGI application answers them.
+"""HTTP/1.1 connections. Each is one fiber, which reads and answers its requests in turn.
 
-A general server, such as uvicorn, can neither lend its socket nor bound what a silent peer holds,
-and spends as long on a small request as the store does.
+The bytes that arrive resume it, so a small request is answered within the loop's own callback. A
+general server, such as uvicorn, can neither lend its socket nor bound what a silent peer holds,
+and spends longer on a small request than the store does.
 
 Note [Silent peers]
-    One deadline holds whenever no request is being served: keep-alive between requests, the stall
-    time from a head's first byte, and a short linger while the rest of a refused body is dropped.
-    A timer runs while a response waits for its reader. `Body` times the uploads that are wanted.
-
-Note [Bypass]
-    On its way through the event loop and the parser, a body is copied three times. So the thread
-    that wants a large one, of known length and without TLS, borrows the socket and receives the
-    bytes where they belong. The loop reads nothing meanwhile. Afterwards it drops what the thread
-    left of the body, and a new parser takes the next request.
+    Every wait for a peer has a deadline: keep-alive between requests, the stall time from a head's
+    first byte and for each piece of a body that is wanted, and a short linger while the rest of a
+    refused body is dropped. A timer runs while a response waits for its reader.
 """
 
 import asyncio
-import math
-import socket
-from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
-from typing import cast
+from functools import partial
+from http import HTTPStatus
+from time import monotonic
 
-from starlette.types import ASGIApp, Scope
+import msgspec
+from httptools import HttpParserError, HttpRequestParser
 
-from tensorwell_core.errors import InvalidArgument, Unavailable
-from tensorwell_core.limits import KiB
-from tensorwell_service.borrowed_socket import BorrowedSocket
-from tensorwell_service.exchange import Exchange
-from tensorwell_service.parsing import RequestParser, refusal_of
+from tensorwell import protocol
+from tensorwell._http.framing import split_head
+from tensorwell_core import fibers
+from tensorwell_core.errors import InvalidArgument, TensorwellError, Unavailable
+from tensorwell_service import heads
+from tensorwell_service.channel import LINGER_SECONDS, Channel
+from tensorwell_service.exchange import Request
+from tensorwell_service.service import Service
 
 _KEEP_ALIVE_SECONDS = 75.0
-# Most clients read no answer until they have sent everything, or their write fails.
-_LINGER_SECONDS = 2.0
-_UNREAD_BYTES = 256 * KiB
 
 
-class Connections(set["Connection"]):
-    """A worker's, each until its work is done."""
-
-    queued = 0
-    """Requests that have arrived, and whose turn has not come."""
-
-
-class Connection(asyncio.Protocol):
-    transport: asyncio.Transport
+class Connection(Channel):
     task: asyncio.Task[None]
-    serving: Exchange | None = None
-    is_closed = False
-    drained: asyncio.Future[None] | None = None
-    """While the transport takes no more."""
-
-    is_paused = _is_lent = _is_stopping = False
-    _unwanted = 0
-    """Bytes that are still to come of a body that bypassed the parser."""
-    _deadline = math.inf
-    _asked: asyncio.Future[None] | None = None
-    _timer: asyncio.TimerHandle | None = None
-    _reader_timer: asyncio.TimerHandle | None = None
+    serving: Request | None = None
 
     def __init__(
-        self, app: ASGIApp, scope: Scope, stall_seconds: float, siblings: Connections
+        self, app: Callable[[Request], None], service: Service, siblings: set["Connection"]
     ) -> None:
-        """`scope` has what all requests share."""
-        self.loop = asyncio.get_running_loop()
-        self.closed: asyncio.Future[None] = self.loop.create_future()
-        self.ending: asyncio.Future[None] = self.loop.create_future()
-        """Done once the client has gone, or the service drains: requests that only wait stop."""
+        """It is among its `siblings` until its work is done."""
+        super().__init__(service.settings.stall_seconds)
         self._app = app
-        self._scope = scope
-        self._stall_seconds = stall_seconds
+        self._service = service
         self._siblings = siblings
-        self._queue: deque[Exchange] = deque()
-        self._parser = RequestParser(self._begin)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-        self.scheme = "https" if transport.get_extra_info("sslcontext") else "http"
-        peer = transport.get_extra_info("peername")
-        client = peer[:2] if isinstance(peer, tuple) else None
-        self._scope = {**self._scope, "scheme": self.scheme, "client": client}
+        super().connection_made(transport)
         self._siblings.add(self)
-        self.task = self.loop.create_task(self._serve())
+        self.task = self.loop.create_task(self._live())
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        self.is_closed = True
-        self.closed.set_result(None)
-        if self._timer:
-            self._timer.cancel()
-        if self.serving:
-            self.serving.wake()
-        self.resume_writing()
-        self._end()
-        self._wake()
+    def cut_off(self) -> None:
+        """The time for draining is up."""
+        if self.serving and not self.serving.status:
+            self._refuse(Unavailable("the service stopped before it could finish"))
+        self.close()
 
-    def shutdown(self) -> None:
-        """Close it, after the request that is being served."""
-        self._is_stopping = True
-        if self.serving:
-            self.serving.keep_alive = False
-        self._end()
-        self._wake()
-
-    # Requests, one after another.
-
-    def data_received(self, data: bytes) -> None:
-        if self._unwanted:
-            data = self._drop_unwanted(data)
-        parser = self._parser
-        was_in_head = parser.in_head
+    async def _live(self) -> None:
         try:
-            parser.feed(data)
-        except InvalidArgument as error:
-            self._refuse(error)
-            return
-        if self._queue and not self.serving:
-            self._wake()
-        elif not self.serving and not parser.receiving and not (was_in_head and parser.in_head):
-            self._await_request()
-        if parser.receiving or self.serving or len(self._queue) > 1:
-            self.regulate()
-
-    def regulate(self) -> None:
-        """Read no more than is about to be used."""
-        receiving = self._parser.receiving
-        should_pause = (
-            self._is_lent
-            or len(self._queue) > (self.serving is None)
-            or (receiving is not None and receiving.unread_bytes > _UNREAD_BYTES)
-        )
-        if should_pause != self.is_paused and not self.transport.is_closing():
-            self.is_paused = should_pause
-            (self.transport.pause_reading if should_pause else self.transport.resume_reading)()
-
-    def _begin(self, request: Scope, keep_alive: bool) -> Exchange:
-        scope = {**self._scope, **request}
-        exchange = Exchange(self, scope, keep_alive)
-        scope["state"] = {
-            **scope["state"],
-            "headers": dict(scope["headers"]),
-            "connection": self,
-            "exchange": exchange,
-        }
-        self._queue.append(exchange)
-        self._siblings.queued += 1
-        return exchange
-
-    async def _serve(self) -> None:
-        try:
-            keep_alive = True
-            while keep_alive and not (self._is_stopping or self.transport.is_closing()):
-                if not self._queue:
-                    self._await_request()
-                    if self.is_paused:
-                        self.regulate()
-                    self._asked = self.loop.create_future()
-                    await self._asked
-                elif self.drained:  # answers that nobody reads must not pile up
-                    await asyncio.shield(self.drained)
-                else:
-                    keep_alive = await self._answer(self._queue.popleft())
-            self._close()
-            await self.closed
+            with suppress(EOFError, InvalidArgument):
+                await fibers.call(self._serve, self.ending)
+            self.close()
+            await asyncio.shield(self.closed)
         finally:
             self._siblings.discard(self)
-            self._siblings.queued -= len(self._queue)
 
-    async def _answer(self, exchange: Exchange) -> bool:
-        """Says whether another request may follow."""
-        self.serving, self._deadline = exchange, math.inf
-        self._siblings.queued -= 1
-        if self.is_paused:
-            self.regulate()
-        try:
-            await self._app(exchange.scope, exchange.receive, exchange.send)
-        finally:
+    def _serve(self) -> None:
+        while self.stays_open and not self.transport.is_closing():
+            self.serving = request = Request(self, self._next_head(), self._service)
+            self._app(request)
             self.serving = None
-            del exchange.scope["state"]["exchange"]  # they refer to each other
-        return exchange.keep_alive and exchange.is_answered
+            if not (self.stays_open and request.is_answered):
+                return
+            if request.unreceived != 0:
+                self._drop_body(request)
+            if self.drained:  # answers that nobody reads must not pile up
+                fibers.result(self.drained)
+            elif self.unread:  # nor may pipelined requests hold up other connections
+                fibers.sleep(0)
 
-    def _refuse(self, error: InvalidArgument) -> None:
-        """What cannot be parsed never reaches the application, and ends the connection."""
-        broken = self._parser.receiving
-        is_next = all(exchange in (None, broken) for exchange in (self.serving, *self._queue))
-        if is_next and not (broken and broken.status):
-            self.transport.write(refusal_of(error))
-        self.transport.close()
-
-    def _wake(self) -> None:
-        if self._asked and not self._asked.done():
-            self._asked.set_result(None)
-
-    def _end(self) -> None:
-        if not self.ending.done():
-            self.ending.set_result(None)
-
-    # See Note [Bypass].
-
-    def lend(self, nbytes: int) -> BorrowedSocket | None:
-        """For the last `nbytes` of a body, right after all before them were received."""
-        if self.scheme == "https" or self.transport.is_closing():
-            return None
-        descriptor = self.transport.get_extra_info("socket").fileno()
+    def _next_head(self) -> heads.Head:
+        deadline, data = monotonic() + _KEEP_ALIVE_SECONDS, b""
+        while not data:
+            data = self._receive(deadline).lstrip(b"\r\n")
         try:
-            borrowed = BorrowedSocket(descriptor, nbytes, self._stall_seconds)
-        except OSError:  # no descriptor is left, and the slow way needs none
-            return None
-        self._is_lent = True
-        self.regulate()
-        return borrowed
+            more = partial(self._receive, monotonic() + self.stall_seconds)
+            text, self.unread = split_head(HttpRequestParser, data, more)
+            head = heads.parse(text)
+        except (HttpParserError, ValueError) as error:
+            self._refuse(heads.malformed(error))
+            raise EOFError from None
+        if not head.keep_alive:
+            self.stays_open = False
+        return head
 
-    def take_back(self, borrowed: BorrowedSocket) -> None:
-        self._is_lent, self._unwanted = False, borrowed.left
-        self._drop_unwanted(b"")
-        self.regulate()
+    def _drop_body(self, request: Request) -> None:
+        deadline = monotonic() + LINGER_SECONDS
+        while request.unreceived != 0:
+            self.unread = self._receive(deadline)
+            request.take()
 
-    def _drop_unwanted(self, data: bytes) -> bytes:
-        dropped = min(self._unwanted, len(data))
-        self._unwanted -= dropped
-        if not self._unwanted:
-            self._parser.skip_body()
-        return data[dropped:]
+    def _receive(self, deadline: float) -> bytes:
+        """Between requests, so that there is nobody to tell if nothing comes."""
+        while not self.unread:
+            if not (self.stays_open and self.wait(deadline)):
+                raise EOFError
+        data, self.unread = self.unread, b""
+        return data
 
-    # See Note [Silent peers].
-
-    def pause_writing(self) -> None:
-        self.drained = self.drained or self.loop.create_future()
-        self._watch_reader(None)
-
-    def resume_writing(self) -> None:
-        if self.drained:
-            self.drained.set_result(None)
-            self.drained = None
-        if self._reader_timer:
-            self._reader_timer.cancel()
-
-    def _watch_reader(self, unsent_before: int | None) -> None:
-        if self._reader_timer:
-            self._reader_timer.cancel()
-        unsent = self.transport.get_write_buffer_size()
-        if unsent == unsent_before:
-            self.transport.abort()
-        else:
-            self._reader_timer = self.loop.call_later(
-                self._stall_seconds, self._watch_reader, unsent
-            )
-
-    def _await_request(self) -> None:
-        parser = self._parser
-        seconds = _LINGER_SECONDS if parser.receiving else _KEEP_ALIVE_SECONDS
-        self._deadline = self.loop.time() + (self._stall_seconds if parser.in_head else seconds)
-        # Most requests only move the deadline away, and leave the timer to find that out.
-        if self._timer is None or self._timer.when() > self._deadline:
-            self._check_deadline()
-
-    def _check_deadline(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer = None
-        if self.loop.time() >= self._deadline:
-            self._close()
-        elif self._deadline < math.inf:
-            self._timer = self.loop.call_at(self._deadline, self._check_deadline)
-
-    def _close(self) -> None:
-        """What is buffered leaves first, unless its reader stalls."""
-        if self.transport.is_closing():
-            return
-        raw = self.transport.get_extra_info("socket")
-        self.transport.close()
-        if self.transport.get_write_buffer_size():
-            self._watch_reader(None)
-        if self.scheme == "https" and raw:
-            # TLS waits for the client to close too, which one with an idle pool never does. An
-            # end of input stops that wait. uvloop's own object cannot shut down.
-            with suppress(OSError), raw.dup() as twin:
-                twin.shutdown(socket.SHUT_RD)
-            self.loop.call_later(_LINGER_SECONDS, self._abort_if_sent)
-
-    def _abort_if_sent(self) -> None:
-        if not (self.is_closed or self.transport.get_write_buffer_size()):
-            self.transport.abort()
-
-
-class Draining(Unavailable):
-    """The client should repeat the request, which another worker or a restart will answer."""
-
-    def __init__(self) -> None:
-        super().__init__("the service is stopping; ask again")
-
-
-def connection_of(scope: Scope) -> Connection:
-    connection: Connection = scope["state"]["connection"]
-    return connection
+    def _refuse(self, error: TensorwellError) -> None:
+        """The last answer, which does not come from the application."""
+        problem = protocol.to_problem(error)
+        status, body = HTTPStatus(problem["status"]), msgspec.json.encode(problem)
+        self.write(
+            f"HTTP/1.1 {status} {status.phrase}\r\ncontent-type: {protocol.PROBLEM_JSON}\r\n"
+            f"content-length: {len(body)}\r\nconnection: close\r\n\r\n".encode()
+            + body
+        )

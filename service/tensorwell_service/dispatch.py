@@ -6,16 +6,14 @@ name and a model of its query is served here. Everything else goes on to FastAPI
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 
 from fastapi.routing import APIRoute
-from starlette.requests import Request
 from starlette.routing import BaseRoute
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
-from tensorwell_service import problems
-from tensorwell_service.responses import Reply
+from tensorwell_service.exchange import Request
 from tensorwell_service.routes.conventions import StrictRoute
 
 
@@ -33,23 +31,13 @@ class Dispatcher:
                 for ending in [verb] if verb else self._verbs:
                     self._candidates[method, area, ending].append(route)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        found = self._find(scope["method"], scope["path"])
-        if found is None:
-            await self._app(scope, receive, send)
-            return
-        route, scope["path_params"] = found
-        scope["route"], request = route, Request(scope, receive)
-        try:
-            response, exchange = await route.call_directly(request), scope["state"]["exchange"]
-            if type(response) is Reply and response.status_code < 400 and send == exchange.send:
-                exchange.reply(response.status_code, response.raw_headers, response.body)
-            else:
-                await response(scope, receive, send)
-        except Exception as error:
-            await (await problems.answer(request, error))(scope, receive, send)
-            if not isinstance(error, problems.EXPECTED):
-                raise
+    def find(self, request: Request) -> Callable[[Request], ASGIApp]:
+        """What gives the response to any request with this one's head."""
+        if (found := self._find(request.head.method, request.head.path)) is None:
+            return lambda _: self._app
+        route, arguments = found
+        request.route = route.path_format
+        return route.bound(request, arguments)
 
     def _search(self, method: str, path: str) -> tuple[StrictRoute, dict[str, str]] | None:
         """The route and its path's parameters, if it is a simple one."""

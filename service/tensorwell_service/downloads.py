@@ -5,20 +5,22 @@ import mmap
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from tensorwell_core import fibers
 from tensorwell_core.errors import Conflict, TensorwellError, Unavailable
 from tensorwell_core.limits import KiB, MiB
 from tensorwell_core.store.snapshot import Snapshot
 from tensorwell_core.stream import Chunk
-from tensorwell_service.connection import Connection, connection_of
-from tensorwell_service.context import in_thread, service_of
+from tensorwell_service.channel import Channel
+from tensorwell_service.context import in_thread
+from tensorwell_service.exchange import Request
 
 T = TypeVar("T")
 
@@ -51,9 +53,9 @@ class Download(Response):
             self._lies_ready, chunks = True, iter([chunks])
         all_headers = {"accept-ranges": "bytes", "cache-control": "no-store", **headers}
         status, tag = 200, headers["etag"]
-        if not _matches(request.headers.get("if-match", tag), tag):
+        if not _matches(request.head.headers.get("if-match", tag), tag):
             raise Conflict(f"the version is {tag}, which is not the one in If-Match")
-        if _matches(request.headers.get("if-none-match", ""), tag):
+        if _matches(request.head.headers.get("if-none-match", ""), tag):
             status, length = 304, 0
         elif part := _range(request, length, tag):
             all_headers["content-range"] = f"bytes {part.start}-{part.stop - 1}/{length}"
@@ -62,13 +64,13 @@ class Download(Response):
             status, length = 206, len(part)
         if status != 304:
             all_headers["content-length"] = str(length)
-        self._chunks, self._length = chunks, 0 if request.method == "HEAD" else length
+        self._chunks, self._length = chunks, 0 if request.head.method == "HEAD" else length
         super().__init__(None, status, all_headers)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if self._length > SMALL_BYTES:
-                await self._stream(connection_of(scope), send)
+                await self._stream(self._request.channel, send)
                 return
             if self._length:
                 self.body = await self._fetch(lambda: b"".join(map(bytes, self._chunks)))
@@ -79,7 +81,7 @@ class Download(Response):
                 self._snapshot = None
         await super().__call__(scope, receive, send)
 
-    async def _stream(self, connection: Connection, send: Send) -> None:
+    async def _stream(self, connection: Channel, send: Send) -> None:
         """The transport sends from the mapping itself, so the snapshot must outlast its buffer.
 
         With no allowance for buffering, `send` first waits until all before it has left. The last
@@ -114,7 +116,11 @@ class Download(Response):
                 connection.transport.set_write_buffer_limits()
 
     async def _fetch(self, fetch: Callable[[], T]) -> T:
-        return fetch() if self._lies_ready else await in_thread(self._request, fetch)
+        return (
+            fetch()
+            if self._lies_ready
+            else await fibers.call(partial(in_thread, self._request, fetch))
+        )
 
     def _next_chunk(self) -> memoryview:
         if self._lies_ready:
@@ -131,8 +137,8 @@ class Download(Response):
             raise Unavailable("the data ended early")
         return memoryview(joined)
 
-    async def _yield_to_writers(self, connection: Connection) -> None:
-        lock_timeout = service_of(self._request).store.lock_timeout
+    async def _yield_to_writers(self, connection: Channel) -> None:
+        lock_timeout = self._request.service.store.lock_timeout
         patience = min(_WRITER_PATIENCE_SECONDS, lock_timeout / 2)
         unwanted_at = time.monotonic()
         while time.monotonic() - unwanted_at <= patience:
@@ -144,7 +150,7 @@ class Download(Response):
 
 def is_unconditional(request: Request) -> bool:
     """Whether it asks for the whole body, whatever the version."""
-    return _CONDITIONS.isdisjoint(request.scope["state"]["headers"]) and request.method != "HEAD"
+    return _CONDITIONS.isdisjoint(request.head.fields) and request.head.method != "HEAD"
 
 
 def etag(version: int) -> str:
@@ -159,8 +165,8 @@ def _matches(header: str, tag: str) -> bool:
 
 def _range(request: Request, length: int, tag: str) -> range | None:
     """The one range that was asked for. RFC 9110 lets a server ignore any other kind."""
-    match = _RANGE.fullmatch(request.headers.get("range", ""))
-    if request.method == "HEAD" or request.headers.get("if-range", tag) != tag:
+    match = _RANGE.fullmatch(request.head.headers.get("range", ""))
+    if request.head.method == "HEAD" or request.head.headers.get("if-range", tag) != tag:
         return None
     if not match or not any(match.groups()):
         return None

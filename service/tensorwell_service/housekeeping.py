@@ -5,12 +5,15 @@ import time
 
 from tensorwell_core.store.janitor import Janitor
 from tensorwell_service.chores import chore
-from tensorwell_service.context import Service
+from tensorwell_service.connection import Connection
+from tensorwell_service.service import Service
 
 _PERIOD_SECONDS = 1.0
 
 
-def keep_house(service: Service, loop: asyncio.AbstractEventLoop) -> Janitor:
+def keep_house(
+    service: Service, connections: set[Connection], loop: asyncio.AbstractEventLoop
+) -> Janitor:
     lease_seconds = service.settings.lease_seconds
     serving_since = last_round = time.time()  # the clock of leases
 
@@ -26,8 +29,8 @@ def keep_house(service: Service, loop: asyncio.AbstractEventLoop) -> Janitor:
         if abs(now - last_round) > _PERIOD_SECONDS + max(lease_seconds / 2, _PERIOD_SECONDS):
             serving_since = now
         loop.call_soon_threadsafe(note_that_the_loop_runs, now)
-        for connection in service.connections.copy():
-            if (serving := connection.serving) and service.has_ended(serving.scope):
+        for connection in connections.copy():
+            if (serving := connection.serving) and serving.has_lapsed:
                 loop.call_soon_threadsafe(connection.transport.abort)
         if now - serving_since > lease_seconds:
             service.store.leases.reap()

@@ -1,20 +1,18 @@
 """A large body on its way from the event loop to the thread that consumes it."""
 
-import asyncio
+import math
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from queue import SimpleQueue
 from threading import Semaphore
 from typing import TypeVar
 
-from starlette.requests import Request
-
-from tensorwell_core.errors import InvalidArgument, TensorwellError, Unavailable
+from tensorwell_core import fibers
+from tensorwell_core.errors import TensorwellError, Unavailable
 from tensorwell_core.limits import KiB, MiB
-from tensorwell_service.borrowed_socket import BorrowedSocket, cut_off, stalled
-from tensorwell_service.connection import connection_of
-from tensorwell_service.context import service_of
-from tensorwell_service.exchange import exchange_of
+from tensorwell_service.borrowed_socket import BorrowedSocket
+from tensorwell_service.exchange import Request
 
 T = TypeVar("T")
 
@@ -27,35 +25,36 @@ _idle = Semaphore(_KEPT_THREADS)
 
 
 class Pump:
-    def __init__(self, request: Request, length: int | None) -> None:
+    def __init__(self, request: Request) -> None:
         self.borrowed: BorrowedSocket | None = None
         """The borrowed socket, once all that arrived before was read. See Note [Bypass]."""
         self._request = request
-        self._connection = connection_of(request.scope)
-        self._unreceived = length
-        self._loop = asyncio.get_running_loop()
+        self._fiber = fibers.current()
         self._arrivals: SimpleQueue[bytes | BorrowedSocket | TensorwellError] = SimpleQueue()
         """An empty piece is the end."""
-        self._demand = asyncio.Event()
-        self._lent: BorrowedSocket | None = None
+        self._is_wanted = not request.head.expects_continue  # a refusal may precede 100 Continue
 
-    async def feed(self, consume: Callable[[], T]) -> T:
-        work = _on_own_thread(consume)
-        pumping = None if self._hand_over() else asyncio.create_task(self._pump())
+    def feed(self, consume: Callable[[], T]) -> T:
+        work, lent = _on_own_thread(consume), None
         try:
-            return await asyncio.wrap_future(work)
+            lent = self._pump(work)
+        except TensorwellError as error:
+            self._arrivals.put(error.with_traceback(None))
+        try:
+            return fibers.result(work)
         finally:
-            if pumping:
-                pumping.cancel()
-            self._arrivals.put(InvalidArgument("the request was cancelled"))
-            if self._lent:
-                self._give_back(self._lent, work)
+            del work  # a cycle through the traceback would keep the operands alive
+            if lent:
+                self._request.bytes_in += lent.received
+                self._request.unreceived = lent.left
+                self._request.channel.take_back()
+                lent.close()
 
     def next_piece(self) -> memoryview:
         """For the consumer's thread. It is empty at the end."""
         if not self.borrowed:
             if self._arrivals.empty():
-                self._loop.call_soon_threadsafe(self._demand.set)
+                self._ask()
             match arrival := self._arrivals.get():
                 case TensorwellError():
                     self._arrivals.put(arrival)
@@ -66,70 +65,36 @@ class Pump:
         memory = memoryview(bytearray(min(self.borrowed.left, _PIECE_BYTES)))
         return memory and memory[: self.borrowed.read_into(memory)]
 
-    def _hand_over(self) -> bool:
-        """What has arrived, and the socket for the rest. Says whether that leaves nothing to do."""
-        exchange = exchange_of(self._request.scope)
-        if b"expect" in self._request.scope["state"]["headers"] or self._connection.is_closed:
-            return False
-        return not self._queue(exchange.take(), not exchange.is_received) or self._borrow_socket()
+    def _pump(self, work: Future[T]) -> BorrowedSocket | None:
+        """Queue the pieces as they are wanted, or those that have arrived and then the socket."""
+        request = self._request
+        work.add_done_callback(self._ask)
+        while not work.done():
+            if self._is_wanted:
+                if piece := request.take():
+                    self._arrivals.put(piece)
+                if request.unreceived == 0:
+                    self._arrivals.put(b"")
+                    break
+                request.ask_to_continue()
+                if request.unreceived and (lent := request.channel.lend(request.unreceived)):
+                    self._arrivals.put(lent)
+                    return lent
+                self._is_wanted = self._arrivals.qsize() * _PIECE_BYTES < _BUFFERED_BYTES
+            if self._is_wanted:
+                request.wait_for_more(work.done)
+            else:
+                self._fiber.park(math.inf, interruptible=False)
+        return None
 
-    async def _pump(self) -> None:
-        """Nothing is received until it is wanted, so that a refusal can precede 100 Continue."""
-        while True:
-            await self._demand.wait()
-            self._demand.clear()
-            while self._arrivals.qsize() * _PIECE_BYTES < _BUFFERED_BYTES:
-                if not await self._receive() or self._borrow_socket():
-                    return
+    def _ask(self, _: object = None) -> None:
+        """From the consumer's thread."""
+        with suppress(RuntimeError):  # the loop is closed
+            self._request.channel.loop.call_soon_threadsafe(self._go_on)
 
-    async def _receive(self) -> bool:
-        """Queue one piece, or the end, or why there is none. Says whether more will come."""
-        try:
-            piece, has_more = await receive_piece(self._request)
-        except TensorwellError as error:
-            self._arrivals.put(error.with_traceback(None))
-            return False
-        return self._queue(piece, has_more)
-
-    def _queue(self, piece: bytes, has_more: bool) -> bool:
-        if self._unreceived is not None:
-            self._unreceived -= len(piece)
-        if piece:
-            self._arrivals.put(piece)
-        if not has_more:
-            self._arrivals.put(b"")
-        return has_more
-
-    def _borrow_socket(self) -> bool:
-        if self._unreceived is not None:
-            self._lent = self._connection.lend(self._unreceived)
-        if self._lent:
-            self._arrivals.put(self._lent)
-        return self._lent is not None
-
-    def _give_back(self, borrowed: BorrowedSocket, work: Future[T]) -> None:
-        exchange_of(self._request.scope).bytes_in += borrowed.received
-        if work.done():
-            self._connection.take_back(borrowed)
-        else:  # the service is stopping
-            borrowed.interrupt()
-        work.add_done_callback(lambda _: borrowed.close())
-
-
-async def receive_piece(request: Request) -> tuple[bytes, bool]:
-    """The body's next bytes, and whether more will come."""
-    if not exchange_of(request.scope).is_received:
-        seconds = service_of(request).settings.stall_seconds
-        try:
-            async with asyncio.timeout(seconds):
-                message = await request.receive()
-        except TimeoutError:
-            raise stalled(seconds) from None
-    else:
-        message = await request.receive()
-    if message["type"] != "http.request":
-        raise cut_off()
-    return message["body"], message["more_body"]
+    def _go_on(self) -> None:
+        self._is_wanted = True
+        self._fiber.resume()
 
 
 def _on_own_thread(call: Callable[[], T]) -> Future[T]:

@@ -11,29 +11,20 @@ from starlette.types import Receive, Scope, Send
 from tensorwell import protocol
 from tensorwell_core.stream import Chunk
 from tensorwell_core.wire import Encoder
-from tensorwell_service.exchange import Header
+from tensorwell_service.exchange import Header, Reply
 
 JSON = (b"content-type", b"application/json")
 BINARY = (b"content-type", b"application/octet-stream")
 _JSON_LENGTH = protocol.JSON_LENGTH.encode()
 
 
-class Reply(Response):
-    """Starlette's own takes several times as long to set up."""
-
-    background = None
-
-    def __init__(self, body: bytes, status: int, *headers: Header) -> None:
-        self.body, self.status_code = body, status
-        self.raw_headers = [*headers, (b"content-length", b"%d" % len(body))]
-
-
-class InPieces(Reply):
+class InPieces(Response):
     def __init__(
         self, first: bytes, rest: Iterable[Chunk], nbytes: int, status: int, *headers: Header
     ) -> None:
-        self.body, self.status_code, self._rest = first, status, rest
-        self.raw_headers = [*headers, (b"content-length", b"%d" % (len(first) + nbytes))]
+        super().__init__(first, status, {"content-length": str(len(first) + nbytes)})
+        self.raw_headers += headers
+        self._rest = rest
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         head = {"status": self.status_code, "headers": self.raw_headers}

@@ -1,12 +1,10 @@
 """A request's body, for the blocking code that consumes it."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
-from starlette.requests import Request
 
 from tensorwell_core import arrays, fibers, wire
 from tensorwell_core.dtypes import Array
@@ -14,16 +12,15 @@ from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.formats.reading import read_exactly
 from tensorwell_core.layout import Layout
 from tensorwell_core.limits import MAX_JSON_BYTES, KiB, MiB
+from tensorwell_core.operations.context import BRIEF_BYTES
 from tensorwell_core.stream import Chunk, Stream
 from tensorwell_service.borrowed_socket import cut_off
-from tensorwell_service.context import check_token_again, on_loop
-from tensorwell_service.exchange import exchange_of
-from tensorwell_service.pump import Pump, receive_piece
+from tensorwell_service.context import check_token_again
+from tensorwell_service.exchange import Request
+from tensorwell_service.pump import Pump
 
 T = TypeVar("T")
 
-# A body up to this size is received whole before anything is done with it.
-_SMALL_BYTES = 256 * KiB
 # JSON that is any longer takes a while to parse, or asks for many steps.
 _SHORT_JSON_BYTES = 8 * KiB
 # Less than this is not worth a system call of its own.
@@ -32,7 +29,6 @@ _DIRECT_BYTES = 32 * KiB
 _KEPT_ARRAY_BYTES, _KEPT_BYTES = 4 * KiB, 16 * MiB
 _QUOTED_CHARACTERS = 200
 _ANY_LENGTH = range(1 << 64)
-_CODINGS = frozenset((b"content-range", b"content-encoding", b"transfer-encoding"))
 
 
 class Body:
@@ -46,33 +42,27 @@ class Body:
     _expected = _ANY_LENGTH, ""
 
     def __init__(self, request: Request) -> None:
-        headers = request.scope["state"]["headers"]
-        if not _CODINGS.isdisjoint(headers):
-            _check_codings(request)
-        if headers.get(b"content-type", b"").lower().startswith(b"multipart/"):
-            raise InvalidArgument(
-                "send the bytes as the body (curl --data-binary or -T), not a form"
-            )
-        chunked = b"transfer-encoding" in headers
-        self.length = None if chunked else int(headers.get(b"content-length", 0))
+        self.length = request.head.plain_length
         self._request = request
 
-    async def feed(self, consume: Callable[[], T], json_bytes: int | None = None) -> T:
+    def feed(self, consume: Callable[[], T], json_bytes: int | None = None) -> T:
         """Run `consume`, and receive what it reads. `json_bytes` are what it parses, if not all.
 
-        For a small body it runs in a fiber, and must block only as the engine does.
+        A small body is first received whole, and a large one is consumed on a thread.
         """
-        if self.length is None or self.length > _SMALL_BYTES:
-            self._pump = Pump(self._request, self.length)
-            return await self._pump.feed(consume)
-        exchange, pieces = exchange_of(self._request.scope), []
-        while not exchange.is_received:
-            pieces.append((await receive_piece(self._request))[0])
-            check_token_again(self._request)
-        self._rest = memoryview(b"".join([*pieces, exchange.take()]))
-        if (self.length if json_bytes is None else json_bytes) > _SHORT_JSON_BYTES:
-            consume = partial(fibers.off_loop, consume)
-        return await on_loop(self._request, consume)
+        request, length = self._request, self.length
+        if length is None or length > BRIEF_BYTES:
+            self._pump = Pump(request)
+            return self._pump.feed(consume)
+        data = request.take()
+        while request.unreceived:
+            request.wait_for_more()
+            check_token_again(request)
+            data += request.take()
+        self._rest = memoryview(data)
+        if (length if json_bytes is None else json_bytes) > _SHORT_JSON_BYTES:
+            return fibers.off_loop(consume)
+        return consume()
 
     def read(self, nbytes: int) -> bytes:
         """Fewer only at the end."""
@@ -204,11 +194,3 @@ class Body:
             self._rest = self._pump.next_piece() if self._pump else self._rest
             self._ended = not self._rest
         return bool(self._rest)
-
-
-def _check_codings(request: Request) -> None:
-    if "content-range" in request.headers:
-        raise InvalidArgument("Content-Range is not supported; write a region with PATCH ?index=")
-    for header, plain in (("Content-Encoding", "identity"), ("Transfer-Encoding", "chunked")):
-        if any(value.lower() != plain for value in request.headers.getlist(header)):
-            raise InvalidArgument(f"that {header} is not supported; send the bytes as they are")

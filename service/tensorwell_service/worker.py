@@ -14,12 +14,10 @@ import uvloop
 from tensorwell_core.limits import MiB
 from tensorwell_service.app import Api
 from tensorwell_service.connection import Connection
-from tensorwell_service.context import Service
 from tensorwell_service.housekeeping import keep_house
 from tensorwell_service.listener import BACKLOG
 from tensorwell_service.logs import fields, log
-from tensorwell_service.metrics.meter import Meter
-from tensorwell_service.metrics.tables import Tables
+from tensorwell_service.service import Service
 
 STARTUP_FAILURE = 3
 
@@ -50,7 +48,7 @@ class Worker:
     def run(self, listener: socket.socket) -> None:
         bytes(_HEAP_BLOCK_BYTES)  # mapped, never touched, and unmapped
         try:
-            service = Service(self._app.settings)
+            service = Service(self._app.settings, self._app.tally)
         except Exception:
             log.exception("cannot start")
             sys.exit(STARTUP_FAILURE)
@@ -62,43 +60,32 @@ class Worker:
     async def _serve(self, service: Service, listener: socket.socket) -> None:
         loop, signalled = asyncio.get_running_loop(), asyncio.Event()
         self._on_signal = partial(loop.call_soon_threadsafe, signalled.set)
-        scope = {
-            "type": "http",
-            "asgi": {"version": "3.0", "spec_version": "2.3"},
-            "root_path": "",
-            "app": self._app,
-            "state": {
-                "service": service,
-                "meter": Meter(service.store),
-                "tables": Meter(Tables(service.engine)),
-            },
-        }
-        app, stall_seconds = self._app.build_middleware_stack(), service.settings.stall_seconds
+        serve, connections = self._app.reception().serve, set[Connection]()
         server = await loop.create_server(
-            lambda: Connection(app, scope, stall_seconds, service.connections),
+            lambda: Connection(serve, service, connections),
             sock=listener,
             ssl=self._tls,
             backlog=BACKLOG,
         )
-        housekeeping = keep_house(service, loop)
+        housekeeping = keep_house(service, connections, loop)
         if not self.should_exit:
             await signalled.wait()
         server.close()
         listener.close()
-        await self._drain(service.connections, service.settings.drain_seconds)
+        await self._drain(connections, service.settings.drain_seconds)
         housekeeping.stop()
 
     async def _drain(self, connections: set[Connection], seconds: float) -> None:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + seconds
         while connections and loop.time() < deadline and self._interrupts < 2:
-            for connection in connections:
+            for connection in list(connections):
                 connection.shutdown()
             await asyncio.wait([connection.task for connection in connections], timeout=0.1)
         if late := list(connections):
             log.warning("cutting requests off", extra=fields(connections=len(late)))
             for connection in late:
-                connection.task.cancel()
+                connection.cut_off()
             await asyncio.wait([connection.task for connection in late], timeout=_LAST_WORD_SECONDS)
             for connection in late:
                 connection.transport.abort()

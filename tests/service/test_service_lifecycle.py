@@ -150,7 +150,7 @@ def test_counts_are_whole_with_several_workers_and_across_their_deaths(watch):
 
 @pytest.mark.slow
 def test_workers_that_cannot_start_end_the_service(directory):
-    breaking = "from tensorwell_service.context import Service; Service.__init__ = None"
+    breaking = "from tensorwell_service.service import Service; Service.__init__ = None"
     with (directory.parent / "log").open("w+") as log:
         server = Server(directory, "--workers", 2, command=patched(breaking), stderr=log)
         with server:

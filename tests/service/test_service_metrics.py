@@ -13,6 +13,7 @@ from watched import Metrics
 
 import tensorwell as tw
 from harness import ROOT, MiB, eventually
+from tensorwell_core import fibers
 from tensorwell_service.metrics.meter import Meter
 
 
@@ -152,6 +153,7 @@ def test_a_costly_measurement_is_shared_and_kept():
 
     async def ask():
         meter = Meter(SimpleNamespace(usage=usage))
-        return [*await asyncio.gather(meter.usage(), meter.usage()), await meter.usage()]
+        together = asyncio.gather(fibers.call(meter.usage), fibers.call(meter.usage))
+        return [*await together, await fibers.call(meter.usage)]
 
     assert asyncio.run(ask()) == measurements * 3

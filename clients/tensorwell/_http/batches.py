@@ -46,9 +46,11 @@ class Batches:
                 "operations": [encoder.operation(step) for step in steps],
                 "deterministic": self._deterministic,
                 "lease": news,
+                "key": key,
+                "compact": True,
             }
         )
-        headers = {protocol.IDEMPOTENCY_KEY: key, protocol.JSON_LENGTH: str(len(text))}
+        headers = {protocol.JSON_LENGTH: str(len(text))}
 
         def request() -> Request:
             body: bytes | Iterable[Any]

@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 from tensorwell._http.address import Address, Proxy
@@ -52,11 +53,15 @@ class Transport:
         self._closed = self._dismissed = False
 
     def send(self, request: Request) -> Response:
-        head = _head(self._as_forwarded(request) if self._proxy and not self._tls else request)
-        line = self._reuse() or self._connect(request.timeout)
+        method, target, headers, body, timeout, waits = request
+        if self._proxy and not self._tls:
+            target = f"http://{self._address.authority}{target}"
+            headers = headers | self._proxy.headers
+        head = _head(method, target, *headers.items())
+        line = self._reuse() or self._connect(timeout)
         try:
-            line.patience, line.is_waiting, body = request.timeout, request.waits, request.body
-            if request.waits:
+            line.patience, line.is_waiting = timeout, waits
+            if waits:
                 self._waiting.add(line)
                 if self._dismissed:
                     raise Unavailable("this store was closed")
@@ -64,7 +69,7 @@ class Transport:
             if isinstance(body, bytes):
                 is_whole = line.send(head + body)
             else:
-                nbytes = int(request.headers["content-length"])
+                nbytes = int(headers["content-length"])
                 is_whole = fibers.off_loop(lambda: line.send(head) and _stream(line, body, nbytes))
             return Response(line, self._keep if is_whole else Line.close)
         except BaseException:
@@ -125,22 +130,14 @@ class Transport:
 
     def _open_tunnel(self, line: Line, proxy: Proxy) -> None:
         endpoint = self._address.endpoint
-        line.send(_head(Request("CONNECT", endpoint, {"host": endpoint} | proxy.headers, b"", 0)))
+        line.send(_head("CONNECT", endpoint, ("host", endpoint), *proxy.headers.items()))
         if (status := Response(line, Line.close).status_code) >= 300:
             raise TransportError(f"status {status}")
 
-    def _as_forwarded(self, request: Request) -> Request:
-        return request._replace(
-            target=f"http://{self._address.authority}{request.target}",
-            headers=request.headers | (self._proxy.headers if self._proxy else {}),
-        )
 
-
-def _head(request: Request) -> bytes:
-    lines = [
-        f"{request.method} {request.target} HTTP/1.1",
-        *map(": ".join, request.headers.items()),
-    ]
+@lru_cache(maxsize=64)
+def _head(method: str, target: str, *headers: tuple[str, str]) -> bytes:
+    lines = [f"{method} {target} HTTP/1.1", *map(": ".join, headers)]
     if not "".join(lines).isprintable():
         raise ValueError("a header has a control character")
     return "\r\n".join([*lines, "\r\n"]).encode()

@@ -4,9 +4,7 @@ import asyncio
 import time
 from typing import Generic, Protocol, TypeVar
 
-from starlette.requests import Request
-
-from tensorwell_core.handle import Usage
+from tensorwell_core import fibers
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -29,10 +27,10 @@ class Meter(Generic[T_co]):
         self._latest: asyncio.Future[T_co] | None = None
         self._good_until = 0.0
 
-    async def usage(self) -> T_co:
+    def usage(self) -> T_co:
         if self._latest is None or (self._latest.done() and time.monotonic() > self._good_until):
-            self._latest = asyncio.ensure_future(asyncio.to_thread(self._measure))
-        return await asyncio.shield(self._latest)
+            self._latest = asyncio.get_running_loop().run_in_executor(None, self._measure)
+        return fibers.result(self._latest)
 
     def _measure(self) -> T_co:
         started = time.thread_time()
@@ -40,8 +38,3 @@ class Meter(Generic[T_co]):
         if (cost := time.thread_time() - started) > _NEGLIGIBLE_SECONDS:
             self._good_until = time.monotonic() + cost * _REST_FACTOR
         return usage
-
-
-def meter_of(request: Request) -> Meter[Usage]:
-    meter: Meter[Usage] = request.scope["state"]["meter"]
-    return meter

@@ -4,7 +4,6 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
-from starlette.requests import Request
 from starlette.responses import Response
 
 from tensorwell_core.errors import InvalidArgument
@@ -13,6 +12,7 @@ from tensorwell_core.operations import accounting, queries, tree
 from tensorwell_core.wire import Decoder
 from tensorwell_service import schemas
 from tensorwell_service.context import apply_once, engine_of, in_thread, run
+from tensorwell_service.exchange import Request
 from tensorwell_service.responses import json_reply
 from tensorwell_service.routes.conventions import StrictRoute
 from tensorwell_service.uploads import Body
@@ -47,28 +47,28 @@ class Evicted(BaseModel):
 
 
 @router.get("/v1/usage")
-async def usage(request: Request, query: Annotated[PrefixQuery, Query()]) -> Usage:
+def usage(request: Request, query: Annotated[PrefixQuery, Query()]) -> Usage:
     """Of the store, or of the names that start with a prefix. Bytes, counted in whole pages."""
-    return await run(request, queries.Measure, prefix=query.prefix)
+    return run(request, queries.Measure, prefix=query.prefix)
 
 
 @router.get("/v1/du", response_model=tree.Tree)
-async def survey(request: Request, query: Annotated[PrefixQuery, Query()]) -> Response:
+def survey(request: Request, query: Annotated[PrefixQuery, Query()]) -> Response:
     """What the names and the prefixes one step below a prefix take."""
-    found = await run(request, tree.Survey, prefix=query.prefix)
-    return await in_thread(request, lambda: json_reply(found))
+    found = run(request, tree.Survey, prefix=query.prefix)
+    return in_thread(request, lambda: json_reply(found))
 
 
 @router.get("/v1/holders")
-async def list_holders(request: Request, query: Annotated[HoldersQuery, Query()]) -> HolderListing:
+def list_holders(request: Request, query: Annotated[HoldersQuery, Query()]) -> HolderListing:
     """The processes and leases that keep memory."""
-    return HolderListing(items=await run(request, accounting.ListHolders, name=query.name))
+    return HolderListing(items=run(request, accounting.ListHolders, name=query.name))
 
 
 @router.get("/v1/limits")
-async def list_limits(request: Request) -> LimitListing:
+def list_limits(request: Request) -> LimitListing:
     """The limits on prefixes, and their use."""
-    return LimitListing(items=await run(request, accounting.ListLimits))
+    return LimitListing(items=run(request, accounting.ListLimits))
 
 
 @router.put(
@@ -76,7 +76,7 @@ async def list_limits(request: Request) -> LimitListing:
     response_model=Evicted,
     openapi_extra=schemas.json_body(schemas.of_operation(accounting.SetLimit)),
 )
-async def set_limit(request: Request) -> Response:
+def set_limit(request: Request) -> Response:
     """Set or lift the limit on a prefix. Only the service's own token may."""
     body = Body(request)
 
@@ -87,4 +87,4 @@ async def set_limit(request: Request) -> Response:
             raise InvalidArgument("set_limit needs size, which is null to lift the limit")
         return json_reply({"evicted": apply_once(request, operation)})
 
-    return await body.feed(apply)
+    return body.feed(apply)

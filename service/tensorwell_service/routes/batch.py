@@ -6,12 +6,11 @@ from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter
-from starlette.requests import Request
 from starlette.responses import Response
 
 from tensorwell import protocol
 from tensorwell_core import fibers
-from tensorwell_core.errors import InvalidArgument, quote
+from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.handle import Handle
 from tensorwell_core.limits import MAX_BATCH_LISTINGS, MAX_BATCH_OPERATIONS
 from tensorwell_core.operations import OPERATIONS, Operation, entries, groups
@@ -25,19 +24,16 @@ from tensorwell_service.context import (
     bound_wait,
     check_token_again,
     engine_of,
-    header,
-    idempotency_key,
-    on_loop,
-    service_of,
 )
+from tensorwell_service.exchange import Request
+from tensorwell_service.heads import MAX_KEY_LENGTH
 from tensorwell_service.responses import with_arrays
-from tensorwell_service.routes.conventions import StrictRoute, is_conditional
+from tensorwell_service.routes.conventions import StrictRoute
 from tensorwell_service.routes.leases import LeaseNews, Ticket, lease_of
 from tensorwell_service.uploads import Body
 
 router = APIRouter(tags=["batch"], route_class=StrictRoute)
 
-_JSON_LENGTH = protocol.JSON_LENGTH.encode()
 _DISCARD = {"type": "boolean", "description": "Answer null for this step, and hold nothing."}
 _PROBLEM = (b"content-type", protocol.PROBLEM_JSON.encode())
 
@@ -53,6 +49,10 @@ class Batch(msgspec.Struct, forbid_unknown_fields=True):
     operations: Annotated[list[Any], msgspec.Meta(max_length=MAX_BATCH_OPERATIONS)]
     deterministic: bool | None = None
     lease: BatchLease | None = None
+    key: Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_KEY_LENGTH)] | None = None
+    """Instead of an Idempotency-Key, so that the head repeats. See Note [Repeated heads]."""
+    compact: bool = False
+    """Whether a result that is one tensor comes as `documents.as_row` writes it."""
 
 
 def _schema() -> dict[str, Any]:
@@ -86,23 +86,24 @@ def _schema() -> dict[str, Any]:
     responses={200: {"description": "With reads, JSON and then bytes.", "content": schemas.BINARY}},
     openapi_extra=schemas.json_body(_schema()),
 )
-async def batch(request: Request) -> Response:
+def batch(request: Request) -> Response:
     """Operations run in order. At the first failure, the problem document has the earlier results.
 
     A step has its route's arguments, with `op` and `tensor`. Results without a name last until the
     batch ends.
     """
-    body, json_bytes = Body(request), _json_length(request)
-    begun = await body.feed(partial(_begin, request, body, json_bytes), json_bytes)
-    response, visited = await on_loop(request, begun) if callable(begun) else begun
+    body, json_bytes = Body(request), request.head.json_length
+    begun = body.feed(partial(_begin, request, body, json_bytes), json_bytes)
+    response, visited = begun() if callable(begun) else begun
     for handle in visited:
-        service_of(request).keep_mapped(handle)
+        request.service.keep_mapped(handle)
     return response
 
 
 def _begin(request: Request, body: Body, json_bytes: int | None) -> _Answer | Callable[[], _Answer]:
     """The answer, or what is left to do on the event loop: a step that waits takes no thread."""
-    asked, key = _read(request, body, json_bytes), idempotency_key(request)
+    asked = _read(request, body, json_bytes)
+    key = asked.key or request.head.idempotency_key
     if asked.lease and key is None:
         raise InvalidArgument("a batch with a lease needs an Idempotency-Key, to name its holds")
     engine, first = engine_of(request, asked.deterministic), body.position
@@ -110,10 +111,10 @@ def _begin(request: Request, body: Body, json_bytes: int | None) -> _Answer | Ca
     lease = lease_of(request, asked.lease.id, asked.lease) if asked.lease else None
     decode = partial(_decode, decoder)
     if fibers.is_awaited() or not _is_one_that_waits(asked):
-        return _run(request, Steps(engine, asked.operations, key, lease, decode), bool(lease))
+        return _run(request, Steps(engine, asked.operations, key, lease, decode), asked)
     step = decode(asked.operations[0])
     step.replace_operands(lambda data: engine.stage(data) if isinstance(data, Stream) else data)
-    return partial(_run, request, Steps(engine, [step], key, lease), bool(lease))
+    return partial(_run, request, Steps(engine, [step], key, lease), asked)
 
 
 def _decode(decoder: Decoder, document: object) -> Operation[Any]:
@@ -130,17 +131,18 @@ def _is_one_that_waits(asked: Batch) -> bool:
     return False
 
 
-def _run(request: Request, steps: Steps, is_leased: bool) -> _Answer:
+def _run(request: Request, steps: Steps, asked: Batch) -> _Answer:
     outcome, results, visited = steps.run(), [], []
     for step, result in zip(steps.operations, outcome.results, strict=False):
-        results.append(None if step.is_discarded else Encoder.result(step.encode(result)))
+        encoded = None if step.is_discarded else step.encode(result)
+        results.append(Encoder.result(encoded, compact=asked.compact))
         if isinstance(step, Waiting):
             check_token_again(request)
         elif type(step.target) is Handle and not step.is_discarded:
             visited.append(result)
         if isinstance(step, OnTable) and type(step.table) is Handle:
             visited.append(step.table)
-    if not is_leased:  # nothing holds them past this batch, and the next may need their room
+    if not asked.lease:  # nothing holds them past this batch, and the next may need their room
         visited.clear()
     answer = {"results": results}
     if not outcome.error:
@@ -150,18 +152,9 @@ def _run(request: Request, steps: Steps, is_leased: bool) -> _Answer:
     return with_arrays(answer | problem, problem["status"], _PROBLEM), visited
 
 
-def _json_length(request: Request) -> int | None:
-    length = header(request, _JSON_LENGTH)
-    if length is not None and not (length.isascii() and length.isdecimal() and len(length) < 19):
-        raise InvalidArgument(
-            f"{protocol.JSON_LENGTH} must be a number of bytes, not {quote(length)}"
-        )
-    return None if length is None else int(length)
-
-
 def _read(request: Request, body: Body, json_bytes: int | None) -> Batch:
     """Whatever is wrong with the message as a whole is refused before any step runs."""
-    if is_conditional(request):
+    if request.head.is_conditional:
         raise InvalidArgument("a batch takes no If-Match: give its steps an if_version")
     asked = body.parse(Batch, json_bytes)
     if len(asked.operations) > MAX_BATCH_LISTINGS:

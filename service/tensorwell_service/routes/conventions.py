@@ -2,8 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Awaitable, Callable, Coroutine
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Coroutine
+from functools import cached_property, lru_cache, partial
 from typing import Annotated, Any, get_type_hints
 from urllib.parse import parse_qsl
 from urllib.parse import quote as quote_url
@@ -13,17 +13,17 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 from starlette.convertors import PathConvertor, StringConvertor, register_url_convertor
-from starlette.requests import Request
+from starlette.requests import Request as AsgiRequest
 from starlette.responses import Response
 
 from tensorwell import protocol
+from tensorwell_core import fibers
 from tensorwell_core.binding import ANY_VERSION
 from tensorwell_core.errors import InvalidArgument, Unavailable, quote
 from tensorwell_core.names import check_name
-from tensorwell_core.operations import Operation
-from tensorwell_service.context import apply_once, engine_of, header, on_loop, service_of
+from tensorwell_service.context import engine_of
+from tensorwell_service.exchange import Request, request_of
 
-_STORE = protocol.STORE.encode()
 _TAG = re.compile(r'"?\d{1,18}"?', re.ASCII)
 _PREFIX = re.compile(r"(/[\w.~%-]+)+/?", re.ASCII)
 
@@ -42,14 +42,31 @@ register_url_convertor("verb", _VerbConvertor())
 Name = Annotated[str, Path(description="It may contain slashes.", examples=["x"])]
 
 
-class StrictRoute(APIRoute):
+class Route(APIRoute):
+    """Its function blocks, and takes our `Request` first. FastAPI awaits it in a fiber."""
+
+    def __init__(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:
+        async def awaited(request: AsgiRequest, **arguments: Any) -> Any:
+            ours = request_of(request.scope)
+            return await fibers.call(partial(endpoint, ours, **arguments), ours.channel.ending)
+
+        signature = inspect.signature(endpoint)
+        first, *others = signature.parameters.values()
+        parameters = [first.replace(annotation=AsgiRequest), *others]
+        vars(awaited)["__signature__"] = signature.replace(parameters=parameters)
+        awaited.__name__, awaited.__doc__ = endpoint.__name__, endpoint.__doc__
+        self.function = endpoint
+        super().__init__(path, awaited, **options)
+
+
+class StrictRoute(Route):
     """Refuses what FastAPI would pass over, and so do something else than was asked."""
 
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+    def get_route_handler(self) -> Callable[[AsgiRequest], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
-        async def checked(request: Request) -> Response:
-            _check_store(request)
+        async def checked(request: AsgiRequest) -> Response:
+            _check_store(request_of(request.scope))
             self._checked_query(request.scope["query_string"])
             return await handle(request)
 
@@ -57,24 +74,23 @@ class StrictRoute(APIRoute):
 
     @cached_property
     def is_simple(self) -> bool:
-        """Whether `call_directly` can serve it."""
-        signature = inspect.signature(self.endpoint)
+        """Whether `bound` can serve it."""
+        signature = inspect.signature(self.function)
         simple = {"request", "name", *(["query"] if self._query_model else [])}
         return signature.parameters.keys() <= simple and signature.return_annotation is Response
 
-    def call_directly(self, request: Request) -> Awaitable[Response]:
+    def bound(self, request: Request, arguments: dict[str, Any]) -> Callable[[Request], Response]:
+        """Its function, with the `arguments` of the path and with the query."""
         _check_store(request)
-        arguments, text = request.scope["path_params"], request.scope["query_string"]
         if self._query_model:
-            arguments = {**arguments, "query": self._parsed_query(text)}
-        elif text:
-            self._checked_query(text)
-        response: Awaitable[Response] = self.endpoint(request=request, **arguments)
-        return response
+            arguments = {**arguments, "query": self._parsed_query(request.head.query)}
+        else:
+            self._checked_query(request.head.query)
+        return partial(self.function, **arguments)
 
     @cached_property
     def _query_model(self) -> type[BaseModel] | None:
-        model = get_type_hints(self.endpoint).get("query")
+        model = get_type_hints(self.function).get("query")
         return model if isinstance(model, type) and issubclass(model, BaseModel) else None
 
     @cached_property
@@ -109,7 +125,7 @@ class StrictRoute(APIRoute):
 
 
 def _check_store(request: Request) -> None:
-    if header(request, _STORE) not in (None, service_of(request).engine.store_id):
+    if request.head.get(protocol.STORE) not in (None, request.service.engine.store_id):
         raise Unavailable(
             "the store that this client connected to is gone, and the service has another; "
             "connect again"
@@ -121,15 +137,11 @@ def location(request: Request, path: str) -> tuple[bytes, bytes]:
 
     A proxy that decodes `%2F` hides how deep that URL was, so we believe one that names a prefix.
     """
-    if _PREFIX.fullmatch(prefix := header(request, b"x-forwarded-prefix") or ""):
+    if _PREFIX.fullmatch(prefix := request.head.get("x-forwarded-prefix") or ""):
         to_root = prefix.removesuffix("/") + "/"
     else:
-        to_root = "../" * (request.scope["raw_path"].count(b"/") - 1)
+        to_root = "../" * (request.head.raw_path.count(b"/") - 1)
     return b"location", (to_root + quote_url(path.removeprefix("/"))).encode()
-
-
-def is_conditional(request: Request) -> bool:
-    return any(header(request, name) is not None for name in (b"if-match", b"if-none-match"))
 
 
 def if_version(request: Request, name: object) -> int | None:
@@ -138,13 +150,13 @@ def if_version(request: Request, name: object) -> int | None:
     Of several versions it gives the one that `name` has now, and so may block. The write checks
     that again, and a name that has moved on never returns to a version that a client has seen.
     """
-    if (unless := header(request, b"if-none-match")) is not None:
-        if unless != "*" or header(request, b"if-match") is not None:
+    if not (head := request.head).is_conditional:
+        return None
+    if (unless := head.get("if-none-match")) is not None:
+        if unless != "*" or head.get("if-match") is not None:
             raise InvalidArgument("a write takes If-None-Match only as *, and without If-Match")
         return 0
-    if header(request, b"if-match") is None:
-        return None
-    if (tags := ",".join(request.headers.getlist("if-match"))) == "*":
+    if (tags := ",".join(head.headers.getlist("if-match"))) == "*":
         return ANY_VERSION
     versions = _versions_in(tags)
     if len(versions) > 1 and isinstance(name, str):
@@ -159,14 +171,3 @@ def _versions_in(tags: str) -> list[int]:
     if not items or not all(map(_TAG.fullmatch, items)):
         raise InvalidArgument(f'If-Match takes versions, such as "7", or *, not {quote(tags)}')
     return [int(item.strip('"')) for item in items]
-
-
-async def run_if_matched(
-    request: Request, subject: str, operation: type[Operation[Any]], /, **arguments: Any
-) -> None:
-    """Run an operation under the request's conditions on the name `subject`."""
-
-    def apply() -> None:
-        apply_once(request, operation.of(if_version=if_version(request, subject), **arguments))
-
-    await on_loop(request, apply)

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query
 from pydantic import Field
-from starlette.requests import Request
 from starlette.responses import FileResponse, JSONResponse, Response
 
 from tensorwell_core.errors import Timeout, Unavailable
@@ -14,13 +13,13 @@ from tensorwell_core.limits import MAX_NAME_BYTES
 from tensorwell_core.names import check_name
 from tensorwell_core.store.engine import Engine
 from tensorwell_service import dashboard, schemas
-from tensorwell_service.context import engine_of, in_thread, service_of
+from tensorwell_service.context import engine_of, in_thread
 from tensorwell_service.dashboard import listing
 from tensorwell_service.dashboard.preview import preview
-from tensorwell_service.metrics.meter import meter_of
-from tensorwell_service.routes.conventions import Name
+from tensorwell_service.exchange import Request
+from tensorwell_service.routes.conventions import Name, Route
 
-router = APIRouter(include_in_schema=False)
+router = APIRouter(include_in_schema=False, route_class=Route)
 
 _PAGE_HEADERS = {
     "content-security-policy": (
@@ -52,10 +51,10 @@ class PreviewQuery(schemas.Parameters):
 
 
 @router.get("/v1/dashboard/overview")
-async def overview(request: Request) -> Response:
-    engine, cluster = engine_of(request), service_of(request).cluster
+def overview(request: Request) -> Response:
+    engine, cluster = engine_of(request), request.service.cluster
     is_scoped = bool(engine.rights.prefix)
-    usage = await (in_thread(request, engine.usage) if is_scoped else meter_of(request).usage())
+    usage = in_thread(request, engine.usage) if is_scoped else request.service.meter.usage()
     answer = {
         "prefix": engine.rights.prefix,
         "usage": asdict(usage),
@@ -65,7 +64,7 @@ async def overview(request: Request) -> Response:
 
 
 @router.get("/v1/dashboard/names")
-async def names(request: Request, query: Annotated[NamesQuery, Query()]) -> Response:
+def names(request: Request, query: Annotated[NamesQuery, Query()]) -> Response:
     def page(engine: Engine) -> dict[str, Any]:
         if query.search or query.kind:
             found = listing.matches(engine, query.search, query.kind)
@@ -76,7 +75,7 @@ async def names(request: Request, query: Annotated[NamesQuery, Query()]) -> Resp
 
     def with_the_cluster() -> dict[str, Any]:
         """Losing etcd must not hide the local names. The page says so beside the members."""
-        engine, cluster = engine_of(request), service_of(request).cluster
+        engine, cluster = engine_of(request), request.service.cluster
         if cluster is None:
             return page(engine)
         if cluster.status().connected:
@@ -84,20 +83,18 @@ async def names(request: Request, query: Annotated[NamesQuery, Query()]) -> Resp
                 return page(engine)
         return page(Engine(engine.store, rights=engine.rights))
 
-    return JSONResponse(await in_thread(request, with_the_cluster), headers=_NEVER_CACHED)
+    return JSONResponse(in_thread(request, with_the_cluster), headers=_NEVER_CACHED)
 
 
 @router.get("/v1/dashboard/preview/{name:name}")
-async def look_inside(
-    request: Request, name: Name, query: Annotated[PreviewQuery, Query()]
-) -> Response:
+def look_inside(request: Request, name: Name, query: Annotated[PreviewQuery, Query()]) -> Response:
     engine = engine_of(request)
-    answer = await in_thread(request, preview, engine, check_name(name), **query.model_dump())
+    answer = in_thread(request, preview, engine, check_name(name), **query.model_dump())
     return JSONResponse(answer, headers=_NEVER_CACHED)
 
 
-async def _file(request: Request) -> Response:
-    return FileResponse(dashboard.FILES[request.scope["path"]], headers=_PAGE_HEADERS)
+def _file(request: Request) -> Response:
+    return FileResponse(dashboard.FILES[request.head.path], headers=_PAGE_HEADERS)
 
 
 for _path in dashboard.FILES:

@@ -10,7 +10,6 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from fastapi import APIRouter, Query
 from pydantic import Field
-from starlette.requests import Request
 from starlette.responses import Response
 
 from tensorwell import protocol
@@ -31,9 +30,9 @@ from tensorwell_core.store.snapshot import Snapshot
 from tensorwell_core.stream import Chunk, Stream
 from tensorwell_core.wire import Decoder
 from tensorwell_service import schemas
-from tensorwell_service.context import apply_once, engine_of, in_thread, on_loop
+from tensorwell_service.context import apply_once, engine_of, in_thread
 from tensorwell_service.downloads import SMALL_BYTES, Download, etag, is_unconditional
-from tensorwell_service.responses import Reply
+from tensorwell_service.exchange import Reply, Request
 from tensorwell_service.routes.conventions import Name, StrictRoute, if_version
 from tensorwell_service.routes.operations import metadata
 from tensorwell_service.uploads import Body
@@ -73,53 +72,51 @@ class PatchQuery(RawQuery):
     responses=schemas.DOWNLOAD,
     openapi_extra=schemas.json_body(schemas.of_operation(queries.Read)),
 )
-async def read(request: Request) -> Response:
+def read(request: Request) -> Response:
     """Raw bytes, for an index too long for a URL or a tensor that has no name."""
-    return await download(request, await parse_read(request), "raw")
+    return download(request, parse_read(request), "raw")
 
 
-async def parse_read(request: Request) -> queries.Read:
+def parse_read(request: Request) -> queries.Read:
     body = Body(request)
 
     def parse() -> Any:
         return Decoder(engine_of(request).attach).operation(queries.Read, body.json())
 
-    parsed: queries.Read = await body.feed(parse)
+    parsed: queries.Read = body.feed(parse)
     return parsed
 
 
 @router.get("/v1/data/{name:name}", response_class=Response, responses=schemas.DOWNLOAD)
-async def get_data(request: Request, name: Name, query: Annotated[ReadQuery, Query()]) -> Response:
+def get_data(request: Request, name: Name, query: Annotated[ReadQuery, Query()]) -> Response:
     """Row-major little-endian bytes, or a file. The index may also hold lists of positions."""
-    return await download(request, queries.Read.of(tensor=name, index=query.index), query.format)
+    return download(request, queries.Read.of(tensor=name, index=query.index), query.format)
 
 
 @router.put("/v1/data/{name:name}", response_model=schemas.Metadata, openapi_extra=UPLOAD)
-async def put_data(request: Request, name: Name, query: Annotated[PutQuery, Query()]) -> Response:
+def put_data(request: Request, name: Name, query: Annotated[PutQuery, Query()]) -> Response:
     """Create or replace a tensor, atomically."""
     attrs = None if query.attrs is None else json_object(query.attrs.encode(), "attrs")
     options = {"name": name, "ttl": query.ttl, "device": query.device, "attrs": attrs}
-    return await _upload(request, query, copies.Put, "data", **options)
+    return _upload(request, name, query, copies.Put, "data", **options)
 
 
 @router.patch("/v1/data/{name:name}", response_model=schemas.Metadata, openapi_extra=UPLOAD)
-async def write_region(
-    request: Request, name: Name, query: Annotated[PatchQuery, Query()]
-) -> Response:
+def write_region(request: Request, name: Name, query: Annotated[PatchQuery, Query()]) -> Response:
     """Write a region, once the whole body has arrived."""
-    return await _upload(request, query, in_place.Copy, "source", tensor=name, index=query.index)
+    return _upload(request, name, query, in_place.Copy, "source", tensor=name, index=query.index)
 
 
 @router.post("/v1/data/{name:name}", response_model=schemas.Metadata, openapi_extra=UPLOAD)
-async def append_rows(
-    request: Request, name: Name, query: Annotated[RawQuery, Query()]
-) -> Response:
+def append_rows(request: Request, name: Name, query: Annotated[RawQuery, Query()]) -> Response:
     """Append rows, once the whole body has arrived."""
-    return await _upload(request, query, in_place.Append, "source", tensor=name)
+    return _upload(request, name, query, in_place.Append, "source", tensor=name)
 
 
-async def _upload(
+def _upload(
     request: Request,
+    name: str,
+    /,
     query: RawQuery,
     operation: type[Operation[Handle]],
     operand: str,
@@ -131,12 +128,10 @@ async def _upload(
         arguments[operand], notes = contents(body, query)
         if notes.attrs and operation is copies.Put and arguments["attrs"] is None:
             arguments["attrs"] = notes.attrs
-        built = operation.of(
-            if_version=if_version(request, request.path_params["name"]), **arguments
-        )
+        built = operation.of(if_version=if_version(request, name), **arguments)
         return metadata(apply_once(request, built))
 
-    return await body.feed(apply, json_bytes=0)
+    return body.feed(apply, json_bytes=0)
 
 
 def contents(body: Body, query: RawQuery) -> tuple[Array | Stream, Notes]:
@@ -174,7 +169,7 @@ def _shape(text: str) -> tuple[int, ...]:
     return integers([int(size) for size in sizes])
 
 
-async def download(request: Request, read: queries.Read, format: Format) -> Response:
+def download(request: Request, read: queries.Read, format: Format) -> Response:
     engine = engine_of(request)
     if format == "raw" and (small := engine.read_small(read.tensor, read.index, SMALL_BYTES)):
         handle, array = small
@@ -185,14 +180,14 @@ async def download(request: Request, read: queries.Read, format: Format) -> Resp
         return Download(request, array.nbytes, arrays.as_bytes(array).data, headers)
     take = partial(engine.snapshot, read.tensor, read.index, engine.lock_timeout)
     try:
-        snapshot = await on_loop(request, take)  # it parks while a writer is at work
+        snapshot = take()  # it parks while a writer is at work
     except WouldBlock:
-        snapshot = await in_thread(request, take)
+        snapshot = in_thread(request, take)
     try:
         layout = snapshot.layout
         headers = _headers(snapshot.handle, layout, format)
         if format == "json":
-            text = await in_thread(request, _as_json, snapshot)
+            text = in_thread(request, _as_json, snapshot)
             return Download(request, len(text), memoryview(text), headers)
         head = _file_header(snapshot, format)
         chunks = itertools.chain([head] if head else [], snapshot.stream().chunks())

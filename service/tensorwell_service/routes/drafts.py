@@ -5,7 +5,6 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Query
 from pydantic import Field
-from starlette.requests import Request
 from starlette.responses import Response
 
 from tensorwell_core import documents, dtypes
@@ -15,7 +14,8 @@ from tensorwell_core.handle import GroupHandle, Handle, Storage
 from tensorwell_core.layout import contiguous
 from tensorwell_core.operations import groups, in_place, queries
 from tensorwell_service import schemas
-from tensorwell_service.context import apply_once, engine_of, on_loop
+from tensorwell_service.context import apply_once, engine_of
+from tensorwell_service.exchange import Request
 from tensorwell_service.responses import etag_header, json_reply
 from tensorwell_service.routes import data
 from tensorwell_service.routes.conventions import Name, StrictRoute, if_version, location
@@ -46,7 +46,7 @@ def _json_body(operation: Any, *without: str) -> dict[str, Any]:
 @router.post(
     "/v1/drafts", status_code=201, response_model=Draft, openapi_extra=_json_body(groups.Draft)
 )
-async def draft(request: Request) -> Response:
+def draft(request: Request) -> Response:
     """Reserve a group that nobody sees until it is published."""
     body = Body(request)
 
@@ -54,7 +54,7 @@ async def draft(request: Request) -> Response:
         described = _kept(request, apply_once(request, groups.Draft.of(**body.json())))
         return json_reply(described, 201, location(request, f"/v1/drafts/{described['id']}"))
 
-    return await body.feed(apply)
+    return body.feed(apply)
 
 
 @router.post(
@@ -62,7 +62,7 @@ async def draft(request: Request) -> Response:
     response_model=schemas.Group,
     openapi_extra=_json_body(groups.Publish, "members"),
 )
-async def publish(request: Request, draft: Id) -> Response:
+def publish(request: Request, draft: Id) -> Response:
     """Make it the current version of the group `prefix`."""
     body = Body(request)
 
@@ -74,17 +74,17 @@ async def publish(request: Request, draft: Id) -> Response:
         engine_of(request).run(queries.Attach(tensor=whole, ticket=draft))
         return json_reply(documents.of_group(group), 200, etag_header(group.whole.version))
 
-    return await body.feed(apply)
+    return body.feed(apply)
 
 
 @router.get("/v1/drafts/{draft}", response_model=Draft)
-async def get_draft(request: Request, draft: Id) -> Response:
+def get_draft(request: Request, draft: Id) -> Response:
     """Its members."""
-    return json_reply(await on_loop(request, lambda: _kept(request, _find(request, draft))))
+    return json_reply(_kept(request, _find(request, draft)))
 
 
 @router.patch("/v1/drafts/{draft}/{name:name}", status_code=204, openapi_extra=data.UPLOAD)
-async def write_member(
+def write_member(
     request: Request, draft: Id, name: Name, query: Annotated[data.PatchQuery, Query()]
 ) -> None:
     """Write a member, or a region of it, once the whole body has arrived."""
@@ -99,19 +99,15 @@ async def write_member(
         apply_once(request, write)
         _keep(request, found)
 
-    await body.feed(apply, json_bytes=0)
+    body.feed(apply, json_bytes=0)
 
 
 @router.delete("/v1/drafts/{draft}", status_code=204)
-async def abandon_draft(request: Request, draft: Id) -> None:
+def abandon_draft(request: Request, draft: Id) -> None:
     """Free it now."""
-
-    def apply() -> None:
-        engine = engine_of(request)
-        engine.rights.check_write()
-        engine.run(queries.Attach(tensor=_find(request, draft).whole, ticket=draft))
-
-    await on_loop(request, apply)
+    engine = engine_of(request)
+    engine.rights.check_write()
+    engine.run(queries.Attach(tensor=_find(request, draft).whole, ticket=draft))
 
 
 def _find(request: Request, draft: str) -> GroupHandle:

@@ -4,7 +4,6 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query
 from pydantic import Field
-from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from tensorwell_core import documents
@@ -17,8 +16,9 @@ from tensorwell_core.operations import groups
 from tensorwell_service import schemas
 from tensorwell_service.context import apply_once, engine_of, in_thread, run
 from tensorwell_service.downloads import Download, etag
+from tensorwell_service.exchange import Request
 from tensorwell_service.routes import tensors
-from tensorwell_service.routes.conventions import Name, StrictRoute, if_version, run_if_matched
+from tensorwell_service.routes.conventions import Name, StrictRoute, if_version
 from tensorwell_service.uploads import Body
 
 router = APIRouter(tags=["groups"], route_class=StrictRoute)
@@ -48,9 +48,9 @@ _LINK = schemas.json_body(LinkBody.model_json_schema())
 
 
 @router.get("/v1/groups", response_model=schemas.Listing)
-async def list_groups(request: Request, query: Annotated[tensors.PageQuery, Query()]) -> Response:
+def list_groups(request: Request, query: Annotated[tensors.PageQuery, Query()]) -> Response:
     """One page. A group is described as the bytes of its storage."""
-    return await tensors.page(request, query, groups=True)
+    return tensors.page(request, query, groups=True)
 
 
 @router.get(
@@ -58,18 +58,18 @@ async def list_groups(request: Request, query: Annotated[tensors.PageQuery, Quer
     response_class=Response,
     responses=schemas.DOWNLOAD,
 )
-async def get_group(request: Request, name: Name, query: Annotated[GetQuery, Query()]) -> Response:
+def get_group(request: Request, name: Name, query: Annotated[GetQuery, Query()]) -> Response:
     """One version, as `save` writes it. What safetensors lacks is in its `__metadata__`."""
-    group = await run(request, groups.GetGroup, prefix=name, version=query.version)
+    group = run(request, groups.GetGroup, prefix=name, version=query.version)
     if query.format == "json":
-        return await in_thread(request, _metadata, group)
+        return in_thread(request, _metadata, group)
 
     def download() -> Response:
         members, notes = group_contents(engine_of(request), group)
         headers = {"content-type": "application/octet-stream", "etag": etag(group.whole.version)}
         return Download(request, *safetensors.write(members, notes), headers)
 
-    return await in_thread(request, download)
+    return in_thread(request, download)
 
 
 @router.put(
@@ -77,7 +77,7 @@ async def get_group(request: Request, name: Name, query: Annotated[GetQuery, Que
     response_model=schemas.Group,
     openapi_extra=schemas.binary_body("A safetensors file."),
 )
-async def put_group(request: Request, name: Name, query: Annotated[PutQuery, Query()]) -> Response:
+def put_group(request: Request, name: Name, query: Annotated[PutQuery, Query()]) -> Response:
     """Create or replace a group, atomically."""
     body = Body(request)
 
@@ -89,11 +89,11 @@ async def put_group(request: Request, name: Name, query: Annotated[PutQuery, Que
         operation = groups.PutGroup.of(prefix=name, if_version=expected, **arguments)
         return _metadata(apply_once(request, operation))
 
-    return await body.feed(apply)
+    return body.feed(apply)
 
 
 @router.post("/v1/groups/{name:name}:link", response_model=schemas.Group, openapi_extra=_LINK)
-async def link_group(request: Request, name: Name) -> Response:
+def link_group(request: Request, name: Name) -> Response:
     """Give a group another name, with no copy. `If-Match` is about the name that is replaced."""
     body = Body(request)
 
@@ -106,20 +106,18 @@ async def link_group(request: Request, name: Name) -> Response:
         operation = groups.LinkGroup.of(if_version=expected, **arguments)
         return _metadata(apply_once(request, operation))
 
-    return await body.feed(apply)
+    return body.feed(apply)
 
 
 @router.get("/v1/history/{name:name}", response_model=list[schemas.Metadata])
-async def history(request: Request, name: Name) -> Response:
+def history(request: Request, name: Name) -> Response:
     """The versions that a group keeps, newest first."""
-    return JSONResponse(
-        [*map(documents.of_handle, await run(request, groups.History, prefix=name))]
-    )
+    return JSONResponse([*map(documents.of_handle, run(request, groups.History, prefix=name))])
 
 
 @router.delete("/v1/groups/{name:name}", status_code=204)
-async def delete_group(request: Request, name: Name) -> None:
-    await run_if_matched(request, name, groups.DeleteGroup, prefix=name)
+def delete_group(request: Request, name: Name) -> None:
+    run(request, groups.DeleteGroup, prefix=name, if_version=if_version(request, name))
 
 
 def _metadata(group: GroupHandle) -> Response:

@@ -1,20 +1,20 @@
 """For probes and for Prometheus. They need no token."""
 
-import asyncio
+from functools import partial
 
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
-from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
+from tensorwell_core import fibers
 from tensorwell_core.errors import TensorwellError, Unavailable
 from tensorwell_core.handle import Usage
 from tensorwell_core.store.local import LocalStore
-from tensorwell_service.context import service_of
-from tensorwell_service.metrics.meter import meter_of
+from tensorwell_service.exchange import Request
 from tensorwell_service.metrics.tables import TableTotals
+from tensorwell_service.routes.conventions import Route
 
-router = APIRouter(tags=["operations"])
+router = APIRouter(tags=["operations"], route_class=Route)
 
 _OPEN: dict[str, list[str]] = {"security": []}
 
@@ -25,24 +25,24 @@ class Health(BaseModel):
 
 
 @router.get("/healthz", openapi_extra=_OPEN)
-async def healthz(request: Request) -> Health:
+def healthz(request: Request) -> Health:
     """The process is serving."""
-    return Health(store=service_of(request).store.id)
+    return Health(store=request.service.store.id)
 
 
 @router.get("/readyz", openapi_extra=_OPEN)
-async def readyz(request: Request) -> Health:
+def readyz(request: Request) -> Health:
     """The store can be read; 503 if not. Neither a full store nor a lost etcd changes that."""
-    store = service_of(request).store
-    await asyncio.to_thread(_check_readable, store)
+    store = request.service.store
+    fibers.off_loop(partial(_check_readable, store))
     return Health(store=store.id)
 
 
 @router.get("/metrics", response_class=PlainTextResponse, openapi_extra=_OPEN)
-async def metrics(request: Request) -> Response:
+def metrics(request: Request) -> Response:
     """For Prometheus: the store, the requests of all workers, and a token's limits."""
-    usage, tables = await meter_of(request).usage(), await request.scope["state"]["tables"].usage()
-    return await asyncio.to_thread(_scrape, request, usage, tables)
+    usage, tables = request.service.meter.usage(), request.service.table_meter.usage()
+    return fibers.off_loop(partial(_scrape, request, usage, tables))
 
 
 def _check_readable(store: LocalStore) -> None:
@@ -57,10 +57,12 @@ def _check_readable(store: LocalStore) -> None:
 def _scrape(request: Request, usage: Usage, tables: TableTotals) -> Response:
     from tensorwell_service.metrics.exposition import Scrape  # it would slow every start
 
-    cluster, totals = service_of(request).cluster, request.app.tally.totals()
-    rights = request.scope["state"].get("rights")
-    limits = service_of(request).store.limits() if rights else []
-    limits = [limit for limit in limits if limit.prefix.startswith(rights.prefix)]
+    cluster, totals = request.service.cluster, request.service.tally.totals()
+    limits = []
+    if rights := request.rights:
+        limits = [
+            one for one in request.service.store.limits() if one.prefix.startswith(rights.prefix)
+        ]
     scrape = Scrape(usage, limits, tables, totals, cluster.status() if cluster else None)
-    body, content_type = scrape.encode(request.headers.get("accept", ""))
+    body, content_type = scrape.encode(request.head.headers.get("accept", ""))
     return Response(body, media_type=content_type)

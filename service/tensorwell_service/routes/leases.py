@@ -2,21 +2,22 @@
 
 import asyncio
 from contextlib import ExitStack
+from functools import partial
 from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, Path
-from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from tensorwell_core import fibers
 from tensorwell_core.errors import Conflict
 from tensorwell_core.limits import MAX_INT64
 from tensorwell_core.names import check_name
 from tensorwell_core.store.leases import Lease
 from tensorwell_service import schemas
-from tensorwell_service.connection import connection_of
-from tensorwell_service.context import engine_of, in_thread, service_of
+from tensorwell_service.context import engine_of, in_thread
+from tensorwell_service.exchange import Request
 from tensorwell_service.routes.conventions import Name, StrictRoute
 from tensorwell_service.uploads import Body
 
@@ -45,24 +46,24 @@ def _schema() -> dict[str, Any]:
 
 
 @router.put("/v1/leases/{lease}", status_code=204, openapi_extra=schemas.json_body(_schema()))
-async def renew_lease(request: Request, lease: LeaseId) -> None:
+def renew_lease(request: Request, lease: LeaseId) -> None:
     """Start or renew a lease, which keeps storages alive for a client that cannot map them."""
     body = Body(request)
 
     def renew() -> None:
         engine_of(request).run_batch([], None, lease_of(request, lease, body.parse(LeaseNews)))
 
-    await body.feed(renew)
+    body.feed(renew)
 
 
 @router.delete("/v1/leases/{lease}", status_code=204)
-async def end_lease(request: Request, lease: LeaseId) -> None:
-    service_of(request).mapped.clear()
-    await in_thread(request, engine_of(request).end_lease, lease)
+def end_lease(request: Request, lease: LeaseId) -> None:
+    request.service.mapped.clear()
+    in_thread(request, engine_of(request).end_lease, lease)
 
 
 @router.post("/v1/claims/{name:name}", response_class=Response)
-async def claim(request: Request, name: Name) -> Response:
+def claim(request: Request, name: Name) -> Response:
     """Be the one client that loads this group, until the connection closes; 409 if another is.
 
     The response's body is a newline every few seconds, and never ends by itself.
@@ -71,7 +72,7 @@ async def claim(request: Request, name: Name) -> Response:
 
 
 def lease_of(request: Request, lease: str, news: LeaseNews) -> Lease:
-    service = service_of(request)
+    service = request.service
     if news.release:
         service.mapped.clear()
     return Lease(lease, service.settings.lease_seconds, news.hold, news.release, news.answered)
@@ -85,11 +86,11 @@ class _Claim(Response):
         self._request, self._name = request, name
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        ending = connection_of(scope).ending
-        period = service_of(self._request).settings.stall_seconds / _HEARTBEATS_PER_STALL
+        ending = self._request.channel.ending
+        period = self._request.service.settings.stall_seconds / _HEARTBEATS_PER_STALL
         with ExitStack() as held:
             claim = engine_of(self._request).claim(self._name)
-            if not await in_thread(self._request, held.enter_context, claim):
+            if not await fibers.call(partial(in_thread, self._request, held.enter_context, claim)):
                 raise Conflict(f"another client has claimed {self._name!r}")
             headers = [(b"x-accel-buffering", b"no"), (b"content-type", b"text/event-stream")]
             await send({"type": "http.response.start", "status": 200, "headers": headers})

@@ -4,7 +4,6 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
-from starlette.requests import Request
 from starlette.responses import Response
 
 from tensorwell_core.errors import InvalidArgument
@@ -12,8 +11,9 @@ from tensorwell_core.operations import entries
 from tensorwell_core.wire import Decoder
 from tensorwell_service import schemas
 from tensorwell_service.context import apply_once, engine_of, run
+from tensorwell_service.exchange import Request
 from tensorwell_service.responses import etag_header, json_reply
-from tensorwell_service.routes.conventions import Name, StrictRoute, is_conditional
+from tensorwell_service.routes.conventions import Name, StrictRoute
 from tensorwell_service.routes.tensors import Version
 from tensorwell_service.uploads import Body
 
@@ -39,7 +39,7 @@ class Deleted(BaseModel):
     response_model=Version,
     openapi_extra=schemas.json_body(schemas.of_operation(entries.Rename, without="name")),
 )
-async def rename(request: Request, name: Name) -> Response:
+def rename(request: Request, name: Name) -> Response:
     """Move a tensor, group or table to a name that is free. It gets a new version."""
     body = Body(request)
     _refuse_conditions(request)
@@ -52,16 +52,16 @@ async def rename(request: Request, name: Name) -> Response:
         version = apply_once(request, operation).version
         return json_reply({"version": version}, 200, etag_header(version))
 
-    return await body.feed(apply)
+    return body.feed(apply)
 
 
 @router.delete("/v1/names")
-async def delete_prefix(request: Request, query: Annotated[DoomedQuery, Query()]) -> Deleted:
+def delete_prefix(request: Request, query: Annotated[DoomedQuery, Query()]) -> Deleted:
     """Remove every name that starts with a prefix, at once."""
     _refuse_conditions(request)
-    return Deleted(deleted=await run(request, entries.DeletePrefix, prefix=query.prefix))
+    return Deleted(deleted=run(request, entries.DeletePrefix, prefix=query.prefix))
 
 
 def _refuse_conditions(request: Request) -> None:
-    if is_conditional(request):
+    if request.head.is_conditional:
         raise InvalidArgument("this route takes no If-Match or If-None-Match")

@@ -6,10 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from fastapi import APIRouter, Path, Query
 from pydantic import BaseModel, Field
-from starlette.requests import Request
 from starlette.responses import Response
 
-from tensorwell_core import fibers
 from tensorwell_core.errors import InvalidArgument, NotFound, Unauthorized
 from tensorwell_core.handle import Handle
 from tensorwell_core.rights import Rights
@@ -18,8 +16,9 @@ from tensorwell_service.cluster import PEER_PATH
 from tensorwell_service.cluster.blobs import Blob, Verifier
 from tensorwell_service.cluster.keys import Node
 from tensorwell_service.cluster.membership import Silent
-from tensorwell_service.context import check_owner, in_thread, service_of, threads_for
+from tensorwell_service.context import check_owner, in_thread
 from tensorwell_service.downloads import Download, etag
+from tensorwell_service.exchange import Request
 from tensorwell_service.routes import data
 from tensorwell_service.routes.conventions import StrictRoute
 from tensorwell_service.uploads import Body
@@ -40,81 +39,79 @@ class Nodes(BaseModel):
 
 
 @router.get("/v1/nodes")
-async def list_nodes(request: Request) -> Nodes:
+def list_nodes(request: Request) -> Nodes:
     """The members of the cluster; 404 if this service is not in one."""
-    roster = await in_thread(request, _member(request).roster)
+    roster = in_thread(request, _member(request).roster)
     return Nodes(items=roster.answering(), silent=roster.silent())
 
 
 @router.delete("/v1/nodes/{id}", status_code=204)
-async def remove_node(
-    request: Request, id: Annotated[str, Path(description="The member's id.")]
-) -> None:
+def remove_node(request: Request, id: Annotated[str, Path(description="The member's id.")]) -> None:
     """Stop counting a silent member that is gone for good; 409 if it is running."""
     check_owner(request, "remove a node")
-    await in_thread(request, _member(request).remove, id)
+    in_thread(request, _member(request).remove, id)
 
 
 @router.post(_BLOB + "/offer", include_in_schema=False)
-async def offer(request: Request, blob: int, size: Count) -> dict[str, bool]:
-    member = await _admit(request)
-    return {"held": await in_thread(request, member.accept, Blob(blob, size))}
+def offer(request: Request, blob: int, size: Count) -> dict[str, bool]:
+    member = _admit(request)
+    return {"held": in_thread(request, member.accept, Blob(blob, size))}
 
 
 @router.put(_BLOB, include_in_schema=False)
-async def receive(request: Request, blob: int, digest: str | None = None) -> dict[str, str | None]:
-    member, body = await _admit(request), Body(request)
+def receive(request: Request, blob: int, digest: str | None = None) -> dict[str, str | None]:
+    member, body = _admit(request), Body(request)
     if body.length is None:
         raise InvalidArgument("a blob needs a Content-Length")
     verifier = Verifier(Blob(blob, body.length, digest))
     contents = verifier.receiving(body.read_into)
     store = partial(member.receive, verifier.blob, contents, "replica")
-    await body.feed(lambda: fibers.off_loop(store, threads_for(request)))
+    body.feed(lambda: in_thread(request, store))
     return {"digest": verifier.blob.digest}
 
 
 @router.get(_BLOB, include_in_schema=False)
-async def send(request: Request, blob: int, start: Count = 0) -> Response:
-    member = await _admit(request)
-    whole, rest = await _open(request, member, blob), indexing.normalize(slice(start, None))
-    snapshot = member.engine.snapshot(whole, rest)
+def send(request: Request, blob: int, start: Count = 0) -> Response:
+    member = _admit(request)
+    whole, rest = _open(request, member, blob), indexing.normalize(slice(start, None))
+    snapshot = member.engine.snapshot(whole, rest, member.engine.lock_timeout)
     headers = {"etag": etag(blob)}
     return Download(request, snapshot.layout.nbytes, snapshot.stream().chunks(), headers, snapshot)
 
 
 @router.post(_BLOB + "/read", include_in_schema=False)
-async def read(request: Request, blob: int) -> Response:
-    await _open(request, await _admit(request), blob)  # or two full nodes could ask each other
-    asked = await data.parse_read(request)
+def read(request: Request, blob: int) -> Response:
+    _open(request, _admit(request), blob)  # or two full nodes could ask each other
+    asked = data.parse_read(request)
     if not (isinstance(asked.tensor, Handle) and asked.tensor.storage.id == blob):
         raise Unauthorized("the cluster's token reads only the cluster's tensors")
-    return await data.download(request, asked, "raw")
+    return data.download(request, asked, "raw")
 
 
 @router.post(_BLOB + "/audit", status_code=204, include_in_schema=False)
-async def audit(request: Request, blob: int) -> None:
-    await in_thread(request, (await _admit(request)).audit, blob)
+def audit(request: Request, blob: int) -> None:
+    in_thread(request, (_admit(request)).audit, blob)
 
 
 def _member(request: Request) -> "Member":
-    if (member := service_of(request).cluster) is None:
+    if (member := request.service.cluster) is None:
         raise NotFound("this service is not in a cluster: it was started without --etcd")
     return member
 
 
-async def _admit(request: Request) -> "Member":
+def _admit(request: Request) -> "Member":
     member = _member(request)
-    membership = member.session.current or await in_thread(request, member.session.membership)
-    given = request.headers.get("authorization", "").encode("latin-1")
+    membership = member.session.current or in_thread(request, member.session.membership)
+    given = request.head.headers.get("authorization", "").encode("latin-1")
     if not compare_digest(given, f"Bearer {membership.token}".encode()):
         raise Unauthorized("this needs the cluster's token; do all nodes have one --cluster-token?")
-    if request.path_params["node"] != member.id:
+    if not request.head.path.startswith(f"{PEER_PATH}{member.id}/"):
         raise NotFound("another node has this address now")
-    request.scope["state"]["rights"] = Rights(read_only=True)
+    request.rights = Rights(read_only=True)
     return member
 
 
-async def _open(request: Request, member: "Member", blob: int) -> Handle:
-    if (whole := await in_thread(request, member.copies.open, blob)) is None:
+def _open(request: Request, member: "Member", blob: int) -> Handle:
+    if (whole := in_thread(request, member.copies.open, blob)) is None:
         raise NotFound("this node has no copy")
     return whole

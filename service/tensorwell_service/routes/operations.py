@@ -5,7 +5,6 @@ import os
 from typing import Any
 
 from fastapi import APIRouter
-from starlette.requests import Request
 from starlette.responses import Response
 
 from tensorwell_core import documents
@@ -17,6 +16,7 @@ from tensorwell_core.operations.factories import Empty
 from tensorwell_core.wire import Decoder, Encoder
 from tensorwell_service import schemas
 from tensorwell_service.context import apply_once, engine_of
+from tensorwell_service.exchange import Request
 from tensorwell_service.responses import etag_header, json_reply, with_arrays
 from tensorwell_service.routes.conventions import Name, StrictRoute, if_version, location
 from tensorwell_service.uploads import Body
@@ -29,7 +29,7 @@ _INTO_OUT: dict[int | str, dict[str, Any]] = {
 }
 
 
-async def _serve(request: Request, operation: type[Operation[Any]], tensor: str | None) -> Response:
+def _serve(request: Request, operation: type[Operation[Any]], tensor: str | None) -> Response:
     body, engine = Body(request), engine_of(request)
 
     def apply() -> Response:
@@ -53,7 +53,7 @@ async def _serve(request: Request, operation: type[Operation[Any]], tensor: str 
             return metadata(result)
         return metadata(result, 201, location(request, f"/v1/tensors/{result.name}"))
 
-    return await body.feed(apply)
+    return body.feed(apply)
 
 
 def metadata(handle: Handle, status: int = 200, *headers: tuple[bytes, bytes]) -> Response:
@@ -61,11 +61,11 @@ def metadata(handle: Handle, status: int = 200, *headers: tuple[bytes, bytes]) -
 
 
 def _add_route(path: str, operation: type[Operation[Any]]) -> None:
-    async def on_store(request: Request) -> Response:
-        return await _serve(request, operation, None)
+    def on_store(request: Request) -> Response:
+        return _serve(request, operation, None)
 
-    async def on_tensor(request: Request, name: Name) -> Response:
-        return await _serve(request, operation, name)
+    def on_tensor(request: Request, name: Name) -> Response:
+        return _serve(request, operation, name)
 
     gives_tensor = issubclass(operation, TensorOperation)
     router.add_api_route(
@@ -91,7 +91,7 @@ for _verb, _operation in _ROUTED.items():
 
 @router.post("/v1/tensors:{verb:verb}", include_in_schema=False)
 @router.post("/v1/tensors/{name:name}:{verb:verb}", include_in_schema=False)
-async def unknown_operation(request: Request, verb: str) -> None:
-    on_tensor = "name" in request.path_params
+def unknown_operation(request: Request, verb: str) -> None:
+    on_tensor = request.head.path.startswith("/v1/tensors/")
     known = [name for name, known in _ROUTED.items() if ("tensor" in known.kinds) == on_tensor]
     raise NotFound(f"there is no operation {quote(verb)} here; known: {', '.join(known)}")

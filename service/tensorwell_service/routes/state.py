@@ -4,7 +4,6 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query
 from pydantic import Field
-from starlette.requests import Request
 from starlette.responses import Response
 
 from tensorwell import protocol
@@ -15,6 +14,7 @@ from tensorwell_core.operations.records import OFFSETS, RECORDS
 from tensorwell_service import schemas, values
 from tensorwell_service.context import engine_of, in_thread, run
 from tensorwell_service.downloads import etag
+from tensorwell_service.exchange import Request
 from tensorwell_service.routes.conventions import Name, StrictRoute
 
 router = APIRouter(tags=["state"], route_class=StrictRoute)
@@ -43,41 +43,37 @@ class RecordsQuery(ValueQuery):
 
 
 @router.get("/v1/state/{name:name}", response_class=Response, responses=_VALUE)
-async def get_state(
-    request: Request, name: Name, query: Annotated[StateQuery, Query()]
-) -> Response:
+def get_state(request: Request, name: Name, query: Annotated[StateQuery, Query()]) -> Response:
     """What `put_state` stored, with the name of a tensor in place of each array."""
-    group = await run(request, groups.GetGroup, prefix=name, version=query.version)
+    group = run(request, groups.GetGroup, prefix=name, version=query.version)
 
     def render() -> bytes:
         data = values.packed_state(engine_of(request), group)
         return data if query.format == "msgpack" else values.to_json(data, name, group)
 
-    return _response(await in_thread(request, render), query, group.whole)
+    return _response(in_thread(request, render), query, group.whole)
 
 
 @router.get("/v1/records/{name:name}", response_class=Response, responses=_VALUE)
-async def get_records(
-    request: Request, name: Name, query: Annotated[RecordsQuery, Query()]
-) -> Response:
+def get_records(request: Request, name: Name, query: Annotated[RecordsQuery, Query()]) -> Response:
     """A list of the records at `index`, or of all. The name is their group's and their key."""
-    data, offsets = await _members(request, name)
+    data, offsets = _members(request, name)
 
     def render() -> bytes:
         packed = values.packed_records(engine_of(request), data, offsets, query.index)
         return packed if query.format == "msgpack" else values.to_json(packed, name)
 
-    response = _response(await in_thread(request, render), query, data)
+    response = _response(in_thread(request, render), query, data)
     response.headers[protocol.SHAPE] = str(offsets.layout.numel - 1)
     return response
 
 
-async def _members(request: Request, name: str) -> tuple[Handle, Handle]:
+def _members(request: Request, name: str) -> tuple[Handle, Handle]:
     """Both of one version, also while the group is being replaced."""
     while True:
         try:
-            data = await run(request, entries.Get, name=name + RECORDS)
-            offsets = await run(request, entries.Get, name=name + OFFSETS)
+            data = run(request, entries.Get, name=name + RECORDS)
+            offsets = run(request, entries.Get, name=name + OFFSETS)
         except NotFound:
             raise NotFound(f"there are no records named {name!r}") from None
         if data.bound == offsets.bound or not (data.role == offsets.role == "member"):

@@ -2,10 +2,10 @@
 
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
-from starlette.requests import Request
 
 from tensorwell_core.store import fsck
-from tensorwell_service.context import check_owner, engine_of, in_thread, service_of
+from tensorwell_service.context import check_owner, engine_of, in_thread
+from tensorwell_service.exchange import Request
 from tensorwell_service.routes.conventions import StrictRoute
 
 router = APIRouter(tags=["store"], route_class=StrictRoute)
@@ -20,8 +20,8 @@ class StoreInfo(BaseModel):
 
 
 @router.get("/v1/store")
-async def describe_store(request: Request) -> StoreInfo:
-    service = service_of(request)
+def describe_store(request: Request) -> StoreInfo:
+    service = request.service
     return StoreInfo(
         id=service.store.id,
         directory=service.store.directory.path,
@@ -32,7 +32,7 @@ async def describe_store(request: Request) -> StoreInfo:
 
 
 @router.post("/v1/check")
-async def check(request: Request) -> fsck.Report:
+def check(request: Request) -> fsck.Report:
     """Verify the store, repair its records, and take back memory that has no owner."""
     check_owner(request, "check the store")
-    return await in_thread(request, fsck.check, service_of(request).store)
+    return in_thread(request, fsck.check, request.service.store)

@@ -9,7 +9,6 @@ import numpy as np
 import xxhash
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
-from starlette.requests import Request
 from starlette.responses import Response
 
 from tensorwell_core import documents, fibers
@@ -29,10 +28,11 @@ from tensorwell_core.table.results import Picked, ReaderStatus
 from tensorwell_core.table.spec import Spec, WhenFull
 from tensorwell_core.wire import Decoder
 from tensorwell_service import schemas
-from tensorwell_service.context import apply_once, engine_of, idempotency_key, on_loop, run
+from tensorwell_service.context import apply_once, engine_of, run
+from tensorwell_service.exchange import Request
 from tensorwell_service.responses import BINARY, InPieces, etag_header, json_reply
 from tensorwell_service.routes import groups, tensors
-from tensorwell_service.routes.conventions import Name, StrictRoute, is_conditional, run_if_matched
+from tensorwell_service.routes.conventions import Name, StrictRoute, if_version
 from tensorwell_service.uploads import Body
 
 router = APIRouter(tags=["tables"], route_class=StrictRoute)
@@ -89,17 +89,17 @@ class RowsAsJson(BaseModel):
 
 
 @router.get("/v1/tables", response_model=TableListing)
-async def list_tables(request: Request, query: Annotated[tensors.PageQuery, Query()]) -> Response:
+def list_tables(request: Request, query: Annotated[tensors.PageQuery, Query()]) -> Response:
     """One page, in the order of names."""
-    page = await run(request, entries.List, tables=True, **query.model_dump())
+    page = run(request, entries.List, tables=True, **query.model_dump())
     return json_reply({"items": list(map(_metadata, page.entries)), "cursor": page.cursor})
 
 
 @router.get("/v1/tables/{name:name}", response_model=TableDescription)
-async def describe_table(request: Request, name: Name) -> Response:
+def describe_table(request: Request, name: Name) -> Response:
     """Also how many rows it holds, and how far each reader has come."""
-    handle = await run(request, operations.Open, name=name)
-    return await _described(request, handle)
+    handle = run(request, operations.Open, name=name)
+    return _described(request, handle)
 
 
 @router.put(
@@ -109,27 +109,27 @@ async def describe_table(request: Request, name: Name) -> Response:
     response_model=TableDescription,
     openapi_extra=schemas.json_body(schemas.of_operation(operations.Open, without="name")),
 )
-async def create_table(request: Request, name: Name) -> Response:
+def create_table(request: Request, name: Name) -> Response:
     """Create a table, unless it exists with this spec."""
     body = Body(request)
 
     def apply() -> Handle:
-        if is_conditional(request):
+        if request.head.is_conditional:
             raise InvalidArgument("a table is never replaced, so this takes no If-Match")
         return apply_once(request, operations.Open.of(**_with(body.json(), "name", name)))
 
-    return await _described(request, await body.feed(apply))
+    return _described(request, body.feed(apply))
 
 
 @router.delete("/v1/tables/{name:name}", status_code=204)
-async def delete_table(request: Request, name: Name) -> Response:
-    await run(request, operations.Open, name=name)  # so that no tensor goes by mistake
-    await run_if_matched(request, name, entries.Delete, name=name)
+def delete_table(request: Request, name: Name) -> Response:
+    run(request, operations.Open, name=name)  # so that no tensor goes by mistake
+    run(request, entries.Delete, name=name, if_version=if_version(request, name))
     return Response(status_code=204)
 
 
-async def _described(request: Request, handle: Handle) -> Response:
-    status = msgspec.to_builtins(await run(request, operations.Status, table=handle))
+def _described(request: Request, handle: Handle) -> Response:
+    status = msgspec.to_builtins(run(request, operations.Status, table=handle))
     return json_reply(_metadata(handle) | status, 200, etag_header(handle.version))
 
 
@@ -150,7 +150,7 @@ def _with(arguments: Document, key: str, value: Any) -> Document:
     return arguments | {key: value}
 
 
-async def _serve(request: Request, verb: str, name: str, is_binary: bool) -> Response:
+def _serve(request: Request, verb: str, name: str, is_binary: bool) -> Response:
     body, engine, kind = Body(request), engine_of(request), _VERBS[verb]
 
     def receive() -> tuple[operations.OnTable[Any], Spec]:
@@ -165,24 +165,22 @@ async def _serve(request: Request, verb: str, name: str, is_binary: bool) -> Res
         operation: Any = Decoder(engine.attach).operation(kind, _with(arguments, "table", handle))
         return operation, Spec.of(handle)
 
-    def answer(operation: operations.OnTable[Any], spec: Spec) -> Response:
-        if isinstance(operation, consuming.Take) and not is_binary:
-            operation.n = min(operation.n, _json_rows(spec, 1))  # or it would take, and then refuse
-        result = apply_once(request, operation)
-        if not isinstance(result, Picked):
-            return json_reply(operation.encode(result))
-        extras = {key: value for key, value in result._asdict().items() if value is not None}
-        if isinstance(operation, consuming.Take):
-            extras["take"] = operation.take
-        else:
-            del extras["missed"]
-        columns = dict(zip(spec.fields, extras.pop("columns"), strict=True))
-        if is_binary:
-            return _as_safetensors(columns, extras)
-        _json_rows(spec, len(result.ids))
-        return fibers.off_loop(partial(_as_json, columns, extras))
-
-    return await on_loop(request, partial(answer, *await body.feed(receive)))
+    operation, spec = body.feed(receive)
+    if isinstance(operation, consuming.Take) and not is_binary:
+        operation.n = min(operation.n, _json_rows(spec, 1))  # or it would take, and then refuse
+    result = apply_once(request, operation)
+    if not isinstance(result, Picked):
+        return json_reply(operation.encode(result))
+    extras = {key: value for key, value in result._asdict().items() if value is not None}
+    if isinstance(operation, consuming.Take):
+        extras["take"] = operation.take
+    else:
+        del extras["missed"]
+    columns = dict(zip(spec.fields, extras.pop("columns"), strict=True))
+    if is_binary:
+        return _as_safetensors(columns, extras)
+    _json_rows(spec, len(result.ids))
+    return fibers.off_loop(partial(_as_json, columns, extras))
 
 
 def _read_file(body: Body, engine: Context) -> Document:
@@ -196,7 +194,7 @@ def _read_file(body: Body, engine: Context) -> Document:
 
 def _take_number(request: Request) -> int:
     """The same for a request that is sent again."""
-    if key := idempotency_key(request):
+    if key := request.head.idempotency_key:
         return (xxhash.xxh3_64_intdigest(key.encode()) >> 12) + 1
     return consuming.new_take()
 
@@ -224,13 +222,11 @@ def _as_safetensors(columns: Document, extras: Document) -> Response:
 
 
 def _add_route(verb: str, kind: type[operations.OnTable[Any]]) -> None:
-    async def plain(request: Request, name: Name) -> Response:
-        return await _serve(request, verb, name, is_binary=False)
+    def plain(request: Request, name: Name) -> Response:
+        return _serve(request, verb, name, is_binary=False)
 
-    async def with_rows(
-        request: Request, name: Name, query: Annotated[FormatQuery, Query()]
-    ) -> Response:
-        return await _serve(request, verb, name, query.format == "safetensors")
+    def with_rows(request: Request, name: Name, query: Annotated[FormatQuery, Query()]) -> Response:
+        return _serve(request, verb, name, query.format == "safetensors")
 
     schema = schemas.of_operation(kind, without="table")
     for key in _NOT_IN_A_BODY:
@@ -256,5 +252,5 @@ for _verb, _kind in _VERBS.items():
 
 
 @router.post("/v1/tables/{name:name}:{verb:verb}", include_in_schema=False)
-async def unknown_table_operation(request: Request, verb: str) -> None:
+def unknown_table_operation(request: Request, verb: str) -> None:
     raise NotFound(f"a table has no operation {quote(verb)}; known: {', '.join(_VERBS)}")

@@ -1,11 +1,9 @@
 """Metadata, listing, deleting and waiting."""
 
-from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
-from starlette.requests import Request
 from starlette.responses import Response
 
 from tensorwell_core import documents
@@ -14,9 +12,10 @@ from tensorwell_core.names import check_name
 from tensorwell_core.operations import entries
 from tensorwell_core.wire import Encoder
 from tensorwell_service import schemas
-from tensorwell_service.context import check_token_again, engine_of, in_thread, on_loop, run
+from tensorwell_service.context import check_token_again, engine_of, in_thread, run
+from tensorwell_service.exchange import Request
 from tensorwell_service.responses import etag_header, json_reply
-from tensorwell_service.routes.conventions import Name, StrictRoute, run_if_matched
+from tensorwell_service.routes.conventions import Name, StrictRoute, if_version
 
 router = APIRouter(tags=["tensors"], route_class=StrictRoute)
 
@@ -37,36 +36,35 @@ class Version(BaseModel):
 
 
 @router.get("/v1/tensors/{name:name}", response_model=schemas.Metadata)
-async def describe_tensor(request: Request, name: Name) -> Response:
+def describe_tensor(request: Request, name: Name) -> Response:
     engine = engine_of(request)
     if engine.is_local(check_name(name)):
         handle = engine.describe(name)
     else:
-        handle = await in_thread(request, engine.describe, name)
+        handle = in_thread(request, engine.describe, name)
     return json_reply(documents.of_handle(handle), 200, etag_header(handle.version))
 
 
 @router.get("/v1/tensors", response_model=schemas.Listing)
-async def list_tensors(request: Request, query: Annotated[PageQuery, Query()]) -> Response:
+def list_tensors(request: Request, query: Annotated[PageQuery, Query()]) -> Response:
     """One page, in the order of names. Members of groups are included."""
-    return await page(request, query, groups=False)
+    return page(request, query, groups=False)
 
 
 @router.delete("/v1/tensors/{name:name}", status_code=204)
-async def delete_tensor(request: Request, name: Name) -> Response:
-    await run_if_matched(request, name, entries.Delete, name=name)
+def delete_tensor(request: Request, name: Name) -> Response:
+    run(request, entries.Delete, name=name, if_version=if_version(request, name))
     return Response(status_code=204)
 
 
 @router.get("/v1/wait/{name:name}")
-async def wait(request: Request, name: Name, query: Annotated[WaitQuery, Query()]) -> Version:
+def wait(request: Request, name: Name, query: Annotated[WaitQuery, Query()]) -> Version:
     """A long poll until the tensor or group exists with a newer version."""
-    waiting = partial(engine_of(request).wait, check_name(name), query.newer_than, query.timeout)
-    version = await on_loop(request, waiting)
+    version = engine_of(request).wait(check_name(name), query.newer_than, query.timeout)
     check_token_again(request)
     return Version(version=version)
 
 
-async def page(request: Request, query: PageQuery, *, groups: bool) -> Response:
-    found = await run(request, entries.List, groups=groups, **query.model_dump())
-    return await in_thread(request, lambda: json_reply(Encoder.result(found)))
+def page(request: Request, query: PageQuery, *, groups: bool) -> Response:
+    found = run(request, entries.List, groups=groups, **query.model_dump())
+    return in_thread(request, lambda: json_reply(Encoder.result(found)))

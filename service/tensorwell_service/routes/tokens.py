@@ -5,12 +5,12 @@ from typing import Annotated
 import msgspec
 from fastapi import APIRouter, Path
 from pydantic import BaseModel, ConfigDict, Field
-from starlette.requests import Request
 
 from tensorwell_core import fibers
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_service import schemas
-from tensorwell_service.context import check_owner, in_thread, service_of
+from tensorwell_service.context import check_owner, in_thread
+from tensorwell_service.exchange import Request
 from tensorwell_service.routes.conventions import StrictRoute
 from tensorwell_service.tokens import Grant, Tokens
 from tensorwell_service.uploads import Body
@@ -68,10 +68,10 @@ del _HASHES["$defs"]
 @router.post(
     "/v1/tokens", status_code=201, openapi_extra=schemas.json_body(TokenRequest.model_json_schema())
 )
-async def create_token(request: Request) -> NewToken:
+def create_token(request: Request) -> NewToken:
     """Make a token that reaches only the names under a prefix."""
     tokens, body = _tokens(request), Body(request)
-    if not service_of(request).settings.auth:
+    if not request.service.settings.auth:
         raise InvalidArgument("with --no-auth anyone reaches all names, whatever token they have")
 
     def create() -> NewToken:
@@ -79,33 +79,33 @@ async def create_token(request: Request) -> NewToken:
         grant, token = tokens.create(asked.prefix, asked.read_only, asked.ttl)
         return NewToken(token=token, **msgspec.structs.asdict(grant))
 
-    return await body.feed(lambda: fibers.off_loop(create))
+    return body.feed(lambda: fibers.off_loop(create))
 
 
 @router.get("/v1/tokens")
-async def list_tokens(request: Request) -> TokenListing:
+def list_tokens(request: Request) -> TokenListing:
     """The tokens of prefixes that are in force."""
-    grants = await in_thread(request, _tokens(request).in_force)
+    grants = in_thread(request, _tokens(request).in_force)
     return TokenListing(items=[TokenInfo(**msgspec.structs.asdict(grant)) for grant in grants])
 
 
 @router.delete("/v1/tokens/{name}", status_code=204)
-async def revoke_token(
+def revoke_token(
     request: Request, name: Annotated[str, Path(description="The token's id.")]
 ) -> None:
     """End a token at once, in every worker."""
-    await in_thread(request, _tokens(request).revoke, name)
+    in_thread(request, _tokens(request).revoke, name)
 
 
 @router.get("/v1/tokens:hashes")
-async def get_token_hashes(request: Request) -> TokenHashes:
+def get_token_hashes(request: Request) -> TokenHashes:
     """The tokens in force with their hashes, for a backup."""
-    grants = await in_thread(request, _tokens(request).hashes)
+    grants = in_thread(request, _tokens(request).hashes)
     return TokenHashes(hashes=msgspec.to_builtins(grants))
 
 
 @router.post("/v1/tokens:hashes", status_code=204, openapi_extra=schemas.json_body(_HASHES))
-async def add_token_hashes(request: Request) -> None:
+def add_token_hashes(request: Request) -> None:
     """Put the tokens of a backup in force, beside those that are."""
     tokens, body = _tokens(request), Body(request)
 
@@ -113,9 +113,9 @@ async def add_token_hashes(request: Request) -> None:
         given = TokenHashes.model_validate(body.json()).hashes
         tokens.add_hashes({digest: Grant(**dict(info)) for digest, info in given.items()})
 
-    await body.feed(lambda: fibers.off_loop(add))
+    body.feed(lambda: fibers.off_loop(add))
 
 
 def _tokens(request: Request) -> Tokens:
     check_owner(request, "manage tokens")
-    return service_of(request).tokens
+    return request.service.tokens

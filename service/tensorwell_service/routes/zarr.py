@@ -3,7 +3,6 @@
 import re
 
 from fastapi import APIRouter
-from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from tensorwell import protocol
@@ -11,6 +10,7 @@ from tensorwell_core import arrays
 from tensorwell_core.errors import InvalidArgument, NotFound, quote
 from tensorwell_service import problems
 from tensorwell_service.context import engine_of, in_thread
+from tensorwell_service.exchange import Request
 from tensorwell_service.routes.conventions import StrictRoute
 from tensorwell_service.zarr.hierarchy import Gone, Hierarchy
 
@@ -23,15 +23,15 @@ _NEVER_CACHED = {"cache-control": "no-store"}
 
 
 @router.get("/zarr/{name:name}")
-async def live(request: Request, name: str) -> Response:
-    return await in_thread(request, _value, Hierarchy(engine_of(request), None), name)
+def live(request: Request, name: str) -> Response:
+    return in_thread(request, _value, Hierarchy(engine_of(request), None), name)
 
 
 @router.get("/zarr-at/{name:name}")
-async def at_version(request: Request, name: str) -> Response:
+def at_version(request: Request, name: str) -> Response:
     if not (match := _VERSIONED.fullmatch(name)):
         raise InvalidArgument("the address of one version is /zarr-at/VERSION/NAME")
-    return await in_thread(request, _value, Hierarchy(engine_of(request), int(match[1])), match[2])
+    return in_thread(request, _value, Hierarchy(engine_of(request), int(match[1])), match[2])
 
 
 def _value(hierarchy: Hierarchy, key: str) -> Response:
