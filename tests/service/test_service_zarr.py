@@ -2,7 +2,9 @@
 
 import itertools
 import math
+import zlib
 
+import google_crc32c
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -12,10 +14,9 @@ from pydantic import ValidationError
 import tensorwell as tw
 from harness import MiB
 from tensorwell_core import dtypes
-from tensorwell_core.layout import contiguous
 from tensorwell_service.settings import Settings
-from tensorwell_service.zarr import metadata
-from tensorwell_service.zarr.chunks import live_shape
+from tensorwell_service.zarr import metadata, seals
+from tensorwell_service.zarr.chunks import growing_shape
 
 VIEWER = "https://viewer.example"
 
@@ -24,6 +25,19 @@ VIEWER = "https://viewer.example"
 def client(guarded):
     with guarded.http() as http:
         yield http
+
+
+def decoded(body, codecs):
+    for codec in reversed(codecs[1:]):
+        if codec["name"] == "crc32c":
+            body, checksum = body[:-4], int.from_bytes(body[-4:], "little")
+            if google_crc32c.value(body) != checksum:
+                raise ValueError("wrong checksum")
+        else:
+            body = (stream := zlib.decompressobj(31)).decompress(body)
+            if stream.unused_data or not stream.eof:
+                raise ValueError("not one gzip stream")
+    return body
 
 
 def read(client, address):
@@ -35,7 +49,9 @@ def read(client, address):
     for position in itertools.product(*map(range, counts)):
         body = client.get("/".join([address, "c", *map(str, position)])).raise_for_status().content
         region = [slice(at * n, (at + 1) * n) for at, n in zip(position, chunk, strict=True)]
-        whole[tuple(region)] = np.frombuffer(body, whole.dtype).reshape(chunk)
+        whole[tuple(region)] = np.frombuffer(decoded(body, node["codecs"]), whole.dtype).reshape(
+            chunk
+        )
     return whole[tuple(map(slice, shape))]
 
 
@@ -49,41 +65,48 @@ def test_the_chunks_make_up_the_tensor(owner, client, shape):
     np.testing.assert_array_equal(read(client, "/zarr/zarr.json"), data.T)
 
 
-def chunk_bytes(dtype, shape, frozen=False):
-    return math.prod(live_shape(contiguous(dtype, shape), frozen=frozen)) * dtype.itemsize
-
-
 @settings(derandomize=True, database=None, deadline=None, max_examples=50)
 @given(st.lists(st.integers(0, 5000), max_size=3), st.integers(0, 10**6))
 def test_live_chunks_are_cut_alike_whatever_the_rows_and_stay_small(row, rows):
-    empty, grown = (contiguous(dtypes.FLOAT32, (count, *row)) for count in (0, rows))
-    assert live_shape(empty, frozen=False) == live_shape(grown, frozen=False)
-    assert 0 < chunk_bytes(dtypes.FLOAT32, grown.shape) < 2 * MiB
+    empty, grown = (growing_shape((count, *row), 4) for count in (0, rows))
+    assert empty == grown
+    assert 0 < 4 * math.prod(grown) < 2 * MiB
 
 
-@pytest.mark.parametrize("row", [(), (3,), (4096,), (90, 180), (512, 512), (3, 224, 224)], ids=str)
-@pytest.mark.parametrize("frozen", [False, True])
-def test_a_live_chunks_length_tells_dtypes_of_one_size_apart(row, frozen):
-    alike = [dtype for dtype in dtypes.BUILT_IN if dtype.itemsize == 4]
-    assert len({chunk_bytes(dtype, (5, *row), frozen) for dtype in alike}) == len(alike) > 1
+@pytest.mark.parametrize("rank", [0, 1, 2, 4])
+def test_no_two_chunks_of_one_rank_and_length_have_one_seal(rank):
+    others = ["M8[s]", "M8[10s]", "m8[s]", "U1", "U2", "U3"]
+    kinds = [*dtypes.BUILT_IN, *(dtypes.of_numpy(np.dtype(name)) for name in others)]
+    chunks = list(itertools.product([1, 2, 3, 4, 6], repeat=rank))
+    told = {
+        (dtype.itemsize * math.prod(chunk), seals.of_chunk(dtype, chunk))
+        for dtype, chunk in itertools.product(kinds, chunks)
+    }
+    assert len(told) == len(kinds) * len(chunks)
 
 
-@pytest.mark.parametrize("count", [55_440, 64 * 3 * 224 * 224])
-@pytest.mark.parametrize("frozen", [False, True])
-def test_few_other_shapes_of_as_many_elements_have_chunks_as_long(count, frozen):
-    shapes = [(rows, count // rows) for rows in range(1, 55_441) if count % rows == 0]
-    lengths = [chunk_bytes(dtypes.FLOAT32, shape, frozen) for shape in shapes]
-    pairs = list(itertools.combinations(lengths, 2))
-    assert sum(old == new for old, new in pairs) < len(pairs) / 250
+def test_only_its_own_codecs_open_a_seal():
+    for made, expected in itertools.product(itertools.product(range(3), repeat=2), repeat=2):
+        body, codecs = seals.sealed(b"data", made), ["bytes", *seals.codecs(expected)]
+        if made == expected:
+            assert decoded(body, codecs) == b"data"
+        else:
+            with pytest.raises(ValueError, match="checksum|gzip"):
+                decoded(body, codecs)
+
+
+def test_one_version_has_plain_chunks(owner, client):
+    x = owner.put("x", np.arange(6).reshape(2, 3))
+    assert client.get(f"/zarr-at/{x.version}/x/c/0/0").content == x.tobytes()
 
 
 def test_appends_leave_the_chunks_of_the_known_rows_where_they_are(owner, client):
     log = owner.put("log", np.arange(6).reshape(2, 3))
-    grid = client.get("/zarr/log/zarr.json").json()["chunk_grid"]
-    first = client.get("/zarr/log/c/0/0").content
+    node = client.get("/zarr/log/zarr.json").json()
+    first = decoded(client.get("/zarr/log/c/0/0").content, node["codecs"])
     log.append_(np.ones((100_000, 3), int))
-    assert client.get("/zarr/log/zarr.json").json()["chunk_grid"] == grid
-    again = client.get("/zarr/log/c/0/0").content
+    assert client.get("/zarr/log/zarr.json").json()["chunk_grid"] == node["chunk_grid"]
+    again = decoded(client.get("/zarr/log/c/0/0").content, node["codecs"])
     assert (len(again), again[:48]) == (len(first), first[:48])
 
 

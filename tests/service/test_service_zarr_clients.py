@@ -1,5 +1,7 @@
 """The Zarr routes, read by zarr-python, xarray and tensorstore."""
 
+import itertools
+
 import numpy as np
 import pytest
 from watched import READ_TOKEN, Metrics
@@ -10,7 +12,7 @@ from tensorwell_core.dtypes import BUILT_IN
 pytestmark = pytest.mark.slow
 
 OPTIONS = {"headers": {"Authorization": f"Bearer {READ_TOKEN}"}}
-WRONG_LENGTH = "410|reshape|divisor|byte chunk|[Ee]nd of data|Not enough data"
+STALE = "410|reshape|byte chunk|[Ee]nd of|Not enough|[Cc]hecksum|gzip|Zlib|[Dd]igest|bool|Seek"
 STANDARD = [row.name for row in BUILT_IN if row.numpy.isbuiltin == 1]
 
 
@@ -99,7 +101,7 @@ def test_a_live_member_fails_once_it_has_other_rows(owner, open_array, rows):
     owner.put_group("group", {"x": np.ones((4, 6))})
     opened = open_array("/zarr/group/x")
     owner.put_group("group", {"x": np.ones((rows, 6))})
-    with pytest.raises(Exception, match=WRONG_LENGTH):
+    with pytest.raises(Exception, match=STALE):
         np.asarray(opened)
 
 
@@ -135,9 +137,45 @@ def test_a_live_array_fails_once_it_has_another_dtype_or_row(owner, open_array, 
     put(np.ones((4, 6), "float32"))
     opened = open_array(f"/zarr/{name}")
     put(np.ones(shape, dtype))
-    with pytest.raises(Exception, match=WRONG_LENGTH):
+    with pytest.raises(Exception, match=STALE):
         np.asarray(opened)
     np.testing.assert_array_equal(np.asarray(open_array(f"/zarr/{name}")), np.ones(shape, dtype))
+
+
+@pytest.mark.parametrize("shape", [(), (3,)], ids=str)
+def test_no_dtype_is_taken_for_another(owner, open_array, shape):
+    readers = {}
+    for dtype in STANDARD:
+        owner.put("x", np.ones(shape, dtype))
+        readers[dtype] = open_array("/zarr/x")
+    for dtype in [*STANDARD, "datetime64[s]", "U1"]:
+        owner.put("x", np.ones(shape, "int64").astype(dtype))
+        for opened_as, opened in readers.items():
+            if opened_as == dtype:
+                np.testing.assert_array_equal(np.asarray(opened), np.ones(shape, dtype))
+            else:
+                with pytest.raises(Exception, match=STALE):
+                    np.asarray(opened)
+
+
+def test_no_shape_is_taken_for_another_of_as_many_elements(owner, open_array):
+    shapes, readers = [*itertools.permutations((1, 2, 6)), (2, 2, 3), (1, 3, 4)], {}
+    for shape in shapes:
+        owner.put_group("g", {"x": np.ones(shape)})
+        readers[shape] = open_array("/zarr/g/x")
+    for shape, opened_as in itertools.permutations(shapes, 2):
+        owner.put_group("g", {"x": np.ones(shape)})
+        with pytest.raises(Exception, match=STALE):
+            np.asarray(readers[opened_as])
+
+
+def test_no_time_or_string_is_taken_for_another(owner, with_zarr):
+    for old, new in itertools.permutations(["M8[s]", "M8[10s]", "m8[s]", "U2", "int64"], 2):
+        owner.put("x", np.array(1).astype(old))
+        opened = with_zarr("/zarr/x")
+        owner.put("x", np.array(1).astype(new))
+        with pytest.raises(Exception, match=STALE):
+            opened[...]
 
 
 @pytest.mark.parametrize("shape", [(365, 90, 180), (2000, 32, 32), (12, 512, 512)], ids=str)

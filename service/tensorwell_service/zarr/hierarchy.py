@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tensorwell_core import attributes
+import numpy as np
+
+from tensorwell_core import arrays, attributes
 from tensorwell_core.documents import Document
 from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument, InvalidIndex, NotFound, quote
@@ -14,7 +16,7 @@ from tensorwell_core.names import ancestors
 from tensorwell_core.operations import entries
 from tensorwell_core.operations.records import encoded_by
 from tensorwell_core.store.engine import Engine
-from tensorwell_service.zarr import chunks, metadata
+from tensorwell_service.zarr import chunks, metadata, seals
 
 
 class Gone(NotFound):
@@ -57,7 +59,8 @@ class Hierarchy:
             whole = chunks.blank(tensor.layout.dtype, shape, snapshot.layout.shape)
             covered: tuple[Any, ...] = (*map(slice, snapshot.layout.shape), ...)
             snapshot.copy_to(whole[covered])
-            return whole
+        seal = self._seal(tensor, shape)
+        return np.frombuffer(seals.sealed(arrays.as_bytes(whole).data, seal), np.uint8)
 
     def _cut(self, tensor: Handle, position: Shape) -> tuple[str, Shape, tuple[slice, ...]]:
         """All that decides the bytes of a chunk, but for the values."""
@@ -96,13 +99,14 @@ class Hierarchy:
         return metadata.consolidated(_attributes(group) if group else {}, nodes, omitted)
 
     def _array(self, tensor: Handle, group: Handle | None) -> Document:
-        shape = self._chunk_shape(tensor)
         if group is None:
             own = _attributes(tensor)
-            return metadata.of_array(tensor, shape, own, own.get("dims"))
-        key = _path(tensor, f"{group.name}/")
-        dims = metadata.dims_of_member(_attributes(group), key, tensor.layout.ndim)
-        return metadata.of_array(tensor, shape, {}, dims)
+            dims = own.get("dims")
+        else:
+            own, key = {}, _path(tensor, f"{group.name}/")
+            dims = metadata.dims_of_member(_attributes(group), key, tensor.layout.ndim)
+        shape = self._chunk_shape(tensor)
+        return metadata.of_array(tensor, shape, own, dims, self._seal(tensor, shape))
 
     def _array_for_anyone(self, tensor: Handle, group: Handle | None) -> Document | None:
         """None if it has no data, or a dtype that not every client knows."""
@@ -114,9 +118,13 @@ class Hierarchy:
             return None
 
     def _chunk_shape(self, tensor: Handle) -> Shape:
-        if self.version is None:
-            return chunks.live_shape(tensor.layout, frozen=tensor.storage.frozen)
-        return chunks.fixed_shape(tensor.layout.shape, tensor.layout.dtype.itemsize)
+        may_grow = self.version is None and not tensor.storage.frozen
+        cut = chunks.growing_shape if may_grow else chunks.fixed_shape
+        return cut(tensor.layout.shape, tensor.layout.dtype.itemsize)
+
+    def _seal(self, tensor: Handle, chunk: Shape) -> seals.Seal:
+        """See Note [Stale clients]. At the address of one version there are none."""
+        return seals.of_chunk(tensor.layout.dtype, chunk) if self.version is None else ()
 
     def _check_version(self, entry: Handle) -> None:
         if self.version not in (None, entry.version):

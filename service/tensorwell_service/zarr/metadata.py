@@ -11,6 +11,7 @@ from tensorwell_core.errors import InvalidArgument, quote
 from tensorwell_core.handle import Handle
 from tensorwell_core.layout import Shape
 from tensorwell_core.names import ancestors
+from tensorwell_service.zarr import seals
 
 Attributes = Mapping[str, Any]
 
@@ -20,7 +21,9 @@ _EXTENSIONS = ("bfloat16", "float8_")
 _OMITTED = "tensorwell_omitted"
 
 
-def of_array(tensor: Handle, chunk: Shape, attributes: Attributes, dims: object) -> Document:
+def of_array(
+    tensor: Handle, chunk: Shape, attributes: Attributes, dims: object, seal: seals.Seal = ()
+) -> Document:
     tensor.check_readable()
     data_type, fill_value = _data_type(tensor.layout.dtype)
     return {
@@ -31,7 +34,7 @@ def of_array(tensor: Handle, chunk: Shape, attributes: Attributes, dims: object)
         "fill_value": fill_value,
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk}},
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
-        "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}],
+        "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, *seals.codecs(seal)],
         "attributes": attributes,
         "dimension_names": _dimension_names(tensor.layout.shape, dims),
     }
@@ -80,8 +83,7 @@ def dims_of_member(group: Attributes, key: str, ndim: int) -> object:
 
 def _dimension_names(shape: Shape, dims: object) -> list[str]:
     """xarray needs names, and takes equal ones for one dimension: so ours include the size."""
-    fits = isinstance(dims, list) and len(dims) == len(shape)
-    if fits and isinstance(dims, list) and all(isinstance(name, str) for name in dims):
+    if isinstance(dims, list) and list(map(type, dims)) == [str] * len(shape):
         return dims
     return [f"dim_{dim}_{size}" for dim, size in enumerate(shape)]
 
