@@ -53,6 +53,14 @@ def test_other_tools_open_the_files(reboot, disk):
     }
 
 
+@pytest.mark.parametrize("order", "CF")
+def test_a_large_array_reaches_its_file_whole(reboot, disk, order):
+    array = np.arange(1501 * 1601, dtype="int32").reshape(1501, 1601, order=order)
+    x = reboot().put("x", array, device="disk")
+    assert np.array_equal(x.numpy(), array)
+    assert np.array_equal(safetensors.numpy.load_file(disk / x.file)["x"], array)
+
+
 def test_a_new_store_finds_names_groups_and_views(reboot, disk):
     store = reboot()
     store.put("x", [0], device="disk")

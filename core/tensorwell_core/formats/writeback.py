@@ -24,6 +24,11 @@ def create(path: Path, mode: int = 0o666) -> BinaryIO:
     return io.BufferedWriter(raw)
 
 
+def eager(file: io.FileIO) -> BinaryIO:
+    """Like `create`, for a file that is open already, and stays so."""
+    return io.BufferedWriter(_EagerFile(file.fileno(), "w", closefd=False))
+
+
 class _EagerFile(io.FileIO):
     _waiting_bytes = 0
 

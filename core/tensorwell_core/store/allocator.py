@@ -4,8 +4,6 @@ import traceback
 from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
 
-import numpy as np
-
 from tensorwell_core import blueprint
 from tensorwell_core.blueprint import Blueprint, Contents
 from tensorwell_core.errors import OutOfMemory, Timeout
@@ -133,7 +131,7 @@ class Allocator:
         backing.prepare(plan)
         handle, zeroed = self.with_room(self._reserve, plan, shed=plan.device.charged)
         try:
-            _write(handle, plan.header, contents, zeroed)
+            backing.write(pin_of(handle), plan, contents, zeroed)
             if plan.path is not None:
                 backing.flush(pin_of(handle))
                 self.with_room(self._writer.run, name, handle)
@@ -223,10 +221,3 @@ def _has_paused(patience: Patience) -> bool:
     except Timeout:
         return False
     return True
-
-
-def _write(handle: Handle, header: bytes, contents: Contents, zeroed: bool) -> None:
-    pin, start = pin_of(handle), len(header)
-    if header:
-        pin.writable(0, start)[:] = np.frombuffer(header, np.uint8)
-    blueprint.paint(contents, pin.writable(start, handle.storage.capacity), zeroed)

@@ -38,6 +38,9 @@ class Backing(Protocol):
     def reserve(self, pin: Pin, backed: int, size: int) -> int:
         """Reserve every page from `backed` to `size`, or none. Returns the file's old length."""
 
+    def write(self, pin: Pin, plan: Blueprint, contents: Contents, zeroed: bool) -> None:
+        """Fill a new file, whose pages are reserved."""
+
     def flush(self, pin: Pin) -> None:
         """Make the contents as durable as the device can."""
 

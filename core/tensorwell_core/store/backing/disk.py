@@ -1,15 +1,16 @@
 """Storages in the disk directory, each a safetensors file."""
 
 import fcntl
+import mmap
 import os
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 
-from tensorwell_core.blueprint import Blueprint, Contents
+from tensorwell_core.blueprint import Blueprint, Contents, paint
 from tensorwell_core.errors import InvalidArgument, TensorwellError
-from tensorwell_core.formats import safetensors
-from tensorwell_core.memory import descriptors, pages
+from tensorwell_core.formats import safetensors, writeback
+from tensorwell_core.memory import descriptors, libc, pages
 from tensorwell_core.memory.pin import Pin
 from tensorwell_core.memory.region import Region
 from tensorwell_core.store.backing.disk_directory import Records
@@ -106,6 +107,20 @@ class Disk:
                 file.truncate(0)
                 raise
         return 0
+
+    def write(self, pin: Pin, plan: Blueprint, contents: Contents, zeroed: bool) -> None:
+        start, nbytes = len(plan.header), plan.layout.end
+        with pin.open() as file:
+            with pages.reporting_full(str(self.link), 0), writeback.eager(file) as writer:
+                writer.write(plan.header)
+                if isinstance(contents, memoryview):
+                    writer.write(contents)
+                    return
+            region = Region(file.fileno(), start + nbytes, shared=True)
+        # Large pieces of the page cache take half the time to fill and to sync. This mapping is
+        # not the pin's, where a later write of one element would then dirty such a piece.
+        libc.advise(region.address, region.length, mmap.MADV_HUGEPAGE)
+        paint(contents, region.bytes(start, nbytes, writable=True), zeroed)
 
     def flush(self, pin: Pin) -> None:
         with pin.open() as file, pages.reporting_full(str(self.link), 0):

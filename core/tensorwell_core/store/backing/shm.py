@@ -4,8 +4,9 @@ import fcntl
 import os
 from collections.abc import Callable
 from io import FileIO
+from mmap import PAGESIZE
 
-from tensorwell_core.blueprint import Blueprint, Contents
+from tensorwell_core.blueprint import Blueprint, Contents, paint
 from tensorwell_core.memory import descriptors, locks, pages
 from tensorwell_core.memory.pin import Pin, file_size
 from tensorwell_core.memory.region import HUGE_PAGE
@@ -40,7 +41,7 @@ class SharedMemory:
     def writes_inline(self, nbytes: int, contents: Contents) -> bool:
         """Writing beats mapping for ordinary pages, and for a few huge ones that exist already."""
         if nbytes < HUGE_PAGE:
-            return not isinstance(contents, Stream)
+            return not isinstance(contents, Stream) or contents.read_at is not None
         is_one_copy = isinstance(contents, memoryview) and nbytes <= _INLINE_BYTES
         return is_one_copy and self.has_spare(nbytes)
 
@@ -107,9 +108,15 @@ class SharedMemory:
             except BaseException:
                 os.ftruncate(fd, min(before, size))
                 raise
-        if not backed and size % HUGE_PAGE:
-            pin.region(size).prefault(size - size % HUGE_PAGE, size)
+        # Ordinary pages lie before the first new huge page, and after the last.
+        first_huge = min(pages.round_up(backed, HUGE_PAGE), size)
+        for start, end in (backed, first_huge), (max(first_huge, size - size % HUGE_PAGE), size):
+            if start < end:
+                pin.region(size).prefault(start - start % PAGESIZE, end)
         return before
+
+    def write(self, pin: Pin, plan: Blueprint, contents: Contents, zeroed: bool) -> None:
+        paint(contents, pin.writable(0, plan.layout.end), zeroed)
 
     def flush(self, pin: Pin) -> None:
         pass
