@@ -26,27 +26,28 @@ def resized(
 
 def appended(layout: Layout, rows_shape: Shape) -> tuple[Layout, Layout]:
     """The layout after one row or several join dimension 0, and the layout of those rows."""
-    if not layout.shape:
+    dtype, shape, strides, offset, numel, _ = layout
+    if not shape:
         raise InvalidArgument("append_ needs a tensor with at least one dimension")
-    if not is_contiguous(layout):
+    row = shape[1:]
+    packed = contiguous(dtype, (1, *row)).strides
+    if strides != packed and not is_contiguous(layout):
         raise InvalidArgument(
-            f"append_ needs a contiguous tensor, not shape {layout.shape}, strides {layout.strides}"
+            f"append_ needs a contiguous tensor, not shape {shape}, strides {strides}"
         )
-    rows, row = contiguous(layout.dtype, rows_shape), layout.shape[1:]
-    if row not in (rows_shape, rows_shape[1:]):
+    _, _, rows_strides, _, added, _ = contiguous(dtype, rows_shape)
+    if row != rows_shape and row != rows_shape[1:]:
         raise InvalidArgument(
             f"append_ takes a row of shape {row} or a stack of such rows, not shape {rows_shape}"
         )
-    dtype, offset, numel = layout.dtype, layout.offset, layout.numel + rows.numel
-    shape = (layout.shape[0] + (1 if rows_shape == row else rows_shape[0]), *row)
-    end = (offset + numel) * dtype.itemsize
-    if not (rows.numel and numel <= MAX_ELEMENTS and end <= MAX_INT64):
-        region = contiguous(dtype, rows_shape, offset + layout.numel)
-        return contiguous(dtype, shape, offset), region
+    shape = (shape[0] + (1 if rows_shape == row else rows_shape[0]), *row)
+    start = offset + numel
+    end = (start + added) * dtype.itemsize
+    if not (added and numel + added <= MAX_ELEMENTS and end <= MAX_INT64):
+        return contiguous(dtype, shape, offset), contiguous(dtype, rows_shape, start)
     # Each append gives new layouts, which no cache has, and these are valid as they stand.
-    strides = contiguous(dtype, (1, *row)).strides
-    region = Layout(dtype, rows_shape, rows.strides, offset + layout.numel, rows.numel, end)
-    return Layout(dtype, shape, strides, offset, numel, end), region
+    grown = Layout(dtype, shape, packed, offset, numel + added, end)
+    return grown, Layout(dtype, rows_shape, rows_strides, start, added, end)
 
 
 def for_out(out: Layout, wanted: Layout, dynamism: Dynamism, bound_bytes: int) -> Layout:

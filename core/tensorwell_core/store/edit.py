@@ -115,9 +115,9 @@ class Edit:
     def source(self, region: Layout | None = None) -> Array | None:
         engine, source, target = self._engine, self._source, self.handle.storage
         if not isinstance(source, Handle):
-            return (
-                engine.stage(source) if source is not None and self._pin.aliases(source) else source
-            )
+            if source is not None and self._pin.aliases(source):
+                return engine.stage(source)
+            return source
         if source.storage.id != target.id:
             self._snapshot = self._snapshot or engine.snapshot(source)
             return self._snapshot.array

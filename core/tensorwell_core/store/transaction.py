@@ -11,6 +11,7 @@ import fcntl
 import os
 from collections.abc import Callable
 from io import FileIO
+from operator import call
 from typing import Any, TypeVar, TypeVarTuple
 
 from tensorwell_core.errors import Conflict, TensorwellError
@@ -87,18 +88,16 @@ class Writer:
 
     def _commit(self, change: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         header, database = self._header, self._database
-        if header.sequence & 1:
+        if (sequence := header.sequence) & 1:
             self._recover()
-            header.sequence += 1
+            sequence = header.sequence = sequence + 1
         self.created, self.on_commit, self.on_rollback = [], [], []
         totals = self._totals.tobytes()
-        header.sequence += 1
+        header.sequence = sequence + 1
         try:
             database.begin()
             result = change(*arguments)
-            if database.may_outgrow_ballast() and not header.totals.fell_since(totals):
-                database.check_growth()
-            database.commit()
+            database.commit(totals)
         except BaseException as error:
             self.on_commit = []
             database.rollback()
@@ -107,15 +106,15 @@ class Writer:
                 for path in self.created:
                     remove(path)
                 self._totals[:] = totals
-                for action, *given in reversed(self.on_rollback):
-                    action(*given)
-                header.sequence += 1
+                for effect in reversed(self.on_rollback):
+                    call(*effect)
+                header.sequence = sequence + 2
             raise
-        for action, *given in self.on_commit:
-            action(*given)
+        for effect in self.on_commit:
+            call(*effect)
         self.on_commit.clear()
-        header.sequence += 1
-        header.ring(-header.sequence)
+        header.sequence = sequence + 2
+        header.ring(-sequence - 2)
         return result
 
 

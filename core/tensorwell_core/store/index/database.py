@@ -84,23 +84,13 @@ class Database:
         # Readers take SQLite's write lock for a moment at times, and only this form waits.
         self.change("BEGIN IMMEDIATE")
 
-    def may_outgrow_ballast(self) -> bool:
-        """Once in each transaction. Most are too small to be worth `check_growth`."""
+    def commit(self, totals: bytes) -> None:
+        """`totals` are the header's from before. Whatever has lowered one may use the ballast."""
         before = self._changed_rows
         self._changed_rows = now = (self._connection or self._connect()).total_changes
-        return bool(self.header.ballast_spent) or not 0 <= now - before < _MANY_ROWS
-
-    def check_growth(self) -> None:
-        """Before a commit: the database must find room for the log's pages, or no delete could."""
-        length = self.rows("PRAGMA page_count")[0][0] * _PAGE_BYTES
-        try:
-            growth = length - os.path.getsize(self.directory / FILE)
-        except FileNotFoundError:
-            raise removed() from None
-        if growth > (0 if self.header.ballast_spent else _LOG_BYTES):  # the log may grow as much
-            pages.check_room(self.directory.path, 2 * growth + _BYTES_FOR_DELETES)
-
-    def commit(self) -> None:
+        may_outgrow_ballast = self.header.ballast_spent or not 0 <= now - before < _MANY_ROWS
+        if may_outgrow_ballast and not self.header.totals.fell_since(totals):
+            self._check_growth()
         self.change("COMMIT")
 
     def rollback(self) -> None:
@@ -174,6 +164,16 @@ class Database:
     def __del__(self) -> None:
         with suppress(Exception):  # construction failed, or the interpreter is going down
             self.disconnect()
+
+    def _check_growth(self) -> None:
+        """The database must find room for the log's pages, or no delete could."""
+        length = self.rows("PRAGMA page_count")[0][0] * _PAGE_BYTES
+        try:
+            growth = length - os.path.getsize(self.directory / FILE)
+        except FileNotFoundError:
+            raise removed() from None
+        if growth > (0 if self.header.ballast_spent else _LOG_BYTES):  # the log may grow as much
+            pages.check_room(self.directory.path, 2 * growth + _BYTES_FOR_DELETES)
 
     def _free_pages(self) -> int:
         return int(self.rows("PRAGMA freelist_count")[0][0])
