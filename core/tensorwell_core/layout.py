@@ -60,6 +60,16 @@ def _contiguous(dtype: DType, offset: int, *shape: int) -> Layout:
     return strided(dtype, shape, packed_strides(shape, reversed(range(len(shape)))), offset)
 
 
+def with_length(layout: Layout, length: int) -> Layout:
+    """With another size in the first dimension."""
+    return strided(layout.dtype, (length, *layout.shape[1:]), layout.strides, layout.offset)
+
+
+def differ_only_in_length(one: Layout, other: Layout) -> bool:
+    is_alike = one.strides == other.strides and one.offset == other.offset
+    return is_alike and one.shape[1:] == other.shape[1:] and bool(one.shape)
+
+
 def packed_strides(shape: Shape, innermost_first: Iterable[int]) -> Shape:
     """Strides with no gaps, for dimensions in the given order. A size of zero counts as one."""
     strides = [0] * len(shape)

@@ -43,6 +43,10 @@ CALLS = {
     "publish": (publish(LARGE), publish(-LARGE)),
     "resize": (put(SMALL), lambda store: store["x"].resize_(300_000)),
     "append": (put(SMALL), lambda store: store["x"].append_(LARGE)),
+    "append within capacity": (
+        lambda store: store.put("x", SMALL).reserve_(8000).append_(SMALL),
+        lambda store: store["x"].append_(-SMALL),
+    ),
     "delete": (put(LARGE), lambda store: store.delete("x")),
     "read": (put(LARGE), lambda store: (store.read("x"), store.read("x", slice(1, None)))),
     "temporary": (fill_the_pool, lambda store: store.zeros(80_000).fill_(1).numpy()),

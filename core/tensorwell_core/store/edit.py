@@ -21,7 +21,7 @@ from tensorwell_core.errors import (
 )
 from tensorwell_core.handle import Handle
 from tensorwell_core.kernels import copying
-from tensorwell_core.layout import Layout
+from tensorwell_core.layout import Layout, differ_only_in_length
 from tensorwell_core.limits import KiB
 from tensorwell_core.memory import pages
 from tensorwell_core.memory.locks import Patience, StorageLock
@@ -41,8 +41,8 @@ _UNCHECKED_BYTES = 64 * KiB
 class Edit:
     """Has a storage to itself while open. See Note [Ordering reads and writes].
 
-    A write over existing elements gets its version from a slot: Note [Slots]. Only a change of
-    layout, size or seed takes a transaction.
+    A new version or length goes to a slot: Note [Slots]. Any other change of layout, size or seed
+    takes a transaction, and so does a change that needs a receipt.
     """
 
     current: Handle
@@ -205,7 +205,7 @@ class Edit:
         self._written = arrays.view(memory, layout, storage.start)
         # Nobody sees new rows, or a deferred tensor's first elements, before their transaction.
         if self._entry.storage.allocated and not (self._appending or self._version):
-            self._version = self._announce(is_over=False)
+            self._version = self._announce(None, is_over=False)
         return self._written
 
     def commit(self, seed: int | None = None) -> Handle:
@@ -214,12 +214,9 @@ class Edit:
         is_reshaped = self._relaid or self._regrown
         is_whole = not (self._is_partial or is_reshaped) and current.role == "tensor"
         mends = self._entry.storage.torn and is_whole
-        needs_row = is_reshaped or mends or seed is not None
+        needs_row = self._regrown or mends or seed is not None
         if self._version:
             store.versions.finish(storage.id, self._version)
-        elif not (needs_row or self._engine.journal):
-            self._version = self._announce(is_over=True)
-        if self._version:
             storage.written = self._version
             store.header.ring(self._version)
         if seed is not None:
@@ -227,10 +224,15 @@ class Edit:
         if not self._relaid:
             current.layout = self.handle.layout
         try:
-            if needs_row or not self._version:
+            if self._version and not (needs_row or self._relaid):
+                if self._engine.journal:
+                    store.writer.run(self._engine.record, current)
+            elif needs_row or self._version or self._engine.journal or not self._fits_a_slot():
                 store.writer.run(self._update, is_reshaped or not self._version, mends)
-            elif self._engine.journal:
-                store.writer.run(self._engine.record, current)
+            else:
+                length = current.layout.shape[0] if self._relaid else None
+                storage.written = self._announce(length, is_over=True)
+                store.header.ring(storage.written)
         except TensorwellError as error:
             self._make_good(error)
             raise
@@ -239,18 +241,28 @@ class Edit:
         self.handle.catch_up(current)
         return self.handle
 
-    def _announce(self, *, is_over: bool) -> int:
+    def _owns_layout(self, entry: Entry) -> bool:
+        """Whether the target has the storage's own layout, rather than a link's or a view's."""
+        return not entry.record.layout and (entry.name is not None or self.current.role == "tensor")
+
+    def _fits_a_slot(self) -> bool:
+        entry = self._entry
+        return not self._relaid or (
+            self._owns_layout(entry) and differ_only_in_length(entry.layout, self.current.layout)
+        )
+
+    def _announce(self, length: int | None, *, is_over: bool) -> int:
         store, patience = self._store, None
-        while not (version := store.writer.locked(self._take_version, is_over)):
+        while not (version := store.writer.locked(self._take_version, length, is_over)):
             if not store.writer.run(store.versions.vacate, self.current.storage.id):
                 patience = patience or Patience(store.lock_timeout, "another tensor's slot")
                 patience.pause()
         return version
 
-    def _take_version(self, is_over: bool) -> int:
+    def _take_version(self, length: int | None, is_over: bool) -> int:
         if not self._store.index.is_current(self._entry):  # or it could pass a successor's
             self._entry = self._look_before_change()
-        return self._store.versions.begin(self._entry.storage.id, is_over=is_over)
+        return self._store.versions.begin(self._entry.storage, length, is_over=is_over)
 
     def _look_before_change(self) -> Entry:
         """New attributes raise the version without the storage's lock, until a write has begun."""
@@ -268,21 +280,18 @@ class Edit:
             entry = self._look_before_change() if needs_version else look_again(store, nameless)
         if needs_version:
             storage.written = store.header.next_number()
-        record, layout, made_for = entry.record, entry.layout, entry.storage.layout
+        record, updated = entry.record, store.versions.caught_up(entry.storage)
         if self._relaid and record.layout:
             record, layout = replace(record, layout=encode_layout(current.layout)), current.layout
             store.index.update_name(entry, record)
-        elif self._relaid and (entry.name is not None or current.role == "tensor"):
-            made_for, layout = encode_layout(current.layout), current.layout
-        updated = replace(
-            entry.storage,
-            capacity=storage.capacity if self._regrown else entry.storage.capacity,
-            allocated=storage.allocated,
-            written=max(storage.written, entry.storage.written),
-            seed=storage.seed,
-            layout=made_for,
-            torn=entry.storage.torn and not mends,
-        )
+        elif self._relaid and self._owns_layout(entry):
+            updated.layout, layout = encode_layout(current.layout), current.layout
+        else:
+            layout = decode_layout(record.layout or updated.layout)
+        if self._regrown:
+            updated.capacity, updated.allocated = storage.capacity, storage.allocated
+        updated.written, updated.seed = max(storage.written, updated.written), storage.seed
+        updated.torn = updated.torn and not mends
         store.index.replace_storage(entry.storage, updated)
         after = Entry(store.header.sequence + 1, updated, layout, entry.name, record, entry.attrs)
         store.index.expect(after)

@@ -238,9 +238,16 @@ class Engine(Router):
         self, source: Ref, index: Index | None, below: int = HUGE_PAGE
     ) -> tuple[Handle, Array] | None:
         self.check_open()
-        found: list[Handle] = []
-        array = self._read_small(source, below, found) if index is None else None
-        return None if array is None else (found[0], array)
+        if index is not None:
+            return None
+        if below > BRIEF_BYTES and fibers.is_awaited():
+            below = BRIEF_BYTES
+        if isinstance(source, str):
+            if self._namespace(source, parks=True) is self._own:
+                return read_small(self.store, source, below)
+        elif isinstance(source, Handle) and isinstance(source.storage.keeper, Pin):
+            return read_small(self.store, source, below)
+        return None
 
     def snapshot(
         self, source: Ref, index: Index | None = None, wait: float | None = None
@@ -308,21 +315,9 @@ class Engine(Router):
             raise
         return fibers.off_loop(lambda: self._call(function, *arguments))
 
-    def _read_small(self, source: Ref, below: int, found: list[Handle] | None) -> Array | None:
-        if below > BRIEF_BYTES and fibers.is_awaited():
-            below = BRIEF_BYTES
-        if isinstance(source, str):
-            if self._namespace(source, parks=True) is self._own:
-                return read_small(self.store, source, below, found)
-        elif isinstance(source, Handle) and isinstance(source.storage.keeper, Pin):
-            return read_small(self.store, source, below, found)
-        return None
-
     def _read(self, source: Handle | str, index: Index | None, out: Array | None) -> Array:
-        if out is None and index is None:
-            small = self._read_small(source, HUGE_PAGE, None)
-            if small is not None:
-                return small
+        if out is None and (small := self.read_small(source, index)):
+            return small[1]
         with self.snapshot(source, index) as snapshot:
             destination = arrays.destination(snapshot.layout, out)
             keeper = snapshot.handle.storage.keeper

@@ -9,10 +9,14 @@ Note [Slots]
     is set before that commits. So a look-up stays true until `changed` passes the sequence at
     which it was made, and one write does not end all that other processes remember.
 
-    The other words give one `owner` a version without a transaction. A writer sets `pending` before
-    it touches an element, and moves that to `written` afterwards. So a small read can check instead
-    of lock, and a `pending` whose writer is dead is both a new version and a mark of half a write.
-    The index takes over what a slot says before the slot gets another owner.
+    The other words give one `owner` a new version, and a new size in its first dimension, without
+    a transaction. The two must change together, so a slot has two cells for them. A writer fills
+    the older cell, its version last, and the cell with the higher version counts, if that is also
+    higher than the index's. The index takes over what a slot says before it gets another owner.
+
+    A writer of existing elements sets `pending` before it touches one, and moves that to its cell
+    afterwards. So a small read can check instead of lock, and a `pending` whose writer is dead is
+    both a new version and a mark of half a write.
 """
 
 import ctypes
@@ -30,11 +34,12 @@ from tensorwell_core.store.directory import Directory
 POOL_LENGTH = 64
 ACCOUNT_WORDS = 5
 SLOTS = 2039  # a prime, since ids advance in even steps
+SLOT_WORDS = 7
 
 
 def slot_of(storage_id: int) -> int:
     """Where its words begin in `Header.slots`."""
-    return storage_id % SLOTS * 4
+    return storage_id % SLOTS * SLOT_WORDS
 
 
 class Totals(ctypes.Structure):
@@ -122,7 +127,7 @@ class Header(ctypes.Structure):
         ("leases_ended", c_int64),
         ("_pool", PooledFile * POOL_LENGTH),
         ("_accounts", c_int64 * (ACCOUNT_WORDS * MAX_LIMITS)),
-        ("_slots", c_int64 * (4 * SLOTS)),
+        ("_slots", c_int64 * (SLOT_WORDS * SLOTS)),
     )
 
     QUEUE_OFFSET = 4
@@ -132,10 +137,12 @@ class Header(ctypes.Structure):
     accounts: "memoryview[int]"
     slots: "memoryview[int]"
     changed: "memoryview[int]"
-    """This and the next three have one word of each slot, at `storage_id % SLOTS`."""
+    """This and what follows have one word of each slot, at `storage_id % SLOTS`."""
     owner: "memoryview[int]"
-    written: "memoryview[int]"
     pending: "memoryview[int]"
+    versions: "list[memoryview[int]]"
+    """One for each cell, like `lengths`."""
+    lengths: "list[memoryview[int]]"
     inode: int
 
     @classmethod
@@ -151,8 +158,9 @@ class Header(ctypes.Structure):
         header.pool = list((PooledFile * POOL_LENGTH).from_buffer(memory, cls._pool.offset))
         header.accounts = memory[cls._accounts.offset : cls._slots.offset].cast("q")
         header.slots = memory[cls._slots.offset :].cast("q")
-        words = (header.slots[word::4] for word in range(4))
-        header.changed, header.owner, header.written, header.pending = words
+        words = [header.slots[word::SLOT_WORDS] for word in range(SLOT_WORDS)]
+        header.changed, header.owner, header.pending = words[:3]
+        header.versions, header.lengths = words[3:5], words[5:]
         return header
 
     def next_number(self) -> int:

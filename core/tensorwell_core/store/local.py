@@ -184,6 +184,8 @@ class LocalStore(Storages):
             while write(self.naming.expire):
                 pass
         self.leases.reap(LOAN)
+        if self.versions.lengthened:
+            write(self.versions.record_lengths)
         if 0 < self.header.receipts_end <= time.time():
             write(self.receipts.prune)
         with suppress(Unavailable):  # what waits for the disk must not keep memory from coming back
@@ -267,6 +269,7 @@ class LocalStore(Storages):
         return bool(
             header.sequence & 1  # its writer may have been killed
             or header.pool_length
+            or self.versions.lengthened
             or 0 < header.receipts_end <= time.time()
             or self.index.loose(1)
             or self.durability.is_behind()

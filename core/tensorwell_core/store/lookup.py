@@ -32,7 +32,7 @@ class Lookup:
         """The handle keeps nothing alive."""
         while entry := self.entry(name):
             handle = self._versions.handle(entry)
-            if self._still_holds(entry):
+            if self._index.still_holds(entry):
                 return handle
         return None
 
@@ -75,7 +75,8 @@ class Lookup:
                 return [entry, *older]
 
     def page(self, prefix: str, after: str, length: int, kind: Kind) -> list[Handle]:
-        entries = (self._decoded(*found) for found in self._walk(prefix, after, kind, length))
+        seen, walk = self._header.sequence, self._walk(prefix, after, kind, length)
+        entries = (self._decoded(name, found, seen) for name, found in walk)
         return [self._versions.handle(entry) for entry in islice(filter(None, entries), length)]
 
     def scan(self, prefix: str, after: str) -> Iterator[Listed]:
@@ -104,7 +105,7 @@ class Lookup:
                 self.describe(name, kind)
                 continue
             handle = expect(self._versions.handle(entry), name, kind)
-            if not self._still_holds(entry):
+            if not self._index.still_holds(entry):
                 continue
             handle.check_dtype()
             handle.storage.keeper = pin = self._pins.pin(entry)
@@ -112,10 +113,6 @@ class Lookup:
                 if self._header.limits:
                     self._recency.touch(entry.storage.id)
                 return entry, handle
-
-    def _still_holds(self, entry: Entry) -> bool:
-        """Or the version may have moved from its slot to the index between the two looks."""
-        return self._index.is_current(entry) or self._header.sequence == entry.seen
 
     def _version(self, name: str, version: int) -> Entry:
         kept = self.versions(name)
@@ -135,10 +132,10 @@ class Lookup:
                 return entry
         return None
 
-    def _decoded(self, name: str, found: Row | tuple[Entry, Member]) -> Entry | None:
+    def _decoded(self, name: str, found: Row | tuple[Entry, Member], seen: int) -> Entry | None:
         if isinstance(found[0], Entry):
             return _member_entry(found[0], name, found[1])
-        return self._index.entry(found) or self.entry(name)
+        return self._index.entry(found, seen) or self.entry(name)
 
     def _walk(
         self, prefix: str, after: str, kind: Kind, first: int

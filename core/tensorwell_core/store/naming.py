@@ -163,8 +163,9 @@ class Naming:
             self._index.add_name(name, record, storage, attrs)
         else:
             self._index.set_attrs(entry, attrs)
-            storage = self._index.update_storage(storage, written=version)
-        return self._versions.handle(replace(entry, storage=storage, record=record, attrs=attrs))
+            updated = replace(self._versions.caught_up(storage), written=version)
+            self._index.replace_storage(storage, updated)
+        return self._versions.handle(self._existing(name))
 
     def expire(self) -> bool:
         """Unbind some of the names whose time is up. Says whether there may be more."""

@@ -18,7 +18,7 @@ from tensorwell_core.memory.pin import damaged, pin_of
 from tensorwell_core.rules import indexing
 from tensorwell_core.rules.indexing import Index
 from tensorwell_core.rules.memory_formats import is_contiguous
-from tensorwell_core.store.header import slot_of
+from tensorwell_core.store.header import SLOT_WORDS, slot_of
 from tensorwell_core.store.local import LocalStore
 from tensorwell_core.stream import Chunk, Stream
 
@@ -126,39 +126,36 @@ class Snapshot:
             self._lock = None
 
 
-def read_small(
-    store: LocalStore, source: Handle | str, below: int, found: list[Handle] | None = None
-) -> Array | None:
-    """A copy of a small tensor, with no lock, pin or mapping. See Note [Slots].
+def read_small(store: LocalStore, source: Handle | str, below: int) -> tuple[Handle, Array] | None:
+    """A small tensor and a copy of it, with no lock, pin or mapping. See Note [Slots].
 
     It gives None for whatever is not plain, or has changed meanwhile, and a `Snapshot` then waits
-    or explains. `found` gets the handle of the version that was read.
+    or explains.
     """
-    if isinstance(source, str):
-        entry = store.lookup.entry(source)
-        if entry is None or entry.record.role in ("group", "table"):
-            return None
-        layout, window = entry.layout, entry.record.window
-        start = window[0] if window else entry.storage.start
-    else:
-        entry = store.index.storage(source.storage.id)
-        if entry is None or source.role == "table":
-            return None
-        layout, start = source.layout, source.storage.start
-        if layout.end > entry.layout.end:  # an append may be writing there, and marks no slot
-            return None
-    storage, dtype = entry.storage, layout.dtype
+    entry = (
+        store.lookup.entry(source)
+        if isinstance(source, str)
+        else store.index.storage(source.storage.id)
+    )
+    if entry is None:
+        return None
+    storage, position = entry.storage, slot_of(entry.storage.id)
+    slot = store.header.slots[position : position + SLOT_WORDS]
+    before = slot.tolist()
+    changed, owner, pending = before[:3]
+    if changed > entry.seen or (pending > storage.written and owner == storage.id):
+        return None
+    present = store.versions.handle(entry)
+    handle = present if isinstance(source, str) else source
+    layout, start = handle.layout, handle.storage.start
+    # An append may be writing past the present end, and marks no slot until it is over.
+    if handle.role in ("group", "table") or layout.end > present.layout.end:
+        return None
+    dtype = layout.dtype
     nbytes = layout.numel * dtype.itemsize
     is_plain = storage.device == "shm" and storage.allocated and dtype.kind != "opaque"
     if not (is_plain and 0 < nbytes < below and is_contiguous(layout)):
         return None
-    position = slot_of(storage.id)
-    slot = store.header.slots[position : position + 4]
-    before = changed, owner, _, pending = slot.tolist()
-    if changed > entry.seen or (pending > storage.written and owner == storage.id):
-        return None
-    if found is not None:
-        found.append(store.versions.handle(entry) if isinstance(source, str) else source)
     if store.header.limits:
         store.recency.touch(storage.id)
     array = np.empty(layout.shape, dtype.numpy)
@@ -170,7 +167,7 @@ def read_small(
     length = os.preadv(file.fileno(), buffers, start + layout.offset * dtype.itemsize)
     if storage.linked and storage.dynamism != "static" and StorageLock(file).writer_is_inside():
         return None  # it may be an append, and one that is over by now has changed the slot
-    return array if length == nbytes and slot.tolist() == before else None
+    return (handle, array) if length == nbytes and slot.tolist() == before else None
 
 
 def catch_up_storage(store: LocalStore, handle: Handle) -> Handle:

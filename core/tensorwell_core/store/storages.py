@@ -38,6 +38,6 @@ class Storages:
         self.disk = Disk(database, writer, self.budget, store_id)
         self.backings: dict[str, Backing] = {"shm": memory, "meta": memory, "disk": self.disk}
         self.pins = Pins(database, index, self.backings)
-        self.versions = Versions(self.header, index, self.pins)
+        self.versions = Versions(self.header, index, self.pins, remind)
         self.lifetime = Lifetime(index, writer, self.pins, self.backings, remind)
         self.recency = Recency(database, index, writer)

@@ -1,27 +1,55 @@
-"""Versions of writes over existing elements, which need no transaction. See Note [Slots]."""
+"""What in-place calls change without a transaction: version and length. See Note [Slots]."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
 
 from tensorwell_core.devices import DEVICES
 from tensorwell_core.handle import Handle, Storage
+from tensorwell_core.layout import with_length
 from tensorwell_core.memory import descriptors
 from tensorwell_core.memory.locks import StorageLock
 from tensorwell_core.store.header import SLOTS, Header
 from tensorwell_core.store.index.entries import Index
-from tensorwell_core.store.index.schema import Entry, StorageRecord
+from tensorwell_core.store.index.schema import Entry, StorageRecord, decode_layout, encode_layout
 from tensorwell_core.store.pins import Pins
+
+_AS_INDEXED = -1
+"""The length in a cell, while it is the one that the index has."""
 
 
 class Versions:
-    def __init__(self, header: Header, index: Index, pins: Pins) -> None:
+    def __init__(
+        self, header: Header, index: Index, pins: Pins, remind: Callable[[], None]
+    ) -> None:
         self._header = header
-        self._owner, self._written, self._pending = header.owner, header.written, header.pending
+        self._owner, self._pending = header.owner, header.pending
+        self._versions, self._lengths = header.versions, header.lengths
         self._index = index
         self._pins = pins
+        self._remind = remind
+        self.lengthened: set[int] = set()
+        """The storages whose length this process has changed, and not yet told the index."""
 
     def handle(self, entry: Entry) -> Handle:
-        """With its present version. It keeps nothing alive."""
-        found, record = entry.storage, entry.record
+        """With its present version and length. It keeps nothing alive."""
+        while True:
+            found, record, layout = entry.storage, entry.record, entry.layout
+            written, length, slot = found.written, _AS_INDEXED, found.id % SLOTS
+            if self._owner[slot] == found.id:
+                written, length = self._newest(found)
+                if (pending := self._pending[slot]) and self.is_abandoned(found, pending):
+                    written = pending
+            if found.frozen or self._index.still_holds(entry):
+                if length != _AS_INDEXED and not record.layout:
+                    layout = with_length(layout, length)
+                break
+            # The slot may have passed its news on to the index, or speak of a newer layout.
+            if not (again := self._index.storage(found.id)):
+                break
+            layout = layout if record.layout else again.layout
+            entry = replace(entry, seen=again.seen, storage=again.storage, layout=layout)
         start, capacity = record.window or (found.start, found.capacity)
-        is_owner = self._owner[found.id % SLOTS] == found.id
         storage = Storage(
             found.id,
             DEVICES[found.device],
@@ -30,13 +58,13 @@ class Versions:
             found.allocated,
             found.frozen,
             start,
-            self._last_written(found) if is_owner else found.written,
+            written,
             found.seed,
             found.file,
         )
         return Handle(
             storage,
-            entry.layout,
+            layout,
             entry.name,
             record.bound,
             record.role,
@@ -59,37 +87,61 @@ class Versions:
         version = self._pending[slot]
         return version if version > storage.written and self._owner[slot] == storage.id else 0
 
-    def is_abandoned(self, storage: StorageRecord) -> bool:
-        if not self.pending(storage):
+    def is_abandoned(self, storage: StorageRecord, pending: int) -> bool:
+        """Whether the writer of that version is dead."""
+        if not pending or self.pending(storage) != pending:
             return False
         try:
             with descriptors.open_file(self._pins.path(storage)) as file:
-                return not StorageLock(file).writer_is_inside() and bool(self.pending(storage))
+                return not StorageLock(file).writer_is_inside() and self.pending(storage) == pending
         except OSError:
             return False
 
-    def begin(self, storage_id: int, *, is_over: bool) -> int:
-        """With the writers' lock and the storage's: a new version, or zero if the slot is taken."""
-        slot = storage_id % SLOTS
-        if self._owner[slot] != storage_id:
+    # These need the storage's lock.
+
+    def begin(self, storage: StorageRecord, length: int | None, *, is_over: bool) -> int:
+        """With the writers' lock too: a new version, or zero if `vacate` must come first."""
+        slot = storage.id % SLOTS
+        if self._header.sequence & 1:  # readers trust a look-up until a transaction has ended
+            return 0
+        if self._owner[slot] != storage.id:
             if self._occupant(slot):
                 return 0
-            self._owner[slot] = self._written[slot] = self._pending[slot] = 0
-            self._owner[slot] = storage_id
-        version = self._header.next_number()
-        (self._written if is_over else self._pending)[slot] = version
+            self._owner[slot] = self._pending[slot] = 0
+            self._versions[0][slot] = self._versions[1][slot] = 0
+            self._owner[slot] = storage.id
+        if length is None:
+            _, length = self._newest(storage)
+        else:
+            self.lengthened.add(storage.id)
+            self._remind()
+        cell, version = self._older_cell(slot), self._header.next_number()
+        self._versions[cell][slot] = 0
+        self._lengths[cell][slot] = length
+        (self._versions[cell] if is_over else self._pending)[slot] = version
         return version
 
     def finish(self, storage_id: int, version: int) -> None:
-        """The storage's lock is enough, since nobody takes the slot of a writer that lives."""
-        self._written[storage_id % SLOTS] = version
-        self._pending[storage_id % SLOTS] = 0
+        """The writers' lock is not needed, since nobody takes the slot of a writer that lives."""
+        slot = storage_id % SLOTS
+        self._versions[self._older_cell(slot)][slot] = version
+        self._pending[slot] = 0
 
     def cancel(self, storage_id: int) -> None:
         self._pending[storage_id % SLOTS] = 0
 
+    # These run in a transaction.
+
+    def caught_up(self, storage: StorageRecord) -> StorageRecord:
+        """With what its slot says, which a higher version in the index would hide."""
+        written, length = self._newest(storage)
+        layout = storage.layout
+        if length != _AS_INDEXED:
+            layout = encode_layout(with_length(decode_layout(layout), length))
+        return replace(storage, written=written, layout=layout)
+
     def vacate(self, storage_id: int, *, locked: bool = False) -> bool:
-        """In a transaction: move what the storage's slot says to the index, unless it is in use.
+        """Move what the storage's slot says to the index, unless it is in use.
 
         `locked` says that the caller has the lock of the slot's owner, so a write must be torn.
         """
@@ -97,23 +149,38 @@ class Versions:
         if owner is None:
             return True
         pending = self.pending(owner)
-        if pending and not (locked or self.is_abandoned(owner)):
+        if pending and not (locked or self.is_abandoned(owner, pending)):
             return False
-        written = max(pending, self._written[owner.id % SLOTS], owner.written)
-        self._index.update_storage(owner, written=written, torn=owner.torn or bool(pending))
+        updated = self.caught_up(owner)
+        if pending:
+            updated.written, updated.torn = pending, True
+        self._index.replace_storage(owner, updated)
         return True
+
+    def record_lengths(self) -> None:
+        """So that no row depends on the header for long."""
+        for storage_id in list(self.lengthened):
+            if self.vacate(storage_id):
+                self.lengthened.discard(storage_id)
 
     def _occupant(self, slot: int) -> StorageRecord | None:
         """The slot's owner, if the slot knows more of it than the index does."""
         entry = self._index.storage(self._owner[slot]) if self._owner[slot] else None
-        if entry and entry.storage.written < max(self._pending[slot], self._written[slot]):
-            return entry.storage
-        return None
+        newest = max(self._pending[slot], self._versions[0][slot], self._versions[1][slot])
+        return entry.storage if entry and entry.storage.written < newest else None
 
-    def _last_written(self, storage: StorageRecord) -> int:
-        slot = storage.id % SLOTS
-        version = self._pending[slot]
-        if not (version and self.is_abandoned(storage) and self._pending[slot] == version):
-            version = self._written[slot]
-        is_still_ours = self._owner[slot] == storage.id
-        return version if is_still_ours and version > storage.written else storage.written
+    def _older_cell(self, slot: int) -> bool:
+        return self._versions[1][slot] < self._versions[0][slot]
+
+    def _newest(self, storage: StorageRecord) -> tuple[int, int]:
+        """The version of its last write that is over, and the length that went with it."""
+        slot, (first, second) = storage.id % SLOTS, self._versions
+        while True:
+            versions = first[slot], second[slot]
+            cell = versions[0] <= versions[1]
+            length, owner = self._lengths[cell][slot], self._owner[slot]
+            if versions == (first[slot], second[slot]):
+                break
+        if owner == storage.id and versions[cell] > storage.written:
+            return versions[cell], length
+        return storage.written, _AS_INDEXED

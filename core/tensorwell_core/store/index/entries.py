@@ -77,6 +77,11 @@ class Index:
     def is_current(self, entry: Entry) -> bool:
         return self._changed[entry.storage.id % SLOTS] <= entry.seen
 
+    def still_holds(self, entry: Entry) -> bool:
+        """Also while a transaction on its storage is open, if that was so when it was read."""
+        changed = self._changed[entry.storage.id % SLOTS]
+        return changed <= entry.seen or self._header.sequence == entry.seen
+
     def cached(self, key: str | int) -> Entry | None:
         """By name, or by storage id."""
         entry = self._cache.get(key)

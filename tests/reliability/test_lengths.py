@@ -1,0 +1,112 @@
+"""A length that changes without a transaction holds whatever else happens to its tensor."""
+
+import itertools
+
+import numpy as np
+import pytest
+from processes import at_step, in_child
+
+import tensorwell as tw
+from harness import run_python
+from tensorwell_core.store.header import SLOTS, slot_of
+
+
+@pytest.fixture
+def store(directory, monkeypatch):
+    monkeypatch.setattr("tensorwell_core.store.janitor._PERIOD_SECONDS", 1000)
+    with tw.open(directory) as store:
+        yield store
+
+
+def log_of_three(store):
+    return store.put("x", [[1.0, 1.0]]).reserve_(4096).append_([2, 2]).append_([3, 3])
+
+
+def rival_of(store, x):
+    """A tensor with the same slot."""
+    header = store._backend.store.header
+    header.counter += (x._handle.storage.id - header.counter - 1) % SLOTS
+    rival = store.zeros(1, name="rival")
+    assert slot_of(rival._handle.storage.id) == slot_of(x._handle.storage.id)
+    return rival
+
+
+def test_it_takes_no_transaction(store):
+    x = log_of_three(store)
+    before = store._backend.store.sequence
+    assert x.append_([4, 4]).resize_(2, 2).append_([5, 5]).tolist() == [[1, 1], [2, 2], [5, 5]]
+    assert store._backend.store.sequence == before
+
+
+def rename_and_back(store, x):
+    store.rename("x", "y")
+    store.rename("y", "x")
+
+
+CHANGES = {
+    "nothing": lambda store, x: None,
+    "a write through a view": lambda store, x: x[0].fill_(1),
+    "a write with a seed": lambda store, x: x[0].uniform_(1, 1, seed=1),
+    "growth": lambda store, x: x.reserve_(1 << 20),
+    "growth through a view": lambda store, x: x[0].resize_(5000),
+    "attributes": lambda store, x: store.set_attrs("x", {"a": 1}),
+    "a link": lambda store, x: store.link("alias", x[0]).resize_(1),
+    "a rename": rename_and_back,
+    "a rival": lambda store, x: rival_of(store, x).fill_(1),
+    "tidying": lambda store, x: store.usage(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_it_outlasts(store, change):
+    def seen():
+        listed = store.list("x")[0].shape
+        return listed, store["x"].shape, store.read("x")[:, 0].tolist(), len(store.read("x", ...))
+
+    CHANGES[change](store, log_of_three(store))
+    assert seen() == in_child(seen) == ((3, 2), (3, 2), [1, 2, 3], 3)
+    store["x"].touch_()
+    assert seen()[0] == (3, 2)
+
+
+def test_an_old_length_does_not_come_back_after_a_change_of_shape(store):
+    log_of_three(store).resize_(2, 1).fill_(7)
+    assert store.read("x").tolist() == [[7], [7]]
+
+
+@pytest.mark.parametrize(
+    "look",
+    [
+        lambda store, x: store["x"].shape,
+        lambda store, x: store.list("x")[0].shape,
+        lambda store, x: store.read("x").shape,
+        lambda store, x: x.refresh().shape,
+    ],
+)
+@pytest.mark.parametrize("race", ["a rival", "another shape"])
+def test_no_look_mixes_two_moments(store, look, race):
+    def interfere():
+        database = store._backend.store.database
+        if database.mutex._is_owned():
+            return
+        if race == "a rival":
+            rival.fill_(1)
+        else:
+            other.resize_(1, 8).append_(np.zeros(8))
+
+    for step in itertools.count(1):
+        store.delete_prefix("")
+        x, other = log_of_three(store), store["x"]
+        rival = rival_of(store, x)
+        with at_step(step, interfere) as steps:
+            shape = look(store, x)
+        assert shape in ((3, 2), (2, 8)), steps[-1]
+        if len(steps) < step:
+            break
+
+
+def test_rows_outlast_the_header_once_their_process_has_exited(directory):
+    run_python("tw.open(sys.argv[1]).put('x', [1]).reserve_(64).append_([2])", directory)
+    next(directory.glob("*/header")).unlink()
+    with tw.open(directory) as store:
+        assert store.read("x").tolist() == [1, 2]
