@@ -276,3 +276,14 @@ def test_the_manual_states_every_limit():
         value * (GiB if "GiB" in words else 1) for value, words in zip(values, stated, strict=True)
     ]
     assert sorted(values) == sorted(v for name, v in vars(limits).items() if name[:4] == "MAX_")
+
+
+def test_the_large_columns_of_a_sample_do_not_overlap(store):
+    specs = {"a": ("uint8", 70_001), "n": ("int64", ()), "b": ("float64", 9_001)}
+    table = store.table("t", specs, 8)
+    for n in range(8):
+        table.add({"a": np.full(70_001, n, "uint8"), "n": n, "b": np.full(9_001, -n, "float64")})
+    batch = table.sample(33)
+    assert (batch["n"] == batch["a"].T).all()
+    assert (-batch["n"] == batch["b"].T).all()
+    assert batch["b"].flags.aligned

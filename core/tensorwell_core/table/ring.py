@@ -16,6 +16,7 @@ from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import InvalidArgument, NotFound
 from tensorwell_core.kernels import copying, parallel
 from tensorwell_core.limits import KiB, MiB
+from tensorwell_core.memory.pages import round_up
 from tensorwell_core.table.placement import (
     FLOOR,
     HEAD,
@@ -159,7 +160,7 @@ class Ring:
         is_small = len(slots) * self.row_bytes < _THREADED_BYTES
         if out is None and is_small:
             return [column.take(slots, 0) for column in columns]
-        targets = out or [np.empty((len(slots), *c.shape[1:]), c.dtype) for c in columns]
+        targets = out or _allocate(columns, len(slots))
         tasks = []
         for column, target in zip(columns, targets, strict=True):
             step = max(len(slots) if is_small else _TASK_BYTES // (column[:1].nbytes or 1), 1)
@@ -192,6 +193,21 @@ class Ring:
             for slots, _ in self.pieces(range(max(summed, head - self.rows), head + 1)):
                 self._tree.sum_range(slots)
             self.words[SUMMED] = head
+
+
+def _allocate(columns: list[Array], count: int) -> list[Array]:
+    """Large columns share a block. Apart, glibc would return them and fault them in each time."""
+    sizes = [count * column[:1].nbytes for column in columns]
+    block = np.empty(sum(round_up(size) for size in sizes if size >= _TASK_BYTES), np.uint8)
+    targets: list[Array] = []
+    for column, size in zip(columns, sizes, strict=True):
+        shape = (count, *column.shape[1:])
+        if size < _TASK_BYTES:
+            targets.append(np.empty(shape, column.dtype))
+        else:
+            targets.append(np.ndarray(shape, column.dtype, block))
+            block = block[round_up(size) :]
+    return targets
 
 
 def _write_on_threads(target: Array, value: Any) -> None:
