@@ -91,10 +91,10 @@ def version_of(group: Group | None) -> int:
 
 def _usable(session: Session, prefix: str, key: str | None) -> Group | None:
     group = find_group(session, prefix)
-    return group if _suits(group, key) else None
+    return group if suits(group, key) else None
 
 
-def _suits(group: Group | None, key: str | None) -> bool:
+def suits(group: Group | None, key: str | None) -> bool:
     """If not, it is missing or may be replaced."""
     if group is None:
         return False
@@ -114,7 +114,7 @@ def _load(
     """Look again, since anyone may have put a group there while the loader ran."""
     while True:
         group = find_group(session, prefix)
-        if not _suits(group, key):
+        if not suits(group, key):
             group = replace(session, prefix, members, key, version_of(group), attrs)
         if group is not None:
             return group

@@ -8,7 +8,7 @@ from tensorwell import protocol
 from tensorwell_core.handle import Role, State
 from tensorwell_core.operations import Operation
 from tensorwell_core.rules.resizing import Dynamism
-from tensorwell_service.openapi import shapes
+from tensorwell_service.openapi import json_schemas
 
 BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 _DATA = {**BINARY, "application/json": {}}
@@ -88,14 +88,14 @@ class Parameters(BaseModel):
 PROBLEMS: dict[int | str, dict[str, Any]] = {
     "default": {
         "description": "A problem document (RFC 9457).",
-        "content": {protocol.PROBLEM_JSON: {"schema": shapes.ref("Problem")}},
+        "content": {protocol.PROBLEM_JSON: {"schema": json_schemas.ref("Problem")}},
     }
 }
 
 
 def of_operation(operation: type[Operation[Any]], without: str = "") -> dict[str, Any]:
     kinds = operation.kinds.items()
-    properties = {name: shapes.of_kind(kind) for name, kind in kinds if name != without}
+    properties = {name: json_schemas.of_kind(kind) for name, kind in kinds if name != without}
     required = [name for name in operation.required if name != without]
     example = {name: properties[name]["examples"][0] for name in required}
     return {

@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
+from urllib.parse import quote
 
 import msgspec
 
@@ -15,6 +16,7 @@ from tensorwell_core.operations import fields
 from tensorwell_core.rights import Rights
 
 if TYPE_CHECKING:
+    from tensorwell._http.connection import Connection
     from tensorwell_core.store.local import LocalStore
 
 _MARK = "tw_"
@@ -105,6 +107,30 @@ class Tokens:
 
     def _all(self) -> dict[str, Grant]:
         return {digest: _decode(record) for digest, record in self._records.all().items()}
+
+
+class ServedTokens:
+    """The calls of `Tokens`, as requests to a service."""
+
+    def __init__(self, service: "Connection") -> None:
+        self._ask = service.json
+
+    def create(self, prefix: str, read_only: bool, ttl: float | None) -> tuple[Grant, str]:
+        asked = {"prefix": prefix, "read_only": read_only, "ttl": ttl}
+        made = self._ask("POST", "/v1/tokens", asked, seconds=0)
+        return msgspec.convert(made, Grant), made["token"]
+
+    def in_force(self) -> list[Grant]:
+        return msgspec.convert(self._ask("GET", "/v1/tokens")["items"], list[Grant])
+
+    def revoke(self, token_id: str) -> None:
+        self._ask("DELETE", f"/v1/tokens/{quote(token_id, safe='')}")
+
+    def hashes(self) -> dict[str, Grant]:
+        return msgspec.convert(self._ask("GET", "/v1/tokens:hashes")["hashes"], dict[str, Grant])
+
+    def add_hashes(self, grants: Mapping[str, Grant]) -> None:
+        self._ask("POST", "/v1/tokens:hashes", {"hashes": msgspec.to_builtins(grants)})
 
 
 def id_of(id_or_token: str) -> str:

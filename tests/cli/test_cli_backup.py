@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 
 import tensorwell as tw
 from harness import MiB, empty_out
-from tensorwell_service.backup import files, making
+from tensorwell_service.backup import backing_up, files
 
 GRID = np.arange(24.0).reshape(2, 3, 4)
 POINT = np.dtype([("day", "M8[D]"), ("city", "U3")])
@@ -184,9 +184,7 @@ def test_what_has_expired_stays_away(cli, store, tmp_path, new_store, monkeypatc
     other, other_cli = new_store
     later = time.time() + 200
     with monkeypatch.context() as patch:
-        patch.setattr(
-            "tensorwell_service.backup.building.time", SimpleNamespace(time=lambda: later)
-        )
+        patch.setattr("tensorwell_service.backup.builder.time", SimpleNamespace(time=lambda: later))
         assert other_cli("restore", tmp_path / "b", "--json").json["names"] == 2
     assert {name: other[name].tolist() for name in other} == {
         "member": GRID.tolist(),
@@ -330,7 +328,7 @@ def test_a_table_that_there_is_no_room_to_copy(cli, store, tmp_path, new_store, 
         add(0)
 
     with monkeypatch.context() as patch:
-        patch.setattr(making, "progress_bar", lambda *_: nullcontext(add_while_writing))
+        patch.setattr(backing_up, "progress_bar", lambda *_: nullcontext(add_while_writing))
         overtaken = cli("backup", tmp_path / "b")
     assert overtaken.status == 1
     assert "pause its writers" in overtaken.errors

@@ -11,7 +11,7 @@ from command_line import cli_fixture, flags_fixture, npy_bytes  # noqa: F401
 from harness import MiB
 from tensorwell_core.dtypes import BUILT_IN
 from tensorwell_core.limits import MAX_JSON_BYTES
-from tensorwell_service.cli import reading
+from tensorwell_service.cli import get
 
 GRID = np.arange(12, dtype="int16").reshape(3, 4)
 NPY = npy_bytes(GRID)
@@ -202,7 +202,7 @@ def test_what_cannot_be_sent_is_refused_before_the_first_byte(cli, store):
 @on_both_sides
 @pytest.mark.parametrize("shape", [(100,), (9, 5), (1, 3, 40)])
 def test_slabs_add_up_to_the_tensor(cli, store, monkeypatch, shape):
-    monkeypatch.setattr(reading, "_SLAB_BYTES", 100)
+    monkeypatch.setattr(get, "_SLAB_BYTES", 100)
     x = store.link("x", store.rand(shape[::-1]).permute(*reversed(range(len(shape)))))
     assert_same(as_array(cli("get", "x")), x.numpy(copy=True))
 

@@ -7,6 +7,7 @@ import pickle
 import signal
 from fractions import Fraction
 
+import numpy as np
 import pytest
 
 import tensorwell as tw
@@ -156,3 +157,11 @@ def test_mistakes_are_named(store):
         dcp.Writer(store, "run", keep=0)
     with pytest.raises(tw.InvalidArgument, match="expected a store, not str"):
         dcp.Writer("/tmp", "run")
+
+
+def test_a_group_loads_although_torch_cannot_hold_all_of_it(store):
+    others = {"day": np.array(3, "M8[D]"), "lines": tw.records(["a"])}
+    store.put_group("run", {"w": torch.ones(2), **others})
+    state = {"w": torch.zeros(2)}
+    checkpoint.load(state, storage_reader=dcp.Reader(store, "run"))
+    assert state["w"].tolist() == [1, 1]

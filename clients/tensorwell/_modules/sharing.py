@@ -1,9 +1,8 @@
 """One copy of a module's weights for many processes, each of which builds the module."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import TypeVar
 
 import torch
 
@@ -11,12 +10,12 @@ from tensorwell import _once
 from tensorwell._group import Group, find_group
 from tensorwell._modules import weights
 from tensorwell._modules.blocks import Block, blocks_of
+from tensorwell._modules.weights import Module
 from tensorwell._session import Session
-from tensorwell_core.errors import Conflict, quote
+from tensorwell_core.errors import Conflict
 from tensorwell_core.names import check_name
 from tensorwell_core.operations import fields
 
-Module = TypeVar("Module", bound=torch.nn.Module)
 Moves = list[tuple[Block, torch.Tensor]]
 
 _RETRY_SECONDS = 0.02
@@ -53,16 +52,20 @@ def _own_turn(session: Session, prefix: str) -> Iterator[None]:
 def _plan(session: Session, prefix: str, blocks: list[Block], key: str | None) -> Moves | None:
     """Where the blocks go, once published if need be. None if the name changed meanwhile."""
     group = find_group(session, prefix)
-    if group is not None and key is None:
-        moves = _equal_blocks(blocks, group.torch())
-        if 2 * sum(block.nbytes for block, _ in moves) >= sum(block.nbytes for block in blocks):
-            return moves
-        _once.check_replaceable(group, "has other weights than build makes")
-    elif group is not None and group.key != key:
-        _once.check_replaceable(group, f"does not have the key {quote(key)}")
-    if group is None or key is None or group.key != key:
-        group = _once.replace(session, prefix, _members(blocks), key, _once.version_of(group))
+    if group is not None:
+        if key is None:
+            moves = _equal_blocks(blocks, group.torch())
+            if 2 * _nbytes(block for block, _ in moves) >= _nbytes(blocks):
+                return moves
+            _once.check_replaceable(group, "has other weights than build makes")
+        elif _once.suits(group, key):
+            return _all_blocks(blocks, group)
+    group = _once.replace(session, prefix, _members(blocks), key, _once.version_of(group))
     return None if group is None else _all_blocks(blocks, group)
+
+
+def _nbytes(blocks: Iterable[Block]) -> int:
+    return sum(block.nbytes for block in blocks)
 
 
 def _equal_blocks(blocks: list[Block], stored: dict[str, torch.Tensor]) -> Moves:

@@ -9,7 +9,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, FunctionType, ModuleType
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, Generic, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -18,6 +18,7 @@ from tensorwell import _interop
 from tensorwell._group import Group
 from tensorwell._modules.blocks import tensors_of
 from tensorwell._modules.weights import (
+    Module,
     check_dense,
     contrast,
     have_same_bits,
@@ -30,8 +31,6 @@ from tensorwell_core import arrays, dtypes
 from tensorwell_core.errors import Conflict, InvalidArgument
 from tensorwell_core.kernels import copying
 from tensorwell_core.layout import contiguous
-
-Module = TypeVar("Module", bound=nn.Module)
 
 
 class _Slot(NamedTuple):

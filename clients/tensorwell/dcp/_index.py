@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from msgspec.msgpack import Ext
 
 from tensorwell import _state
@@ -49,9 +50,11 @@ def to_members(index: Index) -> dict[str, Array]:
 
 
 def of_group(group: Group) -> Index:
-    """Any group of tensors will do."""
-    if STATE not in group._handle.members:
-        return Index({key: Stored(key) for key in group}, None)
+    """Any group will do, for those of its members that torch can hold."""
+    if STATE not in (members := group._handle.members):
+        keys = (key for key in group if key in members)  # records are not
+        held = (key for key in keys if hasattr(torch, members[key].layout.dtype.name))
+        return Index({key: Stored(key) for key in held}, None)
     state = _IndexDecoder().decode(group[STATE].tobytes(), f"the checkpoint {group.prefix!r}")
     notes = getattr(state, "_metadata", ())
     if _PLANNER_DATA not in notes:

@@ -108,7 +108,7 @@ def _described(group: Group, entry: object) -> Any:
 
 
 def _shapes(group: Group) -> dict[str, Layout]:
-    return {key: group._handle.members[key].layout for key in group}
+    return {key: member.layout for key, member in group._handle.members.items() if key in group}
 
 
 def _pickled(value: object) -> io.BytesIO:

@@ -21,8 +21,8 @@ from tensorwell_core.operations import entries
 from tensorwell_service.backup import files
 from tensorwell_service.backup import folder as folders
 from tensorwell_service.backup import manifest as m
-from tensorwell_service.backup.building import Builder
-from tensorwell_service.backup.subject import UNFINISHED, Subject
+from tensorwell_service.backup.builder import Builder
+from tensorwell_service.backup.whole_store import UNFINISHED, WholeStore
 
 
 class Restored(NamedTuple):
@@ -33,18 +33,18 @@ class Restored(NamedTuple):
     manifest: m.Manifest
 
 
-def is_in_use(subject: Subject) -> bool:
+def is_in_use(whole: WholeStore) -> bool:
     """Whether it has names in memory, other than after a restore that did not finish.
 
     Those on the disk device do not count, since a new store has them after a reboot.
     """
-    in_memory = (not found.storage.device.durable for found in subject.names())
-    return UNFINISHED not in subject.store and any(in_memory)
+    in_memory = (not found.storage.device.durable for found in whole.names())
+    return UNFINISHED not in whole.store and any(in_memory)
 
 
-def restore(subject: Subject, backup: Path) -> Restored:
+def restore(whole: WholeStore, backup: Path) -> Restored:
     """See Note [Two steps]."""
-    store, backend = subject.store, subject.store._backend
+    store, backend = whole.store, whole.store._backend
     manifest = m.Manifest.read(backup)
     with backend.claim(UNFINISHED) as is_ours:
         if not is_ours:
@@ -57,27 +57,27 @@ def restore(subject: Subject, backup: Path) -> Restored:
             )
         if "is_built" not in progress:
             progress = {"backup": str(backup.absolute()), "created": manifest.created}
-            _build(subject, backup, manifest, progress)
+            _build(whole, backup, manifest, progress)
             store.set_attrs(UNFINISHED, progress | {"is_built": True})
         for limit in manifest.limits:
             store.set_limit(limit.prefix, limit.size, evict=limit.evict)
         restored, kept = _publish(store, manifest)
-        subject.add_token_hashes(manifest.tokens)
+        whole.tokens.add_hashes(manifest.tokens)
         with suppress(OSError):  # a folder that is read-only gets no later backup either
             folders.note_store(backup, backend.store_id)
         store.delete(UNFINISHED)
     return Restored(backup, restored, kept, manifest)
 
 
-def _build(subject: Subject, backup: Path, manifest: m.Manifest, progress: dict[str, Any]) -> None:
-    store, backend = subject.store, subject.store._backend
+def _build(whole: WholeStore, backup: Path, manifest: m.Manifest, progress: dict[str, Any]) -> None:
+    store, backend = whole.store, whole.store._backend
     store.put(UNFINISHED, [], attrs=progress)  # with no elements, so that a full store fits again
     try:
         backend.run(entries.DeletePrefix(prefix=f"{UNFINISHED}/"))
         with progress_bar("checking", manifest.nbytes) as advance:
             files.verify(backup, manifest.files, advance)
         # A disk directory that has names has outlived the store, and is newer than any backup.
-        has_disk = any(it.storage.device.durable for it in subject.names())
+        has_disk = any(it.storage.device.durable for it in whole.names())
         with progress_bar("restoring", manifest.nbytes) as advance:
             builder = Builder(store, backup, manifest, _staged_names(manifest), advance)
             builder.build(skip_disk=has_disk)

@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 import tensorwell as tw
-from tensorwell_core.names import CLUSTER_PREFIX
 from tensorwell_core.sizes import format_size, parse_size
 from tensorwell_service.cli import output
 from tensorwell_service.cli.commands import Misuse
@@ -54,8 +53,7 @@ def du(target: Target, prefix: Prefix = "", as_json: AsJson = False) -> None:
         tree = store.du(prefix)
         if [item.name for item in tree.items] == [f"{prefix}/"]:
             tree = store.du(f"{prefix}/")
-    if CLUSTER_PREFIX.startswith(prefix) and target.hides_a_cluster():
-        output.tell(f"{CLUSTER_PREFIX} names are left out: they need --url")
+    target.tell_what_is_hidden(prefix)
     if as_json:
         output.print_json(asdict(tree))
         return

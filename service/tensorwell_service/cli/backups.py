@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Annotated
@@ -12,10 +12,10 @@ import typer
 import tensorwell as tw
 from tensorwell_core.formats.paths import check_path
 from tensorwell_core.sizes import format_size
+from tensorwell_service.backup import backing_up, restoring
 from tensorwell_service.backup import folder as folders
-from tensorwell_service.backup import making, restoring
 from tensorwell_service.backup.manifest import Manifest
-from tensorwell_service.backup.subject import LocalSubject, ServedSubject, Subject
+from tensorwell_service.backup.whole_store import WholeStore
 from tensorwell_service.cli import output
 from tensorwell_service.cli.commands import Misuse
 from tensorwell_service.cli.output import AsJson, counted, printable, tell
@@ -39,8 +39,8 @@ def backup(
     and on the disk. If a name cannot be read, the rest is saved and the status is 1.
     """
     path = _path(folder)
-    with _subject(target, create=False) as subject:
-        made, manifest, kept = making.back_up(subject, path, skip_disk=skip_disk)
+    with _whole_store(target, create=False) as whole:
+        made, manifest, kept = backing_up.back_up(whole, path, skip_disk=skip_disk)
     _tell_left_out(manifest)
     for other, reason in kept.items():
         tell(f"{other} {reason}, so it is kept")
@@ -82,14 +82,14 @@ def restore(
     if capacity and not (target.url or target.has_store):
         tw.open(target.path, capacity=capacity, disk_dir=target.disk_dir).close()
     restored = None
-    with _subject(target, create=True) as subject:
-        if restoring.is_in_use(subject):
+    with _whole_store(target, create=True) as whole:
+        if restoring.is_in_use(whole):
             if not if_empty:
                 raise tw.Conflict("the store has names, so it is left as it is")
             tell("the store has names, so it is left as it is")
         elif newest := _newest(path):
             with folders.locked(newest.parent, to_write=False):
-                restored = restoring.restore(subject, newest)
+                restored = restoring.restore(whole, newest)
         else:
             tell(f"there is no backup in {path} yet")
     if restored:
@@ -136,11 +136,14 @@ def _newest(path: Path) -> Path | None:
 
 
 @contextmanager
-def _subject(target: Target, *, create: bool) -> Iterator[Subject]:
-    with target.open(create=create) as store:
-        if target.url:
-            with target.service() as service:
-                yield ServedSubject(store, service)
-        else:
-            with target.insides() as insides:
-                yield LocalSubject(store, insides)
+def _whole_store(target: Target, *, create: bool) -> Iterator[WholeStore]:
+    with target.open(create=create) as store, target.tokens() as tokens:
+        tokens.hashes()  # any token but the owner's is refused here, before anything changes
+        yield WholeStore(store, tokens, _is_node(target))
+
+
+def _is_node(target: Target) -> bool:
+    if target.url:
+        with target.service() as service, suppress(tw.NotFound):
+            return bool(service.json("GET", "/v1/nodes"))
+    return target.hides_a_cluster()

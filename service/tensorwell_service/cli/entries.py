@@ -65,6 +65,12 @@ def of_group(group: tw.TensorInfo, members: int) -> Document:
     }
 
 
+def of_new_group(group: tw.Group) -> Document:
+    """For the commands that have just given it its name."""
+    record = {"name": group.prefix, "kind": "group", "members": len(group)}
+    return record | {"nbytes": group.nbytes, "version": group.version}
+
+
 def of_table(table: tw.TableInfo) -> Document:
     return {
         "name": table.name,

@@ -19,6 +19,7 @@ from tensorwell_service.cli.output import tell
 if TYPE_CHECKING:
     from tensorwell._http.connection import Connection
     from tensorwell_core.store.local import LocalStore
+    from tensorwell_service.tokens import ServedTokens, Tokens
 
 _FLAGS = {
     "dir": ("PATH", "The store's directory."),
@@ -88,6 +89,10 @@ class Target:
         with self.insides() as store:
             return store.clustered
 
+    def tell_what_is_hidden(self, prefix: str) -> None:
+        if CLUSTER_PREFIX.startswith(prefix) and self.hides_a_cluster():
+            tell(f"{CLUSTER_PREFIX} names are left out: they need --url")
+
     @contextmanager
     def insides(self) -> Iterator["LocalStore"]:
         """The insides of the store in the directory."""
@@ -106,6 +111,17 @@ class Target:
         with closing(Connection(str(address.url), address.timeout, address.ca)) as connection:
             connection.token = address.token
             yield connection
+
+    @contextmanager
+    def tokens(self) -> Iterator["Tokens | ServedTokens"]:
+        from tensorwell_service.tokens import ServedTokens, Tokens
+
+        if self.url:
+            with self.service() as service:
+                yield ServedTokens(service)
+        else:
+            with self.insides() as store:
+                yield Tokens(store)
 
     def _check_exists(self) -> None:
         """Naming a disk directory is asking for its tensors back, as after a reboot."""

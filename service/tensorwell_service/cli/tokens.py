@@ -2,8 +2,7 @@
 
 from contextlib import closing
 from datetime import UTC, datetime
-from typing import Annotated, Any
-from urllib.parse import quote
+from typing import Annotated
 
 import msgspec
 import typer
@@ -14,7 +13,7 @@ from tensorwell_service.cli import output
 from tensorwell_service.cli.commands import Misuse, refuse_blanks
 from tensorwell_service.cli.output import AsJson
 from tensorwell_service.cli.target import Target, on_target
-from tensorwell_service.tokens import Tokens, id_of
+from tensorwell_service.tokens import Grant, id_of
 
 _PROBE_SECONDS = 10.0
 
@@ -49,7 +48,7 @@ def token(
         case None, _:
             _print_own(target, as_json)
         case "create", None if prefix:
-            _create(target, {"prefix": prefix, "read_only": read_only, "ttl": ttl}, as_json)
+            _create(target, prefix, read_only, ttl, as_json)
         case "create", _:
             raise Misuse("`token create` needs --prefix, such as --prefix team/")
         case "list", None:
@@ -78,57 +77,41 @@ def _print_own(target: Target, as_json: bool) -> None:
         print(found)
 
 
-def _create(target: Target, asked: dict[str, Any], as_json: bool) -> None:
-    if target.url:
-        with target.service() as service:
-            made = service.json("POST", "/v1/tokens", asked, seconds=0)
-    else:
-        with target.insides() as store:
-            grant, secret = Tokens(store).create(**asked)
-        made = msgspec.structs.asdict(grant) | {"token": secret}
+def _create(target: Target, prefix: str, read_only: bool, ttl: float | None, as_json: bool) -> None:
+    with target.tokens() as tokens:
+        grant, secret = tokens.create(prefix, read_only, ttl)
     if as_json:
-        output.print_json(made)
+        output.print_json(msgspec.structs.asdict(grant) | {"token": secret})
         return
-    until = f", until {_when(made['expires'])}" if made["expires"] else ""
+    until = f", until {_when(grant.expires)}" if grant.expires else ""
     output.tell(
-        f"token {made['id']} may {_rights(made)} the names that start with {made['prefix']!r}"
+        f"token {grant.id} may {_rights(grant)} the names that start with {grant.prefix!r}"
         f"{until}; it is shown only now"
     )
-    print(made["token"])
+    print(secret)
 
 
 def _list(target: Target, as_json: bool) -> None:
-    if target.url:
-        with target.service() as service:
-            grants = service.json("GET", "/v1/tokens")["items"]
-    else:
-        with target.insides() as store:
-            grants = msgspec.to_builtins(Tokens(store).in_force())
+    with target.tokens() as tokens:
+        grants = tokens.in_force()
     if as_json:
-        output.print_json(grants)
+        output.print_json(msgspec.to_builtins(grants))
         return
-    rows = [
-        (each["id"], each["prefix"], _rights(each), _when(each["created"]), _when(each["expires"]))
-        for each in grants
-    ]
+    rows = [(it.id, it.prefix, _rights(it), _when(it.created), _when(it.expires)) for it in grants]
     output.print_table(("ID", "PREFIX", "MAY", "CREATED", "EXPIRES"), rows)
 
 
 def _revoke(target: Target, token_id: str, as_json: bool) -> None:
-    if target.url:
-        with target.service() as service:
-            service.json("DELETE", f"/v1/tokens/{quote(token_id, safe='')}")
-    else:
-        with target.insides() as store:
-            Tokens(store).revoke(token_id)
+    with target.tokens() as tokens:
+        tokens.revoke(token_id)
     if as_json:
         output.print_json({"revoked": token_id})
     else:
         print(f"revoked {token_id}")
 
 
-def _rights(grant: dict[str, Any]) -> str:
-    return "read" if grant["read_only"] else "read and write"
+def _rights(grant: Grant) -> str:
+    return "read" if grant.read_only else "read and write"
 
 
 def _when(seconds: float | None) -> str:

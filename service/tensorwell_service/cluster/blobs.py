@@ -1,5 +1,6 @@
 """A blob is the bytes of one version of a tensor or group."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -26,6 +27,14 @@ class Blob(NamedTuple):
     @property
     def layout(self) -> Layout:
         return contiguous(dtypes.UINT8, (self.size,))
+
+    @staticmethod
+    def decode(value: str | None) -> "Blob | None":
+        """None while its put is under way."""
+        return Blob(*json.loads(value)) if value and value.startswith("[") else None
+
+    def encode(self) -> str:
+        return json.dumps(self)
 
 
 class Corrupt(Unavailable):

@@ -13,34 +13,7 @@ claims/NAME         who runs the loader of `once`
 receipts/REQUEST/N  the record that step N wrote or removed, for a retry to find
 """
 
-import json
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
 from tensorwell_core.binding import Kind
-from tensorwell_service.cluster.blobs import Blob
-
-if TYPE_CHECKING:
-    from tensorwell_service.cluster.etcd import Entry
-
-
-@dataclass(frozen=True)
-class Node:
-    id: str
-    url: str
-    capacity: int
-    free: int
-    is_self: bool = False
-
-
-@dataclass(frozen=True)
-class Enrolment:
-    """A member's record, which outlives its lease."""
-
-    url: str = ""
-    replicas: int = 1
-    has_stopped: bool = False
-    """Whether it shut down cleanly."""
 
 
 def name_key(name: str | None, kind: Kind) -> str:
@@ -59,26 +32,3 @@ def holder_key(blob_id: int, node_id: str) -> str:
 def of_version(version: int) -> str:
     """etcd compares values as bytes."""
     return f"{version:020}"
-
-
-def to_blob(entry: "Entry") -> Blob | None:
-    """None while its put is under way."""
-    value = entry.value or ""
-    return Blob(*json.loads(value)) if value.startswith("[") else None
-
-
-def of_blob(blob: Blob) -> str:
-    return json.dumps(blob)
-
-
-def to_node(entry: "Entry", own_id: str) -> Node:
-    node_id = entry.key.removeprefix("nodes/")
-    return Node(node_id, **json.loads(entry.value or ""), is_self=node_id == own_id)
-
-
-def to_enrolment(entry: "Entry") -> Enrolment:
-    return Enrolment(**json.loads(entry.value or ""))
-
-
-def of_enrolment(enrolment: Enrolment) -> str:
-    return json.dumps(vars(enrolment))

@@ -11,15 +11,14 @@ from tensorwell_core.memory import pages
 from tensorwell_core.store.engine import Engine
 from tensorwell_core.store.local import LocalStore
 from tensorwell_core.store.replicas import CopyRole
-from tensorwell_service.cluster import keys, membership
+from tensorwell_service.cluster import keys, roster
 from tensorwell_service.cluster.blobs import Blob, Corrupt, Verifier
 from tensorwell_service.cluster.etcd import MAX_CLAUSES, Etcd
-from tensorwell_service.cluster.keys import Node
-from tensorwell_service.cluster.membership import Roster, Silent
 from tensorwell_service.cluster.mirror import Mirror
 from tensorwell_service.cluster.peers import Peers
+from tensorwell_service.cluster.presence import Presence
 from tensorwell_service.cluster.registry import Registry
-from tensorwell_service.cluster.session import Session
+from tensorwell_service.cluster.roster import Node, Roster, Silent
 from tensorwell_service.settings import Settings
 
 _log = logging.getLogger("tensorwell")
@@ -43,9 +42,9 @@ class Member:
         self.settings = settings
         self.etcd = Etcd(settings)
         self.mirror = Mirror(self.etcd, store.id)
-        self.session = Session(self.etcd, store, settings)
-        self.registry = Registry(self.etcd, self.session, self.mirror)
-        self.peers = Peers(self.session, timeout=max(settings.node_seconds / 2, 2))
+        self.presence = Presence(self.etcd, store, settings)
+        self.registry = Registry(self.etcd, self.presence, self.mirror)
+        self.peers = Peers(self.presence, timeout=max(settings.node_seconds / 2, 2))
 
     def status(self) -> Status:
         """As last heard. It does not block."""
@@ -58,10 +57,10 @@ class Member:
 
     def roster(self) -> Roster:
         """As etcd has it now."""
-        return membership.read(self.etcd, self.id)
+        return Roster.read(self.etcd, self.id)
 
     def remove(self, node_id: str) -> None:
-        membership.remove(self.etcd, node_id)
+        roster.remove(self.etcd, node_id)
 
     def accept(self, blob: Blob) -> bool:
         """Become a replica if the bytes are here. If they are not, see that they would fit."""
@@ -103,7 +102,7 @@ class Member:
         """Drop the blobs that are neither a version nor being put. Only etcd can be sure."""
         suspects = iter(self.copies.roles().keys() - self.mirror.snapshot().blobs.keys())
         while some := list(islice(suspects, MAX_CLAUSES)):
-            found = self.session.read([self.etcd.get(keys.blob_key(blob)) for blob in some])
+            found = self.presence.read([self.etcd.get(keys.blob_key(blob)) for blob in some])
             self.copies.drop(blob for blob, known in zip(some, found, strict=True) if not known)
 
     def close(self) -> None:

@@ -9,11 +9,10 @@ from dataclasses import dataclass, field
 
 from tensorwell_core.errors import Unavailable
 from tensorwell_core.names import ancestors
-from tensorwell_service.cluster import keys, records
 from tensorwell_service.cluster.blobs import Blob
 from tensorwell_service.cluster.etcd import Compacted, Entry, Etcd
-from tensorwell_service.cluster.membership import Roster
-from tensorwell_service.cluster.records import Record
+from tensorwell_service.cluster.name_records import Record
+from tensorwell_service.cluster.roster import Roster
 
 
 @dataclass
@@ -102,23 +101,19 @@ class Mirror:
             for entry in entries:
                 self._revision = entry.revision
                 match entry.key.split("/", 2), entry.value:
-                    case ["nodes", node], None:
-                        state.nodes.pop(node, None)
-                        self.shrank_at = time.monotonic()
-                    case ["nodes", node], _:
-                        state.nodes[node] = keys.to_node(entry, self._own_id)
-                    case ["members", node], None:
-                        state.members.pop(node, None)
+                    case ["nodes", _], value:
+                        state.apply(entry, self._own_id)
+                        if value is None:
+                            self.shrank_at = time.monotonic()
+                    case ["members", node], value:
+                        state.apply(entry, self._own_id)
                         state.goodbyes.pop(node, None)
-                    case ["members", node], _:
-                        state.members[node] = keys.to_enrolment(entry)
-                        state.goodbyes.pop(node, None)
-                        if state.members[node].has_stopped:
+                        if value and state.members[node].has_stopped:
                             state.goodbyes[node] = time.monotonic()
                     case ["blobs", blob], None:
                         state.blobs.pop(int(blob), None)
                     case ["blobs", blob], _:
-                        state.blobs[int(blob)] = keys.to_blob(entry)
+                        state.blobs[int(blob)] = Blob.decode(entry.value)
                     case ["blobs", blob, node], role:
                         roles = state.holders.pop(int(blob), {}) | {node: role or ""}
                         if roles := {node: role for node, role in roles.items() if role}:
@@ -126,7 +121,7 @@ class Mirror:
                     case ["tensors" | "groups", *_], None:
                         state.expiring.pop(entry.key, None)
                     case ["tensors" | "groups", *_], _:
-                        record = records.decode(entry)
+                        record = Record.decode(entry)
                         self.highest_version = max(self.highest_version, record.version)
                         state.expiring.pop(entry.key, None)
                         if record.expires:

@@ -26,12 +26,12 @@ from tensorwell_core.rules.indexing import Index
 from tensorwell_core.store.caller import Caller
 from tensorwell_core.store.snapshot import Snapshot
 from tensorwell_core.stream import Chunk, Stream
-from tensorwell_service.cluster import keys, listing, pulling
+from tensorwell_service.cluster import group_members, keys, pulling
 from tensorwell_service.cluster.blobs import Blob
 from tensorwell_service.cluster.member import Member
+from tensorwell_service.cluster.name_records import MAX_ATTRS_BYTES, Manifest, Record
 from tensorwell_service.cluster.placement import Placement
 from tensorwell_service.cluster.pulling import Lost, Superseded
-from tensorwell_service.cluster.records import MAX_ATTRS_BYTES, Manifest, Record
 from tensorwell_service.cluster.registry import receipt_key
 
 T = TypeVar("T")
@@ -79,8 +79,8 @@ class ClusterNamespace(ClusterMount):
         named = map(Record.handle, self._registry.scan(prefix, after, kind, length))
         found = list(itertools.islice(named, length))
         if kind == "tensor":
-            members = listing.members(self._registry, self._group_or_successor, prefix, after)
-            found += itertools.islice(members, length)
+            opened = self._group_or_successor
+            found += group_members.page(self._registry, opened, prefix, after, length)
         return found
 
     def put(self, engine: Caller, source: Source, binding: Binding) -> Handle:
@@ -115,7 +115,7 @@ class ClusterNamespace(ClusterMount):
 
     @contextmanager
     def claim(self, name: str) -> Iterator[bool]:
-        with self._member.session.holding(f"claims/{name}") as marker:
+        with self._member.presence.holding(f"claims/{name}") as marker:
             yield marker.is_there
 
     def wait(self, engine: Caller, name: str, newer_than: int, timeout: float | None) -> int:
@@ -157,7 +157,7 @@ class ClusterNamespace(ClusterMount):
         survey = self._registry.survey(binding, new.kind, receipt_key(engine.retry_step))
         bound, pinned = survey.receipt, None
         if bound is None:
-            with member.session.holding(keys.blob_key(new.blob)) as marker:
+            with member.presence.holding(keys.blob_key(new.blob)) as marker:
                 placed = Placement(member, Blob(new.blob, size))
                 placed.put(chunks)
                 pinned = copies.open(new.blob)  # before another put can replace it

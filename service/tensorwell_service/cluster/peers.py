@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 
 from tensorwell._http.connection import Connection, checked, read_json
 from tensorwell._http.response import Response
@@ -12,8 +12,8 @@ from tensorwell_core.limits import MiB
 from tensorwell_core.stream import Chunk
 from tensorwell_service.cluster import PEER_PATH
 from tensorwell_service.cluster.blobs import Blob, Corrupt
-from tensorwell_service.cluster.keys import Node
-from tensorwell_service.cluster.session import Session
+from tensorwell_service.cluster.presence import Presence
+from tensorwell_service.cluster.roster import Node
 
 # Just enough to replace a stale connection: another node is a better second try.
 _RETRY_SECONDS = 0.01
@@ -23,8 +23,8 @@ _RESERVED_PER_SECOND = 512 * MiB
 
 
 class Peers:
-    def __init__(self, session: Session, timeout: float) -> None:
-        self._session = session
+    def __init__(self, presence: Presence, timeout: float) -> None:
+        self._presence = presence
         self._timeout = timeout
         self._connections: dict[str, Connection] = {}
         self._failed: dict[str, float] = {}
@@ -53,17 +53,13 @@ class Peers:
             answer = connection.exchange(lambda: request, read_json, connection.retries(0))
             return str(answer["digest"])
 
-    @contextmanager
-    def fetch(self, node: Node, blob_id: int, start: int = 0) -> Iterator[Response]:
-        with self._download(node, "GET", f"{_path(node, blob_id)}?start={start}") as response:
-            yield response
+    def fetch(self, node: Node, blob_id: int, start: int = 0) -> AbstractContextManager[Response]:
+        return self._download(node, "GET", f"{_path(node, blob_id)}?start={start}")
 
-    @contextmanager
-    def read(self, node: Node, blob_id: int, request: object) -> Iterator[Response]:
+    def read(self, node: Node, blob_id: int, request: object) -> AbstractContextManager[Response]:
         """What POST /v1/read gives, for a tensor in that blob."""
         body = json.dumps(request).encode()
-        with self._download(node, "POST", f"{_path(node, blob_id)}/read", body) as response:
-            yield response
+        return self._download(node, "POST", f"{_path(node, blob_id)}/read", body)
 
     def close(self) -> None:
         for connection in self._connections.copy().values():
@@ -78,10 +74,8 @@ class Peers:
             response = connection.exchange(
                 lambda: connection.request(method, path, body), checked, retries
             )
-            try:
+            with closing(response):
                 yield response
-            finally:
-                response.close()
 
     @contextmanager
     def _talking_to(self, node: Node) -> Iterator[Connection]:
@@ -89,7 +83,7 @@ class Peers:
             opened = Connection(node.url, self._timeout, direct=True)
             self._connections.setdefault(node.url, opened)
         connection = self._connections[node.url]
-        connection.token = self._session.membership().token
+        connection.token = self._presence.admission().token
         try:
             yield connection
         except Corrupt:

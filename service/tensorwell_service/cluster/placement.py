@@ -10,9 +10,8 @@ from tensorwell_core.memory.region import HUGE_PAGE
 from tensorwell_core.sizes import format_size
 from tensorwell_core.stream import Chunk
 from tensorwell_service.cluster.blobs import Blob, Corrupt, Verifier
-from tensorwell_service.cluster.keys import Node
 from tensorwell_service.cluster.member import Member
-from tensorwell_service.cluster.membership import Roster
+from tensorwell_service.cluster.roster import Node, Roster
 
 # A smaller blob is read before its storage is made, so even a node with no room would spend it.
 _BUFFERED_BYTES = HUGE_PAGE

@@ -14,8 +14,8 @@ from tensorwell_core.rules.indexing import Index
 from tensorwell_core.stream import Chunk, Stream
 from tensorwell_core.wire import Encoder
 from tensorwell_service.cluster.blobs import Blob, Corrupt, Verifier
-from tensorwell_service.cluster.keys import Node
 from tensorwell_service.cluster.member import Member
+from tensorwell_service.cluster.roster import Node
 
 T = TypeVar("T")
 

@@ -19,12 +19,12 @@ from tensorwell_core.binding import Kind
 from tensorwell_core.errors import InvalidArgument, Unavailable
 from tensorwell_core.limits import RECEIPT_SECONDS
 from tensorwell_core.names import CLUSTER_PREFIX, Binding, ancestors
-from tensorwell_service.cluster import keys, records
+from tensorwell_service.cluster import keys
 from tensorwell_service.cluster.blobs import Blob
 from tensorwell_service.cluster.etcd import MAX_CLAUSES, Clause, Entry, Etcd
 from tensorwell_service.cluster.mirror import Mirror
-from tensorwell_service.cluster.records import Record
-from tensorwell_service.cluster.session import Session
+from tensorwell_service.cluster.name_records import Record
+from tensorwell_service.cluster.presence import Presence
 
 # One transaction looks at all of a name's ancestors.
 MAX_NAME_PARTS = 64
@@ -45,9 +45,9 @@ class Survey(NamedTuple):
 
 
 class Registry:
-    def __init__(self, etcd: Etcd, session: Session, mirror: Mirror) -> None:
+    def __init__(self, etcd: Etcd, presence: Presence, mirror: Mirror) -> None:
         self._etcd = etcd
-        self._session = session
+        self._presence = presence
         self._mirror = mirror
         self._receipt_lease = (0, 0.0, 0)
 
@@ -56,7 +56,7 @@ class Registry:
         steps = [*map(self._etcd.get, _keys_at_and_above(name))]
         if retry_step:  # only an earlier attempt can have left receipts of later steps
             steps.append(self._etcd.under(f"receipts/{retry_step[0]}/", receipt_key(retry_step)))
-        found = self._session.read(steps)
+        found = self._presence.read(steps)
         if retry_step:
             changed = {record.name for record in _records([found.pop()])}
             if not changed.isdisjoint((name, *ancestors(name))):
@@ -71,7 +71,7 @@ class Registry:
         start = keys.name_key(prefix, kind)
         while True:
             clause = self._etcd.under(start, keys.name_key(after, kind), page_length)
-            [entries] = self._session.read([clause])
+            [entries] = self._presence.read([clause])
             yield from self._current([entries])
             if len(entries) < page_length:
                 return
@@ -81,16 +81,16 @@ class Registry:
         """Those of these names that are groups."""
         steps = (self._etcd.get(keys.name_key(name, "group")) for name in names)
         while some := list(islice(steps, MAX_CLAUSES)):
-            yield from self._current(self._session.read(some))
+            yield from self._current(self._presence.read(some))
 
     def locate(self, blob_id: int) -> tuple[Blob | None, list[str]]:
         """A blob that is some name's current version, and the nodes that say they hold it."""
-        [entries] = self._session.read([self._etcd.under(keys.blob_key(blob_id))])
-        blob = keys.to_blob(entries[0]) if entries else None
+        [entries] = self._presence.read([self._etcd.under(keys.blob_key(blob_id))])
+        blob = Blob.decode(entries[0].value) if entries else None
         return blob, [entry.key.rpartition("/")[2] for entry in entries[1:]]
 
     def receipt(self, receipt_key: str) -> Record | None:
-        return next(_records(self._session.read([self._etcd.get(receipt_key)])), None)
+        return next(_records(self._presence.read([self._etcd.get(receipt_key)])), None)
 
     def survey(self, binding: Binding, kind: Kind, receipt_key: str) -> Survey:
         """Raise what binding the name would."""
@@ -100,9 +100,9 @@ class Registry:
         steps = [*map(etcd.get, [receipt_key, "floor", *single])]
         steps += [etcd.under(prefix, limit=1) for prefix in below]
         while True:
-            receipt, [floor], *found = self._session.read(steps)
+            receipt, [floor], *found = self._presence.read(steps)
             if receipt:
-                return Survey(binding, receipt_key, records.decode(receipt[0]), None, 0, [])
+                return Survey(binding, receipt_key, Record.decode(receipt[0]), None, 0, [])
             present = list(_records(found))
             if not (expired := list(filter(self.has_expired, present))):
                 break
@@ -134,7 +134,7 @@ class Registry:
             record = replace(record, version=version, expires=binding.ttl and now + binding.ttl)
             steps = [
                 etcd.put(keys.name_key(record.name, record.kind), record.encode()),
-                etcd.put(blob_key, keys.of_blob(blob)),
+                etcd.put(blob_key, blob.encode()),
                 *(etcd.put(keys.holder_key(blob.id, node), "replica") for node in holders),
                 self._note(receipt_key, record),
                 *([etcd.delete_under(keys.blob_key(old.blob))] if old else []),
@@ -152,7 +152,7 @@ class Registry:
     def unbind(self, name: str, kind: Kind, if_version: int | None, receipt_key: str) -> None:
         steps = [*map(self._etcd.get, [receipt_key, *_keys_at_and_above(name)])]
         while True:
-            receipt, *found = self._session.read(steps)
+            receipt, *found = self._presence.read(steps)
             if receipt:
                 return
             old = next(self._current(found), None)
@@ -217,4 +217,4 @@ def _keys_at_and_above(name: str) -> list[str]:
 
 
 def _records(found: list[list[Entry]]) -> Iterator[Record]:
-    return (records.decode(entry) for entries in found for entry in entries)
+    return (Record.decode(entry) for entries in found for entry in entries)

@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from tensorwell_core.memory.locks import KeyLock
 from tensorwell_core.store.replicas import CopyRole
-from tensorwell_service.cluster import keys, membership
+from tensorwell_service.cluster import keys
 from tensorwell_service.cluster.blobs import Blob
 from tensorwell_service.cluster.member import Member
 from tensorwell_service.cluster.mirror import State
 from tensorwell_service.cluster.node_store import REPAIR_LOCK
 from tensorwell_service.cluster.placement import Placement
+from tensorwell_service.cluster.roster import announce, strike_off
 
 # Every node hears each announcement, so small changes of free memory are not worth one.
 _ANNOUNCED_FRACTION = 0.02
@@ -34,7 +35,7 @@ class Repairer:
         if not (self._holds_the_lock() and member.mirror.connected):
             return
         seen = (member.mirror.changes, member.store.sequence)
-        lease = member.session.membership().lease
+        lease = member.presence.admission().lease
         self._expire_names()
         self._strike_off_the_departed()
         if seen == self._settled_at and lease == self._announced_under:
@@ -73,7 +74,7 @@ class Repairer:
         for silent in roster.silent():
             is_succeeded = silent.url == member.itself.url and silent.id != member.id
             if is_succeeded or goodbyes.get(silent.id, math.inf) < long_ago:
-                membership.strike_off(member.etcd, silent.id, roster.members[silent.id])
+                strike_off(member.etcd, silent.id, roster.members[silent.id])
 
     def _announce(self, state: State, lease: int) -> None:
         member, known = self._member, state.nodes.get(self._member.id)
@@ -81,7 +82,7 @@ class Repairer:
         is_news = known is None or abs(known.free - free) > capacity * _ANNOUNCED_FRACTION
         if is_news or lease != self._announced_under:
             itself = replace(member.itself, capacity=capacity, free=free)
-            membership.announce(member.etcd, itself, member.settings.replicas, lease)
+            announce(member.etcd, itself, member.settings.replicas, lease)
             self._announced_under = lease
 
     def _publish(self, state: State, roles: dict[int, CopyRole]) -> None:
@@ -92,7 +93,7 @@ class Repairer:
             blob, role = state.blobs.get(blob_id), roles.get(blob_id)
             if blob and role != state.holders.get(blob_id, {}).get(own):
                 key = keys.holder_key(blob_id, own)
-                is_current = etcd.equals(keys.blob_key(blob_id), keys.of_blob(blob))
+                is_current = etcd.equals(keys.blob_key(blob_id), blob.encode())
                 etcd.transact([etcd.put(key, role) if role else etcd.delete(key)], [is_current])
 
     def _repair(self, state: State, roles: dict[int, CopyRole]) -> bool:

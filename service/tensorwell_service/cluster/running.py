@@ -6,7 +6,7 @@ from contextlib import suppress
 from tensorwell_core.errors import Unavailable
 from tensorwell_core.store.local import LocalStore
 from tensorwell_service.chores import chore
-from tensorwell_service.cluster import membership
+from tensorwell_service.cluster import roster
 from tensorwell_service.cluster.member import Member
 from tensorwell_service.cluster.repair import Repairer
 from tensorwell_service.settings import Settings
@@ -20,7 +20,7 @@ class RunningMember(Member):
         super().__init__(store, settings)
         self._repairer = Repairer(self)
         self._chores = [
-            chore("cluster lease", self.session.maintain, _PERIOD_SECONDS, self.session.wake),
+            chore("cluster lease", self.presence.maintain, _PERIOD_SECONDS, self.presence.wake),
             chore("cluster watch", self.mirror.follow, _PERIOD_SECONDS, self.mirror.wake),
             chore(
                 "cluster repair",
@@ -38,9 +38,9 @@ class RunningMember(Member):
     def close(self) -> None:
         for janitor in self._chores:
             janitor.stop()
-        if current := self.session.current:
+        if current := self.presence.current:
             with suppress(Unavailable):  # then the lease runs out by itself
                 self.etcd.revoke(current.lease)
-                membership.say_goodbye(self.etcd, self.itself, self.settings.replicas)
+                roster.say_goodbye(self.etcd, self.itself, self.settings.replicas)
         self._repairer.resign()
         super().close()

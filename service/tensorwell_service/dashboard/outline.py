@@ -10,7 +10,7 @@ from tensorwell_core.handle import GroupHandle, Handle
 from tensorwell_core.limits import MiB
 from tensorwell_core.operations.records import STATE
 from tensorwell_core.store.engine import Engine
-from tensorwell_service import values
+from tensorwell_service import state_json
 
 _MOST_BYTES = MiB
 _MOST_LINES, _LINE_LENGTH = 500, 200
@@ -21,7 +21,7 @@ def of_state(engine: Engine, group: GroupHandle) -> list[tuple[str, str]]:
     """Each value beside its path."""
     if group.members[STATE].layout.nbytes > _MOST_BYTES:
         raise InvalidArgument("this state is too large to show: read it from /v1/state")
-    text = values.to_json(values.packed_state(engine, group), str(group.whole.name), group)
+    text = state_json.to_json(state_json.packed_state(engine, group), str(group.whole.name), group)
     lines = list(islice(_lines(json.loads(text), ()), _MOST_LINES + 1))
     return lines if len(lines) <= _MOST_LINES else [*lines[:-1], ("…", "")]
 
@@ -32,8 +32,8 @@ def of_records(engine: Engine, data: Handle, offsets: Handle) -> list[str]:
     count = int((ends <= _MOST_BYTES).sum())
     if len(ends) and not count:
         raise InvalidArgument("these records are too large to show: read them from /v1/records")
-    packed = values.packed_records(engine, data, offsets, f":{count}")
-    return list(map(line, json.loads(values.to_json(packed, str(data.name)))))
+    packed = state_json.packed_records(engine, data, offsets, f":{count}")
+    return list(map(line, json.loads(state_json.to_json(packed, str(data.name)))))
 
 
 def line(value: Any) -> str:

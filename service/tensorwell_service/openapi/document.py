@@ -10,8 +10,8 @@ from pydantic import BaseModel
 from starlette.routing import BaseRoute
 
 from tensorwell_core.operations import OPERATIONS
-from tensorwell_service.openapi import docstrings, glossary, headers, shapes
-from tensorwell_service.openapi.shapes import Schema, ref
+from tensorwell_service.openapi import docstrings, glossary, headers, json_schemas
+from tensorwell_service.openapi.json_schemas import Schema, ref
 
 _JSON = "application/json"
 # What a download is with `format=json`.
@@ -32,10 +32,10 @@ def complete(given: dict[str, Any], routes: Iterable[BaseRoute]) -> dict[str, An
                 _describe_route(route.name, described)
 
     components = document["components"]
-    schemas = components["schemas"] | json.loads(json.dumps(shapes.SHARED))
+    schemas = components["schemas"] | json.loads(json.dumps(json_schemas.SHARED))
     schemas["Result"] = _any_result(records)
     while missing := sorted(records.keys() - schemas.keys()):
-        schemas[missing[0]] = shapes.of_record(records[missing[0]], records)
+        schemas[missing[0]] = json_schemas.of_record(records[missing[0]], records)
     for name, schema in schemas.items():
         _describe(schema, name, records.get(name))
     components |= headers.COMPONENTS | {"schemas": schemas}
@@ -51,7 +51,7 @@ def complete(given: dict[str, Any], routes: Iterable[BaseRoute]) -> dict[str, An
 def _collect(hint: Any, records: dict[str, type]) -> None:
     """The classes that an answer is made of, whose fields may have docstrings."""
     parts = get_args(hint)
-    if shapes.is_record(hint) or (inspect.isclass(hint) and issubclass(hint, BaseModel)):
+    if json_schemas.is_record(hint) or (inspect.isclass(hint) and issubclass(hint, BaseModel)):
         records[hint.__name__] = hint
         parts = tuple(get_type_hints(hint).values())
     for part in parts:
@@ -59,7 +59,7 @@ def _collect(hint: Any, records: dict[str, type]) -> None:
 
 
 def _any_result(records: dict[str, type]) -> Schema:
-    results = [shapes.of_result(operation, records) for operation in OPERATIONS.values()]
+    results = [json_schemas.of_result(operation, records) for operation in OPERATIONS.values()]
     distinct = {json.dumps(result): result for result in results}
     return {"description": "What one step gave.", "anyOf": list(distinct.values())}
 
@@ -71,7 +71,7 @@ def _type_answers(name: str, route: dict[str, Any], records: dict[str, type]) ->
             if "206" in route["responses"]:
                 schema = _AS_JSON.get(name)
             elif name in OPERATIONS:
-                schema = shapes.of_result(OPERATIONS[name], records)
+                schema = json_schemas.of_result(OPERATIONS[name], records)
             else:
                 schema = ref("Results") if name == "batch" else {}
             content[_JSON]["schema"] = schema

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tensorwell_core.operations import OPERATIONS
-from tensorwell_service.openapi.shapes import Schema, ref
+from tensorwell_service.openapi.json_schemas import Schema, ref
 
 _TEXT = {"type": "string"}
 _TAG = {"type": "string", "pattern": '^"?[0-9]+"?$', "examples": ['"7"']}

@@ -14,8 +14,7 @@ from tensorwell_core.rights import Rights
 from tensorwell_core.rules import indexing
 from tensorwell_service.cluster import PEER_PATH
 from tensorwell_service.cluster.blobs import Blob, Verifier
-from tensorwell_service.cluster.keys import Node
-from tensorwell_service.cluster.membership import Silent
+from tensorwell_service.cluster.roster import Node, Silent
 from tensorwell_service.context import check_owner, in_thread
 from tensorwell_service.downloads import Download, etag
 from tensorwell_service.exchange import Request
@@ -90,7 +89,7 @@ def read(request: Request, blob: int) -> Response:
 
 @router.post(_BLOB + "/audit", status_code=204, include_in_schema=False)
 def audit(request: Request, blob: int) -> None:
-    in_thread(request, (_admit(request)).audit, blob)
+    in_thread(request, _admit(request).audit, blob)
 
 
 def _member(request: Request) -> "Member":
@@ -101,9 +100,9 @@ def _member(request: Request) -> "Member":
 
 def _admit(request: Request) -> "Member":
     member = _member(request)
-    membership = member.session.current or in_thread(request, member.session.membership)
+    admission = member.presence.current or in_thread(request, member.presence.admission)
     given = request.head.headers.get("authorization", "").encode("latin-1")
-    if not compare_digest(given, f"Bearer {membership.token}".encode()):
+    if not compare_digest(given, f"Bearer {admission.token}".encode()):
         raise Unauthorized("this needs the cluster's token; do all nodes have one --cluster-token?")
     if not request.head.path.startswith(f"{PEER_PATH}{member.id}/"):
         raise NotFound("another node has this address now")

@@ -11,7 +11,7 @@ from tensorwell_core.errors import NotFound
 from tensorwell_core.handle import Handle
 from tensorwell_core.operations import entries, groups
 from tensorwell_core.operations.records import OFFSETS, RECORDS
-from tensorwell_service import schemas, values
+from tensorwell_service import schemas, state_json
 from tensorwell_service.context import engine_of, in_thread, run
 from tensorwell_service.downloads import etag
 from tensorwell_service.exchange import Request
@@ -48,8 +48,8 @@ def get_state(request: Request, name: Name, query: Annotated[StateQuery, Query()
     group = run(request, groups.GetGroup, prefix=name, version=query.version)
 
     def render() -> bytes:
-        data = values.packed_state(engine_of(request), group)
-        return data if query.format == "msgpack" else values.to_json(data, name, group)
+        data = state_json.packed_state(engine_of(request), group)
+        return data if query.format == "msgpack" else state_json.to_json(data, name, group)
 
     return _response(in_thread(request, render), query, group.whole)
 
@@ -60,8 +60,8 @@ def get_records(request: Request, name: Name, query: Annotated[RecordsQuery, Que
     data, offsets = _members(request, name)
 
     def render() -> bytes:
-        packed = values.packed_records(engine_of(request), data, offsets, query.index)
-        return packed if query.format == "msgpack" else values.to_json(packed, name)
+        packed = state_json.packed_records(engine_of(request), data, offsets, query.index)
+        return packed if query.format == "msgpack" else state_json.to_json(packed, name)
 
     response = _response(in_thread(request, render), query, data)
     response.headers[protocol.SHAPE] = str(offsets.layout.numel - 1)

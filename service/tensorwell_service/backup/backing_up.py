@@ -8,9 +8,9 @@ from tensorwell_core.formats.progress import progress_bar
 from tensorwell_core.handle import Handle
 from tensorwell_service.backup import folder as folders
 from tensorwell_service.backup import manifest as m
-from tensorwell_service.backup.collecting import Collector
+from tensorwell_service.backup.collector import Collector
 from tensorwell_service.backup.files import Writer
-from tensorwell_service.backup.subject import UNFINISHED, Subject
+from tensorwell_service.backup.whole_store import UNFINISHED, WholeStore
 
 
 class Made(NamedTuple):
@@ -20,30 +20,30 @@ class Made(NamedTuple):
     """The earlier backups that remain, and why."""
 
 
-def back_up(subject: Subject, folder: Path, *, skip_disk: bool) -> Made:
+def back_up(whole: WholeStore, folder: Path, *, skip_disk: bool) -> Made:
     """Add a backup to the folder, and then remove the one that it supersedes."""
-    store, backend = subject.store, subject.store._backend
+    store, backend = whole.store, whole.store._backend
 
     def is_wanted(found: Handle) -> bool:
         return not (skip_disk and found.storage.device.durable)
 
     folder.mkdir(parents=True, exist_ok=True)
     with folders.locked(folder, to_write=True):
-        listed, earlier = list(subject.names()), folders.whole_backups(folder)
+        listed, earlier = list(whole.names()), folders.whole_backups(folder)
         _check_worth(listed, earlier, backend.store_id)
         listed = list(filter(is_wanted, listed))
         sizes = {found.storage.id: found.layout.nbytes for found in listed}
         with (
-            folders.adding_backup(folder, backend.store_id) as (partial, whole),
+            folders.adding_backup(folder, backend.store_id) as (partial, backup),
             progress_bar("backing up", sum(sizes.values())) as advance,
         ):
             collector = Collector(store, Writer(partial, advance))
-            manifest = collector.take(listed, lambda: filter(is_wanted, subject.names()))
-            manifest.tokens = subject.token_hashes()
+            manifest = collector.take(listed, lambda: filter(is_wanted, whole.names()))
+            manifest.tokens = whole.tokens.hashes()
             manifest.limits = [m.Limit(it.prefix, it.size, it.evict) for it in store.limits()]
             manifest.write(partial)
         kept = _remove_superseded(earlier, backend.store_id, set(manifest.left_out))
-    return Made(whole, manifest, kept)
+    return Made(backup, manifest, kept)
 
 
 def _remove_superseded(earlier: list[Path], store_id: str, lacking: set[str]) -> dict[Path, str]:

@@ -28,7 +28,7 @@ from tensorwell_core.operations.records import OFFSETS, RECORDS, STATE
 from tensorwell_core.rules import indexing, literals
 from tensorwell_core.sizes import format_size
 from tensorwell_core.stream import Chunk, Stream
-from tensorwell_service import values
+from tensorwell_service import state_json
 from tensorwell_service.cli import entries, output
 from tensorwell_service.cli.commands import Misuse
 from tensorwell_service.cli.entries import Name
@@ -128,10 +128,12 @@ def _values_as_json(store: tw.Store, name: str, index: str | None) -> bytes | No
         data, offsets = store[name + RECORDS]._handle, store[name + OFFSETS]._handle
         if data.bound != offsets.bound:
             raise tw.Conflict(f"{name!r} was replaced while it was read")
-        return values.to_json(values.packed_records(store._backend, data, offsets, index), name)
+        return state_json.to_json(
+            state_json.packed_records(store._backend, data, offsets, index), name
+        )
     if index is None and f"{name}/{STATE}" in store:
         group = store.get_group(name)._handle
-        return values.to_json(values.packed_state(store._backend, group), name, group)
+        return state_json.to_json(state_json.packed_state(store._backend, group), name, group)
     return None
 
 

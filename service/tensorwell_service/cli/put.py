@@ -11,7 +11,6 @@ import tensorwell as tw
 from tensorwell import _interop
 from tensorwell._files.load import Value, put_contents
 from tensorwell_core import dtypes
-from tensorwell_core.documents import Document
 from tensorwell_core.errors import quote
 from tensorwell_core.formats.contents import Contents
 from tensorwell_core.layout import Layout, contiguous
@@ -23,8 +22,8 @@ from tensorwell_service.cli import entries, output
 from tensorwell_service.cli.attributes import Attrs, parse
 from tensorwell_service.cli.commands import Misuse
 from tensorwell_service.cli.entries import IfVersion, Name
+from tensorwell_service.cli.inputs import contents_of
 from tensorwell_service.cli.output import AsJson
-from tensorwell_service.cli.sources import contents_of
 from tensorwell_service.cli.target import Target, on_target
 
 Source = Annotated[str, typer.Argument(metavar="FILE", help="A path, or - for standard input.")]
@@ -113,14 +112,11 @@ def _store(
     with target.open(check_name(name), create=True) as store:
         stored = put_contents(store._session, name, contents, label, **options)
         if isinstance(stored, tw.Group):
-            record: Document = {"name": name, "kind": "group", "members": len(stored)}
-            record |= {"nbytes": stored.nbytes, "version": stored.version}
+            record = entries.of_new_group(stored)
             what = f"a group of {output.counted(len(stored), 'tensor')}"
         elif isinstance(stored, tw.Table):
-            record, what = (
-                entries.of_table(stored),
-                f"a table with {output.counted(len(stored), 'row')}",
-            )
+            record = entries.of_table(stored)
+            what = f"a table with {output.counted(len(stored), 'row')}"
         else:
             record = entries.of_tensor(stored)
             what = f"{record['dtype']} {record['shape']}"

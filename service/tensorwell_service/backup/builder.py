@@ -24,7 +24,7 @@ from tensorwell_core.operations import copies, entries, factories, groups, in_pl
 from tensorwell_core.rules import indexing
 from tensorwell_core.stream import Stream
 from tensorwell_service.backup import manifest as m
-from tensorwell_service.backup.subject import UNFINISHED
+from tensorwell_service.backup.whole_store import UNFINISHED
 
 _SLAB_BYTES = 4 * MiB
 

@@ -48,13 +48,13 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()
 
-
-def decode(entry: Entry) -> Record:
-    document = msgspec.json.decode(entry.value or "")
-    if "storage" in document:  # format 1, where the version was etcd's revision
-        blob = document["storage"]["id"]
-        document |= {"kind": document["role"], "blob": blob, "version": entry.revision}
-    return msgspec.convert(document, Record)
+    @staticmethod
+    def decode(entry: Entry) -> "Record":
+        document = msgspec.json.decode(entry.value or "")
+        if "storage" in document:  # format 1, where the version was etcd's revision
+            blob = document["storage"]["id"]
+            document |= {"kind": document["role"], "blob": blob, "version": entry.revision}
+        return msgspec.convert(document, Record)
 
 
 class _Member(msgspec.Struct):

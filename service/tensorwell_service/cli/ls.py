@@ -13,7 +13,7 @@ import typer
 
 import tensorwell as tw
 from tensorwell_core.documents import Document
-from tensorwell_core.names import CLUSTER_PREFIX, ancestors, check_name
+from tensorwell_core.names import ancestors, check_name
 from tensorwell_core.rules import scalars
 from tensorwell_core.sizes import format_size
 from tensorwell_service.cli import entries, output
@@ -37,8 +37,7 @@ def ls(
     """A group takes one row. To look inside it, end the prefix with a slash."""
     with target.open(prefix) as store, output.working("listing"):
         records = _records(store, prefix, members)
-    if CLUSTER_PREFIX.startswith(prefix) and target.hides_a_cluster():
-        output.tell(f"{CLUSTER_PREFIX} names are left out: they need --url")
+    target.tell_what_is_hidden(prefix)
     if as_json:
         output.print_json([record["name"] for record in records] if quiet else records)
     elif quiet:

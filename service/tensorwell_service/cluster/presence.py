@@ -20,7 +20,7 @@ from tensorwell_service.settings import Settings
 _JOIN_SECONDS = 5.0
 
 
-class Membership(NamedTuple):
+class Admission(NamedTuple):
     lease: int
     identity: str
     token: str
@@ -33,11 +33,11 @@ class Marker:
     """False once the key is known to have another value, and so needs no removing."""
 
 
-class Session:
+class Presence:
     def __init__(self, etcd: Etcd, store: LocalStore, settings: Settings) -> None:
         self.wake = threading.Event()
         self.wake.set()
-        self.current: Membership | None = None
+        self.current: Admission | None = None
         self._etcd = etcd
         self._store = store
         self._settings = settings
@@ -47,7 +47,7 @@ class Session:
         self._interruptions = 0
         self._litter: deque[tuple[str, str]] = deque()
 
-    def membership(self) -> Membership:
+    def admission(self) -> Admission:
         self._has_tried.wait(_JOIN_SECONDS)
         if (current := self.current) is None:
             raise Unavailable(self._problem)
@@ -56,12 +56,10 @@ class Session:
     def read(self, steps: Sequence[Clause]) -> list[list[Entry]]:
         """From the cluster that this node joined: an emptied etcd must not pass for it."""
         etcd = self._etcd
-        answer = etcd.transact(steps, [etcd.equals("identity", self.membership().identity)])
+        answer = etcd.transact(steps, [etcd.equals("identity", self.admission().identity)])
         if not answer.succeeded:
-            self._problem, self.current = (
-                "etcd no longer has the cluster that this node joined",
-                None,
-            )
+            self._problem = "etcd no longer has the cluster that this node joined"
+            self.current = None
             raise Unavailable(self._problem)
         return answer.found
 
@@ -70,7 +68,7 @@ class Session:
         """Try to create a key, with a unique value, that lasts for this block."""
         marker = Marker(os.urandom(12).hex())
         try:
-            found = self._etcd.keep(key, marker.value, self.membership().lease)
+            found = self._etcd.keep(key, marker.value, self.admission().lease)
             marker.is_there = found == marker.value
             yield marker
         finally:
@@ -103,7 +101,7 @@ class Session:
                 self._problem, self.current = str(error), None
                 raise
 
-    def _join(self) -> Membership:
+    def _join(self) -> Admission:
         etcd, settings = self._etcd, self._settings
         cluster = identity.establish(etcd)
         node_store.belong_to(self._store, json.loads(cluster)["id"])
@@ -111,4 +109,4 @@ class Session:
             token = settings.cluster_token.get_secret_value()
         else:
             token = etcd.keep("token", secrets.token_hex(24))
-        return Membership(etcd.grant(settings.node_seconds), cluster, token)
+        return Admission(etcd.grant(settings.node_seconds), cluster, token)

@@ -8,7 +8,7 @@ import typer
 import tensorwell as tw
 from tensorwell_core.names import check_name
 from tensorwell_core.sizes import format_size
-from tensorwell_service.cli import output
+from tensorwell_service.cli import entries, output
 from tensorwell_service.cli.entries import IfVersion, Keep, Name
 from tensorwell_service.cli.output import AsJson
 from tensorwell_service.cli.target import Target, on_target
@@ -70,8 +70,7 @@ def _attrs(entry: tw.TensorInfo) -> str:
 
 def _report(source: tw.Group, linked: tw.Group, as_json: bool) -> None:
     if as_json:
-        record = {"name": linked.prefix, "kind": "group", "members": len(linked)}
-        output.print_json(record | {"nbytes": linked.nbytes, "version": linked.version})
+        output.print_json(entries.of_new_group(linked))
     else:
         origin = f"version {source.version} of {source.prefix}"
         print(f"{linked.prefix}: version {linked.version}, the same as {origin}")

@@ -1,25 +1,29 @@
 """The members of the cluster's groups, in the order of their names."""
 
-import heapq
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
+from operator import itemgetter
 
 from tensorwell_core.errors import NotFound
 from tensorwell_core.handle import GroupHandle, Handle
 from tensorwell_core.names import CLUSTER_PREFIX, beyond
-from tensorwell_service.cluster.records import Record
+from tensorwell_service.cluster.name_records import Record
 from tensorwell_service.cluster.registry import Registry
 
 _GROUPS_PER_READ = 100
 
 
-def members(
-    registry: Registry, open_group: Callable[[Record], GroupHandle], prefix: str, after: str
-) -> Iterator[Handle]:
-    """Their order is not quite that of their groups: `g-2/a` precedes `g/a`."""
+def page(
+    registry: Registry,
+    open_group: Callable[[Record], GroupHandle],
+    prefix: str,
+    after: str,
+    length: int,
+) -> list[Handle]:
+    """The first `length`. Their order is not quite that of their groups: `g-2/a` precedes `g/a`."""
     start = max(prefix, after)
     # Of the groups that sort before the start, only these can have members after it.
     earlier = [start[:end] for end, sign in enumerate(f"{start}/") if sign <= "/"]
@@ -28,25 +32,18 @@ def members(
         registry.scan(prefix, start, "group", _GROUPS_PER_READ),
     )
     first, end = max(prefix, f"{after}\0"), beyond(prefix)
-    heads: list[tuple[str, int, int, GroupHandle]] = []
-
-    def queue(group: GroupHandle, position: int) -> None:
-        names = _sorted_names(group)
-        if position < len(names) and names[position] < end:
-            heapq.heappush(heads, (names[position], id(group), position, group))
-
-    def flush(before: str) -> Iterator[Handle]:
-        while heads and heads[0][0] < before:
-            name, _, position, group = heapq.heappop(heads)
-            yield group.member(name.removeprefix(f"{group.whole.name}/"))
-            queue(group, position + 1)
-
+    found: list[tuple[str, GroupHandle]] = []
     for record in records:
-        yield from flush(record.name)
+        if len(found) >= length:
+            found = sorted(found, key=itemgetter(0))[:length]
+            if found[-1][0] < record.name:
+                break
         with suppress(NotFound):  # it was deleted meanwhile
-            group = open_group(record)
-            queue(group, bisect_left(_sorted_names(group), first))
-    yield from flush(end)
+            names = _sorted_names(group := open_group(record))
+            at = bisect_left(names, first)
+            found += ((name, group) for name in names[at : at + length] if name < end)
+    page = sorted(found, key=itemgetter(0))[:length]
+    return [group.member(name.removeprefix(f"{group.whole.name}/")) for name, group in page]
 
 
 @lru_cache(maxsize=64)
