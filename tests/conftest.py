@@ -1,6 +1,5 @@
 """`store` runs a test on every path to a store, and fails it if any memory stays behind."""
 
-import gc
 import importlib
 import os
 import pkgutil
@@ -34,9 +33,6 @@ def pytest_configure():
 def pytest_collection_finish(session):
     if any(item.get_closest_marker("hypothesis") for item in session.items):
         _import_every_module()
-    # Or each full collection visits all that was imported, and stops the test for a long moment.
-    gc.collect()
-    gc.freeze()
 
 
 def _import_every_module():
