@@ -35,10 +35,11 @@ from tensorwell._draft import Draft, DraftMapping
 from tensorwell._group import Group, GroupMapping
 from tensorwell._operands import Reference
 from tensorwell._records import Records, is_many
+from tensorwell._session import Session
 from tensorwell._store import Store, connect
 from tensorwell._store_methods import StoreMethods
 from tensorwell._table import Table
-from tensorwell._tensor import Tensor
+from tensorwell._tensor import Tensor, apply
 from tensorwell._tensor_info import TensorInfo
 from tensorwell._tensor_methods import TensorMethods
 from tensorwell._types import Attrs, DataLike, LinkOptions
@@ -55,7 +56,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Later: TypeAlias = Coroutine[Any, Any, T]
 
-_PLAIN = frozenset((NoneType, bool, int, float, complex, str, EllipsisType, np.ndarray))
+_PLAIN = frozenset((NoneType, bool, int, float, complex, str, EllipsisType, np.ndarray, Tensor))
 _SMALL_BYTES = 64 * KiB
 
 
@@ -161,9 +162,9 @@ class AsyncTensor(TensorInfo, Reference, TensorMethods["AsyncTensor", Later["Asy
     def _view(self, operation: type[ViewOperation], /, **arguments: Any) -> "AsyncTensor":
         return AsyncTensor(self.blocking._view(operation, **arguments))
 
-    async def _apply(self, operation: type[TensorOperation], /, **arguments: Any) -> "AsyncTensor":
-        result: AsyncTensor = await _call(self.blocking._apply, operation, (), arguments)
-        return _same(result, arguments.get("out", self))
+    def _apply(self, operation: type[TensorOperation], /, **arguments: Any) -> Later["AsyncTensor"]:
+        arguments["tensor"] = self.blocking
+        return fibers.call(partial(_apply, self.blocking._session, operation, arguments, self))
 
 
 class AsyncRecords:
@@ -352,9 +353,8 @@ class AsyncStore(StoreMethods[Later[AsyncTensor]]):
     def __reduce__(self) -> tuple[Any, ...]:
         return AsyncStore, (self.blocking,)
 
-    async def _apply(self, operation: type[TensorOperation], /, **arguments: Any) -> AsyncTensor:
-        result: AsyncTensor = await _call(self.blocking._apply, operation, (), arguments)
-        return _same(result, arguments.get("out"))
+    def _apply(self, operation: type[TensorOperation], /, **arguments: Any) -> Later[AsyncTensor]:
+        return fibers.call(partial(_apply, self.blocking._session, operation, arguments, None))
 
 
 _TWINS: dict[type, Callable[[Any], Any]] = {
@@ -366,9 +366,22 @@ _TWINS: dict[type, Callable[[Any], Any]] = {
 }
 
 
-def _same(result: AsyncTensor, given: object) -> AsyncTensor:
-    """A call that returns a tensor it was given returns that very object."""
-    return given if isinstance(given, AsyncTensor) and given._handle is result._handle else result
+def _apply(
+    session: Session, operation: type[TensorOperation], arguments: dict[str, Any], owner: object
+) -> AsyncTensor:
+    """In a fiber. A call that returns a tensor it was given returns that very object."""
+    given = arguments.get("out", owner)
+    method: Callable[..., Tensor] = apply
+    for value in arguments.values():
+        if type(value) not in _PLAIN:
+            slow: list[object] = []
+            arguments = _blocking(arguments, slow)
+            method = _slow(apply) if slow else apply
+            break
+    result = method(session, operation, arguments)
+    if type(given) is AsyncTensor and given._handle is result._handle:
+        return given
+    return AsyncTensor(result)
 
 
 async def aconnect(

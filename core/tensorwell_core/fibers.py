@@ -47,18 +47,18 @@ class Interrupted(BaseException):
 class Fiber(greenlet):
     """It runs one call after another, since starting a greenlet costs more than a small call."""
 
-    work: Callable[[], Any] | None = None
-    result: Any = None
-    failure: BaseException | None = None
-    is_interrupted = False
-    finished: "LoopFuture[None] | None" = None
-    calls = 0
-    _timer: "tuple[AbstractEventLoop, float, TimerHandle] | None" = None
-    """Where and when it will be resumed."""
+    __slots__ = ("_timer", "calls", "failure", "finished", "is_interrupted", "result", "work")
 
-    @property
-    def is_busy(self) -> bool:
-        return self.work is not None
+    def __init__(self) -> None:
+        super().__init__(_serve)
+        self.work: Callable[[], Any] | None = None
+        """Until it is done."""
+        self.result: Any = None
+        self.failure: BaseException | None = None
+        self.finished: LoopFuture[None] | None = None
+        self.is_interrupted, self.calls = False, 0
+        self._timer: tuple[AbstractEventLoop, float, TimerHandle] | None = None
+        """Where and when it will be resumed."""
 
     def park(self, deadline: float, *, interruptible: bool) -> bool:
         """Until `resume`, which may also come for no reason. False once the deadline has passed.
@@ -83,10 +83,10 @@ class Fiber(greenlet):
             self._timer = None
 
     def resume(self) -> None:
-        if self.is_busy:
+        if self.work is not None:
             self.parent = getcurrent()
             self.switch()
-            if self.is_busy or not self.finished:
+            if self.work is not None or not self.finished:
                 return
             if self.finished.cancelled():  # nobody will take the outcome, which may hold tensors
                 self.result = self.failure = None
@@ -122,17 +122,18 @@ def _ring(reference: "ref[Fiber]") -> None:
 def _serve() -> None:
     """An idle fiber that referred to itself could never be collected."""
     while True:
-        _work()
-        getcurrent().parent.switch()  # type: ignore[union-attr]
+        _work().switch()
 
 
-def _work() -> None:
+def _work() -> Any:
+    """Returns the greenlet to go back to."""
     fiber: Any = getcurrent()
     try:
         fiber.result = fiber.work()
     except BaseException as error:
         fiber.failure = error
     fiber.work = None
+    return fiber.parent
 
 
 class _Idle(threading.local):
@@ -146,17 +147,20 @@ _idle = _Idle()
 async def call(function: Callable[[], T], until: "LoopFuture[Any] | None" = None) -> T:
     """See Note [Fibers]. Once `until` is done, a wait for others raises `Interrupted`."""
     idle = _idle.fibers
-    fiber = idle.pop() if idle else Fiber(_serve)
+    fiber = idle.pop() if idle else Fiber()
     fiber.calls += 1
     if not fiber.calls % _CALLS_PER_TURN:  # or a loop of calls that never wait would stop all else
         await _next_turn()
     fiber.work, fiber.parent, fiber.gr_context = function, getcurrent(), copy_context()
     fiber.switch()
-    if fiber.is_busy:
+    is_kept = True
+    if fiber.work is not None:
         await fiber.finish(until)
+        is_kept = len(idle) < _MOST_IDLE and not (until and until.done())
     result: T = fiber.result
-    error, fiber.result, fiber.failure, fiber.gr_context = fiber.failure, None, None, None
-    if len(idle) < _MOST_IDLE and not (until and until.done()):
+    error = fiber.failure
+    fiber.result = fiber.failure = fiber.gr_context = None
+    if is_kept:
         idle.append(fiber)
     else:
         fiber.stop_timer()

@@ -44,6 +44,7 @@ from tensorwell_core.stream import Chunk, Stream
 
 _JOINED_ARRAY_BYTES = 128 * KiB
 _JOINED_BYTES = 4 * MiB
+_QUOTED_CHARACTERS = 200
 _ROLES: dict[str, Role] = {"tensor": "tensor", "member": "member"}
 
 T = TypeVar("T")
@@ -77,6 +78,10 @@ class _Reference(msgspec.Struct):
     """The same for each use of one handle in a message."""
 
 
+class _ReferenceRow(_Reference, array_like=True):
+    """The same without the names, as `Encoder` writes it."""
+
+
 class Encoder:
     """Encodes one message, and collects the arrays that follow it."""
 
@@ -108,25 +113,26 @@ class Encoder:
         return document
 
     def operand(self, value: Any) -> Any:
-        if isinstance(value, Handle):
-            return self._handle(value)
-        if isinstance(value, str):
-            return value
-        if isinstance(value, Earlier):
-            return {"result": value.step}
-        if isinstance(value, Layout):
-            layout = {"dtype": value.dtype.name, "shape": value.shape, "strides": value.strides}
-            return {"layout": layout}
+        if type(value) is not np.ndarray:
+            if isinstance(value, Handle):
+                return self._handle(value)
+            if isinstance(value, str):
+                return value
+            if isinstance(value, Earlier):
+                return {"result": value.step}
+            if isinstance(value, Layout):
+                dtype, shape, strides = value.dtype.name, value.shape, value.strides
+                return {"layout": {"dtype": dtype, "shape": shape, "strides": strides}}
         if (document := self._arrays.get(id(value))) is None:
             document = self._arrays[id(value)] = self._attach(value)
         return document
 
     @staticmethod
-    def result(result: object, *, compact: bool = False) -> Any:
+    def result(result: object, compact: bool = False) -> Any:
         """Its arrays are left in it, for `json`."""
+        if isinstance(result, Handle):
+            return documents.as_row(result) if compact else documents.of_handle(result)
         match result:
-            case Handle():
-                return documents.as_row(result) if compact else documents.of_handle(result)
             case GroupHandle():
                 return documents.of_group(result)
             case Page(entries, cursor):
@@ -174,20 +180,19 @@ class Encoder:
         raise TypeError(f"JSON cannot hold a {type(value).__name__}")
 
     def _handle(self, handle: Handle) -> Document:
-        """Of its metadata, only what `_Reference` takes."""
         layout, storage = handle.layout, handle.storage
-        reference = {
-            "name": handle.name,
-            "shape": layout.shape,
-            "strides": layout.strides,
-            "offset": layout.offset,
-            "dtype": layout.dtype.name,
-            "capacity": storage.capacity,
-            "role": handle.role,
-            "bound": handle.bound,
-            "storage": {"id": storage.id, "start": storage.start},
-            "number": self._numbers.setdefault(id(handle), len(self._numbers)),
-        }
+        reference = _ReferenceRow(
+            handle.name,
+            layout.shape,
+            layout.strides,
+            layout.offset,
+            layout.dtype.name,
+            storage.capacity,
+            handle.role,
+            handle.bound,
+            _Window(storage.id, storage.start),
+            self._numbers.setdefault(id(handle), len(self._numbers)),
+        )
         return {"handle": reference}
 
     def _attach(self, value: Array | Stream) -> Document:
@@ -208,16 +213,18 @@ class Decoder:
         self,
         attach: Callable[[Handle], Handle],
         attached: Callable[[Layout, int], Array | Stream] | None = None,
+        json_bytes: int = 0,
     ) -> None:
-        """`attached(layout, start)` gives an array that follows the JSON."""
+        """`attached(layout, position)` gives an array of the message, which follows the JSON."""
+        self._json_bytes = json_bytes
         self._attach = attach
         self._attached = attached
         self._seen: dict[object, Any] = {}
 
-    def step(self, document: object) -> Operation[Any]:
-        if not isinstance(document, dict):
-            raise InvalidArgument(f"an operation is a JSON object, not {quote(document)}")
-        arguments = dict(document)
+    def step(self, arguments: object) -> Operation[Any]:
+        """It uses the document up."""
+        if not isinstance(arguments, dict):
+            raise InvalidArgument(f"an operation is a JSON object, not {quote(arguments)}")
         name = arguments.pop("op", None)
         if not isinstance(name, str) or name not in OPERATIONS:
             raise InvalidArgument(f"unknown op {quote(name)}; known: {', '.join(OPERATIONS)}")
@@ -241,7 +248,7 @@ class Decoder:
             return value
         if "attached" in value:  # these two come first, since matching a mapping is slow
             return self._data(*_place(value["attached"]))
-        if type(value.get("handle")) is dict:
+        if type(value.get("handle")) in (dict, list):
             return self._handle(value["handle"])
         match value:
             case {"result": step}:
@@ -257,11 +264,12 @@ class Decoder:
             raise InvalidArgument("this request has no attached data")
         place = (start, layout.shape, layout.dtype.name)
         if place not in self._seen:
-            self._seen[place] = self._attached(layout, start)
+            self._seen[place] = self._attached(layout, self._json_bytes + start)
         return self._seen[place]
 
-    def _handle(self, document: Document) -> Any:
-        given = _checked(document, _Reference, "a handle must be a tensor's whole metadata")
+    def _handle(self, document: object) -> Any:
+        kind = _ReferenceRow if type(document) is list else _Reference
+        given = _checked(document, kind, "a handle must be a tensor's whole metadata")
         if given.number in self._seen:
             return self._seen[given.number]
         storage = Storage(
@@ -281,31 +289,37 @@ def check_json_length(nbytes: int) -> None:
         raise InvalidArgument(f"JSON is limited to {MAX_JSON_BYTES} bytes; send arrays as data")
 
 
-def parse(text: bytes) -> Document:
-    """A request's JSON, of which there may be none."""
+def parse(text: bytes, kind: type[T]) -> T:
+    """A request's JSON, of which there may be none: a dict, or a structure that omits defaults."""
+    containers = text.count(b"[") + text.count(b"{")
+    is_slight = containers <= MAX_JSON_DEPTH and len(text) <= MAX_JSON_VALUES
+    if is_slight and (parsed := _quickly(text, kind)) is not None:
+        return parsed
     check_json_length(len(text))
     # The parser holds the GIL, so this limit also bounds how long other requests must wait.
-    containers = text.count(b"[") + text.count(b"{")
     if containers + text.count(b",") > MAX_JSON_VALUES:
         raise InvalidArgument(f"JSON is limited to {MAX_JSON_VALUES} values; send arrays as data")
-    document = _quickly(text)
-    if document is None:
+    if (document := _quickly(text, dict)) is None:
         document = json_object(text.removeprefix(codecs.BOM_UTF8).strip() or b"{}", "the body")
     if containers > MAX_JSON_DEPTH:
         _check_depth(document)
-    return document
+    try:
+        return msgspec.convert(document, kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        cause = str(error).replace("`", "'")[:_QUOTED_CHARACTERS]
+        raise InvalidArgument(f"the body is wrong: {cause}") from None
 
 
-def _quickly(text: bytes) -> Document | None:
+def _quickly(text: bytes, kind: type[T]) -> T | None:
     """None unless it is plainly right. The slow parser takes `NaN`, and names what is wrong."""
     try:
-        document = msgspec.json.decode(text)
-        again = msgspec.json.encode(document)
+        parsed = msgspec.json.decode(text, type=kind)
+        again = msgspec.json.encode(parsed)
     except (ValueError, RecursionError):
         return None
     # msgspec passes over a repeated key, and then a colon is missing, unless one is escaped.
     is_whole = again == text or (again.count(b":") == text.count(b":") and b"\\u003" not in text)
-    return document if is_whole and type(document) is dict else None
+    return parsed if is_whole else None
 
 
 def with_arrays(document: Any, receive: Callable[[Layout], Array]) -> Any:

@@ -13,7 +13,6 @@ Note [Silent peers]
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from http import HTTPStatus
 from time import monotonic
 
@@ -35,6 +34,7 @@ _KEEP_ALIVE_SECONDS = 75.0
 class Connection(Channel):
     task: asyncio.Task[None]
     serving: Request | None = None
+    _deadline = 0.0
 
     def __init__(
         self, app: Callable[[Request], None], service: Service, siblings: set["Connection"]
@@ -80,12 +80,12 @@ class Connection(Channel):
                 fibers.sleep(0)
 
     def _next_head(self) -> heads.Head:
-        deadline, data = monotonic() + _KEEP_ALIVE_SECONDS, b""
+        self._deadline, data = monotonic() + _KEEP_ALIVE_SECONDS, b""
         while not data:
-            data = self._receive(deadline).lstrip(b"\r\n")
+            data = self._receive().lstrip(b"\r\n")
+        self._deadline = monotonic() + self.stall_seconds
         try:
-            more = partial(self._receive, monotonic() + self.stall_seconds)
-            text, self.unread = split_head(HttpRequestParser, data, more)
+            text, self.unread = split_head(HttpRequestParser, data, self._receive)
             head = heads.parse(text)
         except (HttpParserError, ValueError) as error:
             self._refuse(heads.malformed(error))
@@ -95,15 +95,15 @@ class Connection(Channel):
         return head
 
     def _drop_body(self, request: Request) -> None:
-        deadline = monotonic() + LINGER_SECONDS
+        self._deadline = monotonic() + LINGER_SECONDS
         while request.unreceived != 0:
-            self.unread = self._receive(deadline)
+            self.unread = self._receive()
             request.take()
 
-    def _receive(self, deadline: float) -> bytes:
+    def _receive(self) -> bytes:
         """Between requests, so that there is nobody to tell if nothing comes."""
         while not self.unread:
-            if not (self.stays_open and self.wait(deadline)):
+            if not (self.stays_open and self.wait(self._deadline)):
                 raise EOFError
         data, self.unread = self.unread, b""
         return data

@@ -118,7 +118,7 @@ class Request:
             fibers.result(self.channel.loop.create_task(self._run(response)))
             return
         self.status, body = response.status_code, response.body
-        head = self._head(_start(self.status, *response.fields), b"content-length: %d" % len(body))
+        head = self._head(response.fields, len(body))
         if self.head.method == "HEAD":
             body = b""
         self.channel.write(head + body)
@@ -167,7 +167,7 @@ class Request:
     def _write(self, body: Chunk, *, is_last: bool) -> None:
         parts: list[Chunk] = []
         if self._headers is not None:
-            parts.append(self._head(_start(self.status, *self._framed(self._headers))))
+            parts.append(self._head(tuple(self._framed(self._headers)), None))
             if self.status >= 400:
                 self.problem = bytes(body)
             self._headers = None
@@ -188,12 +188,10 @@ class Request:
         self._is_chunked = self.head.version == "1.1"
         return [*headers, (b"transfer-encoding", b"chunked")] if self._is_chunked else headers
 
-    def _head(self, *lines: bytes) -> bytes:
+    def _head(self, headers: tuple[Header, ...], length: int | None) -> bytes:
         """The id comes last, so that the client can tell that all before it is as last time."""
-        if not self.channel.stays_open:
-            lines += (b"connection: close",)
-        date = _date(time.time() // 1)
-        return b"%b\r\ndate: %b\r\nx-request-id: %b\r\n\r\n" % (b"\r\n".join(lines), date, self.id)
+        start = _start(self.status, headers, length, self.channel.stays_open, time.time() // 1)
+        return b"".join((start, b"x-request-id: ", self.id, b"\r\n\r\n"))
 
 
 def request_of(scope: Scope) -> Request:
@@ -202,9 +200,16 @@ def request_of(scope: Scope) -> Request:
 
 
 @lru_cache(maxsize=256)
-def _start(status: int, *headers: Header) -> bytes:
-    lines = b"\r\n".join([_STATUS_LINES[status], *map(b": ".join, headers)])
-    if not lines.count(b"\n") == lines.count(b"\r") == len(headers):
+def _start(
+    status: int, headers: tuple[Header, ...], length: int | None, stays_open: bool, second: float
+) -> bytes:
+    fields = [*headers, (b"date", _date(second))]
+    if length is not None:
+        fields.append((b"content-length", b"%d" % length))
+    if not stays_open:
+        fields.append((b"connection", b"close"))
+    lines = b"\r\n".join([_STATUS_LINES[status], *map(b": ".join, fields), b""])
+    if not lines.count(b"\n") == lines.count(b"\r") == len(fields) + 1:
         raise RuntimeError("a header has a line break")
     return lines
 

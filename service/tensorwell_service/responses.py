@@ -44,10 +44,12 @@ def with_arrays(document: Any, status: int = 200, plain: Header = JSON) -> Respo
     """The JSON, and then the arrays that are in it. `plain` is its type if there are none."""
     encoder = Encoder()
     text = encoder.json(document)
-    headers = (BINARY if encoder.nbytes else plain, (_JSON_LENGTH, b"%d" % len(text)))
+    length = (_JSON_LENGTH, b"%d" % len(text))
+    if not encoder.nbytes:
+        return Reply(text, status, plain, length)
     if encoder.is_small:
-        return Reply(encoder.joined(text), status, *headers)
-    return InPieces(text, encoder.chunks(), encoder.nbytes, status, *headers)
+        return Reply(encoder.joined(text), status, BINARY, length)
+    return InPieces(text, encoder.chunks(), encoder.nbytes, status, BINARY, length)
 
 
 def etag_header(version: int) -> Header:

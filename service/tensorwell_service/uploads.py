@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-import msgspec
 import numpy as np
 
 from tensorwell_core import arrays, fibers, wire
@@ -27,7 +26,6 @@ _SHORT_JSON_BYTES = 8 * KiB
 _DIRECT_BYTES = 32 * KiB
 # Arrays that are taken out of a large body stay in memory until the request ends.
 _KEPT_ARRAY_BYTES, _KEPT_BYTES = 4 * KiB, 16 * MiB
-_QUOTED_CHARACTERS = 200
 _ANY_LENGTH = range(1 << 64)
 
 
@@ -93,10 +91,7 @@ class Body:
             if nbytes > _KEPT_ARRAY_BYTES or self._kept_bytes > _KEPT_BYTES:
                 return self.stream(layout, start)
             self._kept_bytes += nbytes
-        if nbytes < len(self._rest) or not self._pump:
-            data = self._next_bytes(nbytes)
-        else:
-            data = read_exactly(self.read, nbytes, "the attached data")
+        data = self._next_bytes(nbytes, "the attached data")
         return np.ndarray(layout.shape, layout.dtype.numpy, data)
 
     def at_hand(self, stream: Stream) -> Array | Stream:
@@ -131,26 +126,21 @@ class Body:
         elif self.length - self.position != nbytes:
             self._refuse_length(self.length - self.position)
 
-    def json(self, nbytes: int | None = None) -> dict[str, Any]:
-        """The next `nbytes`, or all, whatever the content type says: curl's default is wrong."""
-        declared = self.length if nbytes is None else nbytes
-        if declared is None:
-            return wire.parse(self.read(MAX_JSON_BYTES + 1))
-        if declared <= len(self._rest):
-            return wire.parse(self._next_bytes(declared))
-        wire.check_json_length(declared)
-        return wire.parse(read_exactly(self.read, declared, "the body's JSON"))
+    def json(self) -> dict[str, Any]:
+        """All of it, whatever the content type says: curl's default is wrong."""
+        return self.parse(dict)
 
     def parse(self, kind: type[T], nbytes: int | None = None) -> T:
-        """`json`, as a msgspec structure."""
-        try:
-            return msgspec.convert(self.json(nbytes), kind)
-        except (msgspec.ValidationError, UnicodeError) as error:
-            cause = str(error).replace("`", "'")[:_QUOTED_CHARACTERS]
-            raise InvalidArgument(f"the body is wrong: {cause}") from None
+        """The next `nbytes` of JSON, or all."""
+        declared = self.length if nbytes is None else nbytes
+        if declared is None:
+            return wire.parse(self.read(MAX_JSON_BYTES + 1), kind)
+        wire.check_json_length(declared)
+        return wire.parse(self._next_bytes(declared, "the body's JSON"), kind)
 
-    def _next_bytes(self, nbytes: int) -> bytes:
-        """Of those that have arrived."""
+    def _next_bytes(self, nbytes: int, what: str) -> bytes:
+        if nbytes > len(self._rest) or (self._pump and nbytes == len(self._rest)):
+            return read_exactly(self.read, nbytes, what)
         piece, self._rest = self._rest[:nbytes], self._rest[nbytes:]
         self.position += nbytes
         return piece.tobytes()

@@ -66,17 +66,19 @@ class HttpBackend:
         self._end_lease = weakref.finalize(self, self._lease.close)
 
     def run(self, operation: Operation[T]) -> T:
+        self._check_open()
         result: T
         if not isinstance(operation, Waiting):
-            result = self._send([operation]).only()
+            result = self._batches.send([operation]).only()
             return result
         deadline = time.monotonic() + (math.inf if operation.timeout is None else operation.timeout)
         left = math.inf if operation.timeout is None else operation.timeout
         while True:
+            self._check_open()
             poll = copy.copy(operation)
             poll.timeout = min(left, _POLL_SECONDS)
             try:
-                result = self._send([poll], self._silence_in_a_poll(poll.timeout)).only()
+                result = self._batches.send([poll], self._silence_in_a_poll(poll.timeout)).only()
             except Timeout:  # the last one says why the wait was in vain
                 if left <= _POLL_SECONDS and time.monotonic() >= deadline:
                     raise
@@ -85,7 +87,8 @@ class HttpBackend:
                 return result
 
     def run_batch(self, operations: Iterable[Operation[Any]]) -> Outcome:
-        return self._send(list(operations))
+        self._check_open()
+        return self._batches.send(list(operations))
 
     def read(self, source: Handle | str, index: Index | None, out: Array | None) -> Array:
         if index is None and out is None and (prefetched := self._prefetched(source)) is not None:
@@ -173,10 +176,6 @@ class HttpBackend:
         if not self._end_lease.alive:
             raise Unavailable("this store is closed")
         self._lease.adopt_after_fork()
-
-    def _send(self, steps: list[Operation[Any]], poll_seconds: float | None = None) -> Outcome:
-        self._check_open()
-        return self._batches.send(steps, poll_seconds)
 
     def _silence_in_a_poll(self, seconds: float) -> float:
         return seconds + min(self._connection.timeout, _POLL_GRACE_SECONDS)

@@ -50,9 +50,11 @@ class Batches:
                 "compact": True,
             }
         )
-        headers = {protocol.JSON_LENGTH: str(len(text))}
+        headers, attempts = {protocol.JSON_LENGTH: str(len(text))}, 0
 
         def request() -> Request:
+            nonlocal attempts
+            attempts += 1
             body: bytes | Iterable[Any]
             if encoder.is_small:
                 body = encoder.joined(text)
@@ -62,9 +64,7 @@ class Batches:
             waits = poll_seconds is not None
             return connection.request("POST", "/v1/batch", body, headers, poll_seconds, waits)
 
-        retries = (
-            connection.retries(RETRY_SECONDS, math.inf) if poll_seconds else connection.retries()
-        )
+        retries = connection.retries(RETRY_SECONDS, math.inf) if poll_seconds else None
         try:
             answer = connection.exchange(request, partial(_read_batch, steps), retries)
         except BaseException:
@@ -72,7 +72,7 @@ class Batches:
             raise
         documents = answer["results"]
         lease.delivered(news)
-        if retries.count:
+        if attempts > 1:
             self._disown(steps, key, len(documents))
         elif len(steps) != 1 or not steps[0].only_looks:  # or it has left no receipt
             lease.note_answer(key)

@@ -72,7 +72,6 @@ class Connection:
         retries: Retries | None = None,
     ) -> T:
         """Send, and read the answer, until both succeed. `receive` must close the response."""
-        retries = retries or self.retries()
         while True:
             request = make_request()
             try:
@@ -83,6 +82,7 @@ class Connection:
                     response.close()
                     raise
             except TransportError as error:
+                retries = retries or self.retries()
                 fibers.sleep(retries.pause_after(error), interruptible=request.waits)
 
     def json(

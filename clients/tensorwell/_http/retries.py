@@ -17,13 +17,13 @@ class Retries:
     count = 0
     _deadline: float | None = None
     _was_away = False
+    _attempted_at = 0.0
 
     def __init__(self, url: str, seconds: float, outages: float = OUTAGES) -> None:
         """It rides out that many `outages`, of `seconds` each."""
         self._url = url
         self._seconds = seconds
         self._outages = outages
-        self._attempted_at = time.monotonic()
 
     def pause_after(self, error: TransportError) -> float:
         if isinstance(error, SilenceError):

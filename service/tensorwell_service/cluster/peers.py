@@ -1,9 +1,10 @@
 """Requests to other nodes. routes/nodes.py answers them."""
 
-import json
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
+
+import msgspec
 
 from tensorwell._http.connection import Connection, checked, read_json
 from tensorwell._http.response import Response
@@ -58,7 +59,7 @@ class Peers:
 
     def read(self, node: Node, blob_id: int, request: object) -> AbstractContextManager[Response]:
         """What POST /v1/read gives, for a tensor in that blob."""
-        body = json.dumps(request).encode()
+        body = msgspec.json.encode(request)
         return self._download(node, "POST", f"{_path(node, blob_id)}/read", body)
 
     def close(self) -> None:

@@ -45,7 +45,7 @@ class BatchLease(LeaseNews):
     id: Ticket
 
 
-class Batch(msgspec.Struct, forbid_unknown_fields=True):
+class Batch(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     operations: Annotated[list[Any], msgspec.Meta(max_length=MAX_BATCH_OPERATIONS)]
     deterministic: bool | None = None
     lease: BatchLease | None = None
@@ -92,24 +92,23 @@ def batch(request: Request) -> Response:
     A step has its route's arguments, with `op` and `tensor`. Results without a name last until the
     batch ends.
     """
-    body, json_bytes = Body(request), request.head.json_length
-    begun = body.feed(partial(_begin, request, body, json_bytes), json_bytes)
-    response, visited = begun() if callable(begun) else begun
+    body = Body(request)
+    begun = body.feed(partial(_begin, request, body), request.head.json_length)
+    reply, visited = begun() if callable(begun) else begun
     for handle in visited:
         request.service.keep_mapped(handle)
-    return response
+    return reply
 
 
-def _begin(request: Request, body: Body, json_bytes: int | None) -> _Answer | Callable[[], _Answer]:
+def _begin(request: Request, body: Body) -> _Answer | Callable[[], _Answer]:
     """The answer, or what is left to do on the event loop: a step that waits takes no thread."""
-    asked = _read(request, body, json_bytes)
-    key = asked.key or request.head.idempotency_key
-    if asked.lease and key is None:
+    asked = _read(request, body)
+    key, news = asked.key or request.head.idempotency_key, asked.lease
+    if news and key is None:
         raise InvalidArgument("a batch with a lease needs an Idempotency-Key, to name its holds")
-    engine, first = engine_of(request, asked.deterministic), body.position
-    decoder = Decoder(engine.attach, lambda layout, start: body.data(layout, first + start))
-    lease = lease_of(request, asked.lease.id, asked.lease) if asked.lease else None
-    decode = partial(_decode, decoder)
+    engine = engine_of(request, asked.deterministic)
+    lease = lease_of(request, news.id, news) if news else None
+    decode = partial(_decode, Decoder(engine.attach, body.data, body.position))
     if fibers.is_awaited() or not _is_one_that_waits(asked):
         return _run(request, Steps(engine, asked.operations, key, lease, decode), asked)
     step = decode(asked.operations[0])
@@ -133,9 +132,10 @@ def _is_one_that_waits(asked: Batch) -> bool:
 
 def _run(request: Request, steps: Steps, asked: Batch) -> _Answer:
     outcome, results, visited = steps.run(), [], []
-    for step, result in zip(steps.operations, outcome.results, strict=False):
+    for position, result in enumerate(outcome.results):
+        step = steps.operations[position]
         encoded = None if step.is_discarded else step.encode(result)
-        results.append(Encoder.result(encoded, compact=asked.compact))
+        results.append(Encoder.result(encoded, asked.compact))
         if isinstance(step, Waiting):
             check_token_again(request)
         elif type(step.target) is Handle and not step.is_discarded:
@@ -152,11 +152,11 @@ def _run(request: Request, steps: Steps, asked: Batch) -> _Answer:
     return with_arrays(answer | problem, problem["status"], _PROBLEM), visited
 
 
-def _read(request: Request, body: Body, json_bytes: int | None) -> Batch:
+def _read(request: Request, body: Body) -> Batch:
     """Whatever is wrong with the message as a whole is refused before any step runs."""
     if request.head.is_conditional:
         raise InvalidArgument("a batch takes no If-Match: give its steps an if_version")
-    asked = body.parse(Batch, json_bytes)
+    asked = body.parse(Batch, request.head.json_length)
     if len(asked.operations) > MAX_BATCH_LISTINGS:
         names = [step.get("op") for step in asked.operations if isinstance(step, dict)]
         if names.count(entries.List.op) + names.count(groups.GetGroup.op) > MAX_BATCH_LISTINGS:

@@ -23,20 +23,22 @@ from tensorwell_service.uploads import Body
 
 router = APIRouter(tags=["store"], route_class=StrictRoute)
 
-Ticket = Annotated[str, msgspec.Meta(min_length=1, max_length=256, pattern="^[ -~]+$(?!\n)")]
+Key = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
+"""What is only looked up."""
+Ticket = Annotated[Key, msgspec.Meta(pattern="^[ -~]+$(?!\n)")]
 LeaseId = Annotated[str, Path(max_length=256, pattern="^[ -~]+$")]
 
 _HEARTBEATS_PER_STALL = 6
 
 
-class LeaseNews(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+class LeaseNews(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, kw_only=True):
     hold: Annotated[
         dict[Ticket, Annotated[int, msgspec.Meta(ge=0, le=MAX_INT64)]],
         msgspec.Meta(description="Storage ids, by ticket."),
     ] = {}
-    release: Annotated[list[Ticket], msgspec.Meta(description="Tickets to let go.")] = []
+    release: Annotated[list[Key], msgspec.Meta(description="Tickets to let go.")] = []
     answered: Annotated[
-        list[Ticket], msgspec.Meta(description="Idempotency keys that will not come again.")
+        list[Key], msgspec.Meta(description="Idempotency keys that will not come again.")
     ] = []
 
 
