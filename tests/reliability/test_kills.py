@@ -268,6 +268,14 @@ def test_a_dropped_temporary_is_recycled_at_once(directory, monkeypatch):
         assert np.isnan(store.empty(90_000).numpy()).all()
 
 
+def test_a_staged_source_is_recycled_at_once(directory):
+    with tw.open(directory) as store:
+        x = store.ones(400, 400)
+        for _ in range(5):
+            x.copy_(x.t())
+        assert len(storage_files(directory)) == 2
+
+
 def test_a_few_dozen_kills_at_random_moments():
     command = [sys.executable, ROOT / "tests/reliability/soak.py", "--kills", "36", "--seed", "6"]
     environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}

@@ -49,14 +49,17 @@ class Allocator:
         nbytes = plan.layout.end
         if plan.deferred or not plan.device.holds_data:
             return _NOTHING
-        backing = self._backings[plan.device.name]
-        # What a sweep frees stays locked until its commit, so only a later one can recycle it.
-        may_sweep = nbytes >= LARGE_BYTES and not self._database.is_busy
-        if may_sweep and not backing.has_spare(nbytes) and self._index.loose(1):
-            self._writer.run(self._lifetime.sweep, _ROUTINE_PROBES)
-        if backing.writes_inline(nbytes, contents):
+        if nbytes >= LARGE_BYTES:
+            self.free_a_spare(plan)
+        if self._backings[plan.device.name].writes_inline(nbytes, contents):
             return blueprint.painted(contents, nbytes)
         return None
+
+    def free_a_spare(self, plan: Blueprint) -> None:
+        """What a sweep frees stays locked until its commit, so only a later one can recycle it."""
+        has_spare = self._backings[plan.device.name].has_spare(plan.layout.end)
+        if not (has_spare or self._database.is_busy) and self._index.loose(1):
+            self._writer.run(self._lifetime.sweep, _ROUTINE_PROBES)
 
     def allocate(
         self, plan: Blueprint, data: memoryview | None, pin: bool = True

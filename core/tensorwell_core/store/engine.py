@@ -294,6 +294,7 @@ class Engine(Router):
             if layout.nbytes < (BRIEF_BYTES if isinstance(source, Stream) else LARGE_BYTES):
                 return arrays.view(np.array(blueprint.painted(contents, layout.nbytes)), layout)
             plan = Blueprint(layout, scope=self.rights.prefix, staged=True)
+            self.store.allocator.free_a_spare(plan)
             staged = self.store.allocator.fill(plan, contents, lambda _: None)
             return mapping.array(self.store, staged, "write")
 
