@@ -12,7 +12,7 @@ Note [Silent peers]
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from http import HTTPStatus
 from time import monotonic
 
@@ -58,9 +58,8 @@ class Connection(Channel):
 
     async def _live(self) -> None:
         try:
-            with suppress(EOFError, InvalidArgument):
+            with closing(self), suppress(EOFError, InvalidArgument):
                 await fibers.call(self._serve, self.ending)
-            self.close()
             await asyncio.shield(self.closed)
         finally:
             self._siblings.discard(self)

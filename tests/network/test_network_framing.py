@@ -26,6 +26,24 @@ def test_a_chunked_body_ends_at_its_last_byte_wherever_it_is_split(trailer):
             assert chunks.is_complete
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"1\n",
+        b"+1\r\n",
+        b"0x1\r\n",
+        b" 1\r\n",
+        b"\r\n",
+        b"1;a\rb\r\n",
+        b"1\r\nab\r\n",
+        b"0\r\nA\r\n",
+    ],
+)
+def test_chunks_that_a_proxy_might_read_otherwise_are_refused(body):
+    with pytest.raises(HttpParserError):
+        Chunks().decode(body)
+
+
 def test_endless_trailers_are_refused():
     chunks = Chunks()
     chunks.decode(b"0\r\n")

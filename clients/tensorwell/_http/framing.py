@@ -1,9 +1,10 @@
 """Where an HTTP/1.1 message's head and body end, for the client and the service alike.
 
-httptools checks the syntax. It sees each head by itself, so that one that repeats is parsed only
-once, and never a body with a length, which can so go straight from the socket to its place.
+httptools sees each head by itself, so that one that repeats is parsed only once. It sees no body,
+so that a large one can go straight from the socket to its place.
 """
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Generic, TypeVar
@@ -16,6 +17,11 @@ Parser = TypeVar("Parser", HttpRequestParser, HttpResponseParser)
 
 END_OF_HEAD = b"\r\n\r\n"
 REMEMBERED_HEAD_BYTES = KiB
+
+# The lines of a chunked body, in RFC 9112, section 7.1.
+_SIZE = re.compile(rb"([0-9a-fA-F]{1,16})(;[\t -~\x80-\xff]*)?\r\n")
+_END_OF_CHUNK = re.compile(rb"\r\n")
+_TRAILER = re.compile(rb"([!-9;-~]+:[\t -~\x80-\xff]*)?\r\n")
 
 
 class TooLongError(HttpParserError):
@@ -67,36 +73,41 @@ class Fields(Generic[Parser]):
 
 
 class Chunks:
-    """One chunked body. Its trailers are passed over."""
+    """One chunked body, without its trailers. httptools would not say at which byte it ends."""
 
     is_complete = False
-    _framing_bytes = 0
-
-    def __init__(self) -> None:
-        self._pieces: list[bytes] = []
-        self.on_body = self._pieces.append
-        self._parser = HttpRequestParser(self)
-        self._parser.feed_data(b"PUT / HTTP/1.1\r\ntransfer-encoding: chunked" + END_OF_HEAD)
+    _expected = _SIZE
+    """What the next line must look like."""
+    _left = _framing_bytes = 0
+    _begun = b""
+    """The start of a line."""
 
     def decode(self, data: bytes) -> tuple[bytes, bytes]:
         """The body's bytes in `data`, and what follows its end."""
-        start, view = 0, memoryview(data)
-        while start < len(data) and not self.is_complete:
-            # The parser does not say where a body ends, but that is after an empty line, which
-            # may have begun in the data before.
-            if start < 2:
-                end = start + 1
+        data, self._begun = self._begun + data, b""
+        pieces, position = [], 0
+        while position < len(data) and not self.is_complete:
+            if self._left:
+                pieces.append(piece := data[position : position + self._left])
+                self._left, self._framing_bytes = self._left - len(piece), 0
+                position += len(piece)
+            elif end := data.find(b"\n", position) + 1:
+                self._take_line(data[position:end])
+                position = end
             else:
-                found = data.find(b"\n\r\n", start - 2)
-                end = len(data) if found < 0 else found + 3
-            self._parser.feed_data(view[start:end])
-            start = end
-        body = b"".join(self._pieces)
-        self._pieces.clear()
-        self._framing_bytes = 0 if body else self._framing_bytes + start
-        if self._framing_bytes > MAX_HEAD_BYTES:
-            raise TooLongError
-        return body, data[start:]
+                self._begun, position = data[position:], len(data)
+            if self._framing_bytes + len(self._begun) > MAX_HEAD_BYTES:
+                raise TooLongError
+        return b"".join(pieces), data[position:]
 
-    def on_message_complete(self) -> None:
-        self.is_complete = True
+    def _take_line(self, line: bytes) -> None:
+        if not (match := self._expected.fullmatch(line)):
+            raise HttpParserError("the body's chunks are malformed")
+        self._framing_bytes += len(line)
+        if self._expected is _SIZE:
+            self._left = int(match[1], 16)
+            self._expected = _END_OF_CHUNK if self._left else _TRAILER
+        elif self._expected is _END_OF_CHUNK:
+            self._expected = _SIZE
+        else:
+            self.is_complete = not match[1]
