@@ -7,7 +7,6 @@ import typer
 from tensorwell_core import attributes
 from tensorwell_core.formats.reading import json_object
 from tensorwell_core.names import check_name
-from tensorwell_core.operations.entries import Find
 from tensorwell_service.cli import entries, output
 from tensorwell_service.cli.entries import Name
 from tensorwell_service.cli.target import Target, on_target
@@ -26,10 +25,8 @@ def attrs(
     with target.open(check_name(name)) as store:
         if given is not None:
             store.set_attrs(name, given)
-        elif found := store._backend.run(Find(name=name)):
-            output.print_json(attributes.from_text(found.attrs))
         else:
-            raise entries.missing(name)
+            output.print_json(attributes.from_text(entries.look_up(store, name).attrs))
 
 
 def parse(text: str | None) -> dict[str, Any] | None:

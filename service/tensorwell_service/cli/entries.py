@@ -10,6 +10,8 @@ import typer
 import tensorwell as tw
 from tensorwell_core import dtypes
 from tensorwell_core.documents import Document
+from tensorwell_core.handle import Handle
+from tensorwell_core.operations.entries import Find
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="After --, it may start with a dash.")]
 IfVersion = Annotated[
@@ -19,6 +21,13 @@ IfVersion = Annotated[
 Keep = Annotated[
     int | None, typer.Option(metavar="N", min=1, help="Keep the group's last N versions.")
 ]
+
+
+def look_up(store: tw.Store, name: str) -> Handle:
+    """Without getting it, which would copy a cluster's tensor to this node."""
+    if (found := store._backend.run(Find(name=name))) is None:
+        raise missing(name)
+    return found
 
 
 def find(store: tw.Store, name: str) -> tw.Tensor | tw.Group:

@@ -56,18 +56,7 @@ def info(
     as_json: AsJson = False,
 ) -> None:
     with target.open(check_name(name)) as store:
-        record = _record(store, name)
-        if stats and record["kind"] != "tensor":
-            raise Misuse(f"{name!r} is a {record['kind']}, and --stats is for one tensor")
-        if record["kind"] == "table":
-            record |= asdict(store.table(name).status())
-        elif record["kind"] == "group":
-            if record["members"] is None:
-                record["members"] = len(store.get_group(name))  # or it says why they are missing
-            record["tensors"] = list(map(entries.of_tensor, store.list(f"{name}/")))
-        elif stats:
-            tensor = store.get(name)
-            record = entries.of_tensor(tensor) | _statistics(tensor)
+        record = _described(store, name, stats)
     if as_json:
         output.print_json(record)
         return
@@ -96,12 +85,21 @@ def _records(store: tw.Store, prefix: str, with_members: bool) -> list[Document]
     return sorted(records, key=itemgetter("name"))
 
 
-def _record(store: tw.Store, name: str) -> Document:
-    """From a listing, since getting a cluster's tensor would copy it to this node."""
-    for record in _records(store, name, with_members=False):
-        if record["name"] == name:
-            return record
-    raise entries.missing(name)
+def _described(store: tw.Store, name: str, stats: bool) -> Document:
+    found = entries.look_up(store, name)
+    if stats and found.role in ("table", "group"):
+        raise Misuse(f"{name!r} is a {found.role}, and --stats is for one tensor")
+    if found.role == "table":
+        table = store.table(name)
+        return entries.of_table(table) | asdict(table.status())
+    if found.role == "group":
+        tensors = list(map(entries.of_tensor, store.list(f"{name}/")))
+        members = len(tensors) or len(store.get_group(name))  # or it says why they are missing
+        return entries.of_group(tw.TensorInfo(found), members) | {"tensors": tensors}
+    if stats:
+        tensor = store.get(name)
+        return entries.of_tensor(tensor) | _statistics(tensor)
+    return entries.of_tensor(tw.TensorInfo(found))
 
 
 def _statistics(tensor: tw.Tensor) -> Document:
