@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import tensorwell as tw
@@ -454,3 +455,13 @@ def test_a_printed_history_shows_the_versions_to_roll_back_to(store):
     assert (
         repr(entry) == f"TensorInfo('m', a group, version={group.version}, nbytes={entry.nbytes})"
     )
+
+
+def test_a_new_worker_also_passes_over_a_version_that_torch_cannot_hold(store):
+    good = store.publish_module("m", Tied(), keep=2)
+    running = store.follow_module("m", Tied)
+    store.put_group("m", {"day": np.array(3, "M8[D]")})
+    for live in (running, store.follow_module("m", Tied)):
+        with live.current():
+            assert live.version == good.version
+        assert "no dtype" in str(live.error)

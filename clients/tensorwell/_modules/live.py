@@ -23,6 +23,7 @@ Module = TypeVar("Module", bound="torch.nn.Module")
 
 # Once catching up has failed, a thread tries this often, and no request waits for it.
 _RETRY_SECONDS = 1.0
+_MISFITS = (Conflict, InvalidArgument)
 
 _innermost: ContextVar["Use[Any] | None"] = ContextVar("innermost", default=None)
 
@@ -60,7 +61,7 @@ class LiveModule(Generic[Module]):
         self._seen = group.version
         try:
             self._loaded = self._load(group)
-        except Conflict as error:
+        except _MISFITS as error:
             if (loaded := self._last_that_fits()) is None:
                 raise
             self._loaded = loaded
@@ -136,7 +137,7 @@ class LiveModule(Generic[Module]):
             version = group.version
             try:
                 self._loaded, self._misfit = self._load(group), None
-            except (Conflict, InvalidArgument) as error:
+            except _MISFITS as error:
                 self._keep_last_good(error)
         self._seen = version
 
@@ -149,7 +150,7 @@ class LiveModule(Generic[Module]):
             return None
         for entry in self._session.backend.run(groups.History(prefix=self.name)):
             if entry.version < self._seen:
-                with suppress(Conflict, NotFound):
+                with suppress(*_MISFITS, NotFound):
                     return self._load(get_group(self._session, self.name, entry.version))
         return None
 
