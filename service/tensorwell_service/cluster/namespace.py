@@ -30,9 +30,9 @@ from tensorwell_service.cluster import group_members, keys, pulling
 from tensorwell_service.cluster.blobs import Blob
 from tensorwell_service.cluster.member import Member
 from tensorwell_service.cluster.name_records import MAX_ATTRS_BYTES, Manifest, Record
-from tensorwell_service.cluster.placement import Placement
 from tensorwell_service.cluster.pulling import Lost, Superseded
 from tensorwell_service.cluster.registry import receipt_key
+from tensorwell_service.cluster.replication import Replication
 
 T = TypeVar("T")
 
@@ -158,7 +158,7 @@ class ClusterNamespace(ClusterMount):
         bound, pinned = survey.receipt, None
         if bound is None:
             with member.presence.holding(keys.blob_key(new.blob)) as marker:
-                placed = Placement(member, Blob(new.blob, size))
+                placed = Replication(member, Blob(new.blob, size))
                 placed.put(chunks)
                 pinned = copies.open(new.blob)  # before another put can replace it
                 bound = self._registry.bind(survey, new, placed.blob, placed.holders, marker.value)

@@ -12,7 +12,7 @@ from tensorwell_service.cluster.blobs import Blob
 from tensorwell_service.cluster.member import Member
 from tensorwell_service.cluster.mirror import State
 from tensorwell_service.cluster.node_store import REPAIR_LOCK
-from tensorwell_service.cluster.placement import Placement
+from tensorwell_service.cluster.replication import Replication
 from tensorwell_service.cluster.roster import announce, strike_off
 
 # Every node hears each announcement, so small changes of free memory are not worth one.
@@ -130,9 +130,9 @@ class Repairer:
     def _spread(self, state: State, blob: Blob) -> None:
         replicas = (state.nodes[other] for other in state.alive(blob.id, "replica"))
         caches = [state.nodes[other] for other in state.alive(blob.id, "cache")]
-        placement = Placement(self._member, blob, replicas)
+        replication = Replication(self._member, blob, replicas)
         wanted = state.asked_for(self._member.settings.replicas)
-        placement.spread(caches + placement.ranked(state.nodes.values()), wanted)
+        replication.spread(caches + replication.ranked(state.nodes.values()), wanted)
 
     def _step_down(self, blob_id: int, others: list[str]) -> None:
         """Turn a surplus replica into a cached copy, unless another holder just did the same."""

@@ -20,7 +20,7 @@ _PAUSE_SECONDS = 0.1
 _ROOM_SECONDS = 0.3
 
 
-class Placement:
+class Replication:
     def __init__(self, member: Member, blob: Blob, holders: Iterable[Node] = ()) -> None:
         self.blob = blob
         self.holders = {node.id: node for node in holders}
