@@ -205,3 +205,21 @@ def test_versions_on_disk_outlast_a_reboot_when_the_newest_is_in_memory(reboot):
     for step in (3, 4, 5):
         store.put_group("run", {"w": [step]})
     assert "run" not in reboot()
+
+
+def test_versions_on_disk_follow_what_later_ones_in_memory_say_of_the_name(reboot):
+    store = reboot()
+    store.put_group("run", {"w": [0]}, keep=5, device="disk")
+    store.put_group("run", {"w": [1]}, ttl=1000)
+    store.put_group("run", {"w": [2]}, keep=7)
+    group = reboot().get_group("run")._handle
+    assert (group.keep, group.whole.expires) == (7, None)
+
+
+def test_a_refused_change_on_disk_leaves_batches_their_shared_commit(reboot):
+    store = reboot()
+    store.put("x", [1], device="disk")
+    store.put_group("g", {"w": [0]})
+    with pytest.raises(tw.Conflict):
+        store.rename("x", "g/x")
+    assert not store._backend.store.header.disk_behind

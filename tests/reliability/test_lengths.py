@@ -1,6 +1,7 @@
 """A length that changes without a transaction holds whatever else happens to its tensor."""
 
 import itertools
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from processes import at_step, in_child
 
 import tensorwell as tw
 from harness import run_python
+from tensorwell_core.store.fsck import check
 from tensorwell_core.store.header import SLOTS, slot_of
 
 
@@ -110,3 +112,93 @@ def test_rows_outlast_the_header_once_their_process_has_exited(directory):
     next(directory.glob("*/header")).unlink()
     with tw.open(directory) as store:
         assert store.read("x").tolist() == [1, 2]
+
+
+def at_each_step(store, prepare, call, interfere):
+    """Yields the call's result or error, with `interfere` run at one step after another."""
+
+    def outside_a_transaction():
+        if not store._backend.store.database.mutex._is_owned():
+            interfere()
+
+    for step in itertools.count(1):
+        store.delete_prefix("")
+        prepared = prepare()
+        with at_step(step, outside_a_transaction) as steps:
+            try:
+                outcome = call(prepared)
+            except tw.TensorwellError as error:
+                outcome = error
+        if len(steps) < step:
+            return
+        yield outcome
+
+
+def test_a_listing_that_races_a_delete_shows_no_old_length(store):
+    def delete():
+        store.delete("x")
+
+    def prepare():
+        log_of_three(store)
+
+    for listed in at_each_step(store, prepare, lambda _: store.list(), delete):
+        assert [entry.shape for entry in listed] in ([], [(3, 2)])
+
+
+@pytest.mark.parametrize("look", [lambda store, link: store.list("y")[0], lambda _, y: y.refresh()])
+def test_a_link_shows_the_shape_of_its_version(store, look):
+    shapes = {}
+
+    def prepare():
+        link = store.link("y", store.zeros(4))
+        shapes[link.version] = link.shape
+        return link
+
+    def resize():
+        resized = store["y"].resize_(2)
+        shapes[resized.version] = resized.shape
+
+    for seen in at_each_step(store, prepare, lambda link: look(store, link), resize):
+        assert seen.shape == shapes[seen.version]
+
+
+def test_a_handle_of_a_link_keeps_its_own_layout(store):
+    scalar = store.link("scalar", log_of_three(store)[2, 0])
+    assert store._backend.attach(scalar._handle.detached()).layout.shape == ()
+
+
+@pytest.mark.parametrize("linked", [False, True])
+def test_out_that_is_renamed_meanwhile_is_written_wholly_or_not_at_all(store, linked):
+    def prepare():
+        x = store.zeros(3, name=None if linked else "x")
+        views[:] = [x[:]]
+        return store.link("x", x.resize_(0)) if linked else x.resize_(0)
+
+    def rename():
+        with suppress(tw.Timeout):  # it would have waited for this very call
+            store.rename("x", "y")
+
+    views, store._backend.store.lock_timeout = [], 0
+    for outcome in at_each_step(store, prepare, lambda x: store.ones(3, out=x), rename):
+        expected = ([], [0, 0, 0]) if isinstance(outcome, tw.Conflict) else ([1, 1, 1],) * 2
+        assert (store.read(store.list()[0].name).tolist(), views[0].tolist()) == expected
+
+
+def test_a_write_that_is_refused_halfway_through_its_checks_is_not_torn(store):
+    x = store.zeros(2, name="x")
+    version = x.version
+    with pytest.raises(tw.OutOfMemory):
+        x.expand(1 << 50, 2)[[0], [1]] = 1
+    assert (store["x"].version, check(store._backend.store).damaged) == (version, [])
+
+
+def test_clearing_up_after_a_dead_writer_leaves_a_rivals_write_alone(store):
+    insides, x = store._backend.store, log_of_three(store)
+    rival = rival_of(store, x)
+    with store._backend.edit(rival._handle) as edit:
+        edit.array(rival._handle.layout)
+        assert not insides.writer.run(
+            lambda: insides.versions.vacate(x._handle.storage.id, locked=True)
+        )
+        edit.commit()
+    assert check(insides).damaged == []

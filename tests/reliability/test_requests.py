@@ -1,11 +1,13 @@
 """What a request leaves in the store: holds, receipts and its lease."""
 
+from typing import ClassVar
+
 import numpy as np
 import pytest
 from processes import held_files
 
 import tensorwell as tw
-from tensorwell_core.operations import copies, factories, in_place
+from tensorwell_core.operations import Operation, copies, factories, in_place
 from tensorwell_core.operations.fields import Earlier
 from tensorwell_core.store.fsck import check
 from tensorwell_core.store.leases import Lease
@@ -72,3 +74,23 @@ def test_a_first_write_to_a_deferred_tensor_that_loses_its_name_changes_nothing(
     assert (y.version, y.state) == (renamed, "deferred")
     y[0] = 1
     assert np.isnan(y.numpy()[1:]).all()
+
+
+def test_a_lease_that_ends_during_a_request_leaves_no_hold_without_one(store):
+    class EndLease(Operation[None]):
+        operands: ClassVar = {}
+
+        def run(self, engine):
+            engine.end_lease(LEASE.id)
+
+    steps = [factories.Ones.of(shape=[3]), EndLease(), factories.Ones.of(shape=[3])]
+    assert store._backend.run_batch(steps, "key", LEASE).error is None
+    assert check(store._backend.store).repaired == []
+
+
+def test_a_lease_lasts_for_as_long_as_it_last_asked(store):
+    engine = store._backend
+    engine.run_batch([factories.Ones.of(shape=[3])], "key", LEASE._replace(seconds=1e-6))
+    engine.run_batch([], None, LEASE)
+    engine.store.leases.reap()
+    assert store.usage().held

@@ -120,7 +120,7 @@ class RangeLock:
         if not self.file.closed:
             fcntl.fcntl(self.file, F_OFD_SETLK, _UNLOCK_ALL)
 
-    def _set(self, mode: int, start: int, length: int = 1) -> bool:
+    def try_set(self, mode: int, start: int, length: int = 1) -> bool:
         try:
             fcntl.fcntl(self.file, F_OFD_SETLK, _flock_struct.pack(mode, 0, start, length, 0))
         except BlockingIOError:
@@ -150,30 +150,30 @@ class StorageLock(RangeLock):
         return True
 
     def open_queue(self) -> None:
-        self._set(F_UNLCK, _QUEUE)
+        self.try_set(F_UNLCK, _QUEUE)
 
     def enter_gate(self, seconds: float, *, write: bool) -> None:
         mode = F_WRLCK if write else F_RDLCK
-        if not self._set(mode, _QUEUE, 2):
+        if not self.try_set(mode, _QUEUE, 2):
             patience = Patience(seconds, "the tensor", self.file)
-            patience.until(lambda: self._set(F_WRLCK, _QUEUE))
-            patience.until(lambda: self._set(mode, _GATE))
+            patience.until(lambda: self.try_set(F_WRLCK, _QUEUE))
+            patience.until(lambda: self.try_set(mode, _GATE))
         self.open_queue()
 
     def read_up_to(self, end: int) -> None:
         """Trade the gate for the data. No writer is inside, so this cannot fail."""
         if end:
-            self._set(F_RDLCK, _DATA, end)
-        self._set(F_UNLCK, _GATE)
+            self.try_set(F_RDLCK, _DATA, end)
+        self.try_set(F_UNLCK, _GATE)
 
     def write_from(self, start: int, seconds: float) -> None:
         def attempt() -> bool:
-            return self._set(F_WRLCK, _DATA + start, _TO_THE_END)
+            return self.try_set(F_WRLCK, _DATA + start, _TO_THE_END)
 
         if not attempt():
-            self._set(F_WRLCK, _WRITER_WAITS)
+            self.try_set(F_WRLCK, _WRITER_WAITS)
             poll(attempt, seconds, "the tensor", self.file)
-            self._set(F_UNLCK, _WRITER_WAITS)
+            self.try_set(F_UNLCK, _WRITER_WAITS)
 
     def writer_waits(self) -> bool:
         return self._is_write_locked(_WRITER_WAITS)
@@ -183,10 +183,10 @@ class StorageLock(RangeLock):
 
     def declare_writable(self, seconds: float) -> None:
         """For a descriptor that is then mapped, so that this lasts as long as the mapping."""
-        poll(lambda: self._set(F_RDLCK, _WRITABLE), seconds, "the draft", self.file)
+        poll(lambda: self.try_set(F_RDLCK, _WRITABLE), seconds, "the draft", self.file)
 
     def try_forbid_writable(self) -> bool:
-        return self._set(F_WRLCK, _WRITABLE)
+        return self.try_set(F_WRLCK, _WRITABLE)
 
 
 class KeyLock(RangeLock):
@@ -196,7 +196,7 @@ class KeyLock(RangeLock):
 
     def try_acquire(self, key: str) -> bool:
         position = int.from_bytes(hashlib.blake2b(key.encode(), digest_size=7).digest())
-        return self._set(F_WRLCK, position)
+        return self.try_set(F_WRLCK, position)
 
     def acquire(self, key: str, seconds: float, what: str) -> None:
         poll(lambda: self.try_acquire(key), seconds, what, self.file)

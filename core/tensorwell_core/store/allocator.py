@@ -13,7 +13,7 @@ from tensorwell_core.memory.pin import pin_of
 from tensorwell_core.store.backing.pool import LARGE_BYTES
 from tensorwell_core.store.index.schema import StorageRecord, encode_layout
 from tensorwell_core.store.quotas import Crowded, Lingering, PastLimit, Quotas
-from tensorwell_core.store.storages import Storages
+from tensorwell_core.store.storages import Part, Storages
 
 Arguments = TypeVarTuple("Arguments")
 T = TypeVar("T")
@@ -26,20 +26,12 @@ _LINGERING_SECONDS = 0.5
 _NOTHING = memoryview(b"")
 
 
-class Allocator:
+class Allocator(Part):
     def __init__(
         self, storages: Storages, quotas: Quotas, make_room: Callable[[int | None], bool]
     ) -> None:
         """`make_room` frees what it can. Given bytes, it sheds a cached copy if that helps."""
-        self._header = storages.header
-        self._index = storages.index
-        self._writer = storages.writer
-        self._budget = storages.budget
-        self._pins = storages.pins
-        self._lifetime = storages.lifetime
-        self._backings = storages.backings
-        self._remind = storages.remind
-        self._database = storages.database
+        super().__init__(storages)
         self._quotas = quotas
         self._make_room = make_room
         self._unswept = 0
@@ -154,29 +146,33 @@ class Allocator:
     def with_room(
         self, attempt: Callable[[*Arguments], T], *arguments: *Arguments, shed: bool = True
     ) -> T:
-        is_retry, turn, release = False, None, None
+        """After a refusal for lack of room, make some and try again, while that may help."""
+        waits: dict[type[PastLimit], Patience] | None = None
         while True:
             try:
                 return attempt(*arguments)
-            except PastLimit as error:
-                if isinstance(error, Crowded):
-                    turn = turn or Patience(self._database.lock_timeout, "an upload's turn")
-                    may_retry = _has_paused(turn)
-                elif isinstance(error, Lingering) and is_retry:
-                    release = release or Patience(_LINGERING_SECONDS, "a pin's release")
-                    may_retry = _has_paused(release)
+            except OutOfMemory as error:
+                if waits is None:  # the first: what has expired, or was let go, may still count
+                    waits = {}
+                    self._make_room(None)
+                elif not isinstance(error, PastLimit):
+                    if not self._make_room((error.requested or 0) if shed else None):
+                        raise  # having freed what this attempt left
+                elif self._has_waited(type(error), waits):
+                    self._make_room(None)
                 else:
-                    may_retry, is_retry = not is_retry, True
-                if not may_retry:
                     refusal = (str(error), error.requested, error.free)
                     break
-                self._make_room(None)  # what has expired, or was let go, may still count
-            except OutOfMemory as error:
-                needed = (error.requested or 0) if is_retry and shed else None
-                if not self._make_room(needed) and is_retry:  # it also frees what this attempt left
-                    raise
-                is_retry = True
         raise OutOfMemory(*refusal)  # with no context, whose frames would keep tensors
+
+    def _has_waited(self, kind: type[PastLimit], waits: dict[type[PastLimit], Patience]) -> bool:
+        """A little, for what time may cure. False once its time is up."""
+        seconds = {Crowded: self._database.lock_timeout, Lingering: _LINGERING_SECONDS}.get(kind, 0)
+        try:
+            waits.setdefault(kind, Patience(seconds, "room")).pause(_LONGEST_PAUSE_SECONDS)
+        except Timeout:
+            return False
+        return True
 
     def _reserve(self, plan: Blueprint) -> tuple[Handle, bool]:
         """Says whether its pages are fresh."""
@@ -216,11 +212,3 @@ class Allocator:
         handle.storage.keeper = None
         traceback.clear_frames(error.__traceback__)
         self._remind()
-
-
-def _has_paused(patience: Patience) -> bool:
-    try:
-        patience.pause(_LONGEST_PAUSE_SECONDS)
-    except Timeout:
-        return False
-    return True

@@ -8,29 +8,18 @@ from io import FileIO
 from tensorwell_core.memory.locks import RangeLock, poll
 
 
-class _Locks(RangeLock):
-    """A request's lock is the byte that its digest selects."""
-
-    __slots__ = ()
-
-    def try_acquire(self, digest: str) -> bool:
-        return self._set(F_WRLCK, int(digest[:14], 16))
-
-    def release_one(self, digest: str) -> None:
-        self._set(F_UNLCK, int(digest[:14], 16))
-
-
 class Attempts:
-    """They share a descriptor, which takes longer to open than to lock.
+    """A request's lock is the byte that its digest selects.
 
-    So the kernel keeps processes apart, and `_running` this one's threads and fibers.
+    They share a descriptor, which takes longer to open than to lock. So the kernel keeps
+    processes apart, and `_running` this one's threads and fibers.
     """
 
     def __init__(self, open_file: Callable[[], FileIO], lock_timeout: float) -> None:
         self._open_file = open_file
         self._lock_timeout = lock_timeout
-        self._locks: _Locks | None = None
-        self._running: dict[str, tuple[_Locks]] = {}
+        self._locks: RangeLock | None = None
+        self._running: dict[str, tuple[RangeLock, int]] = {}
 
     def begin(self, digest: str) -> None:
         if not self._try_begin(digest):
@@ -38,7 +27,8 @@ class Attempts:
 
     def end(self, digest: str) -> None:
         try:
-            self._running[digest][0].release_one(digest)
+            locks, position = self._running[digest]
+            locks.try_set(F_UNLCK, position)
         finally:
             del self._running[digest]
 
@@ -49,13 +39,13 @@ class Attempts:
     def _try_begin(self, digest: str) -> bool:
         locks = self._locks
         if locks is None or locks.file.closed:  # as after a fork
-            locks = self._locks = _Locks(self._open_file())
-        ours = (locks,)
+            locks = self._locks = RangeLock(self._open_file())
+        ours = (locks, int(digest[:14], 16))
         if self._running.setdefault(digest, ours) is not ours:
             return False
         is_locked = False
         try:
-            is_locked = locks.try_acquire(digest)
+            is_locked = locks.try_set(F_WRLCK, ours[1])
         finally:
             if not is_locked:
                 del self._running[digest]

@@ -6,27 +6,11 @@ from typing import Any, Protocol, Self, TypeVar, TypeVarTuple
 from tensorwell_core.handle import Handle
 from tensorwell_core.operations import Operation
 from tensorwell_core.operations.context import Context
+from tensorwell_core.store.journal import Journal
 from tensorwell_core.store.local import LocalStore
 
 Arguments = TypeVarTuple("Arguments")
 T = TypeVar("T")
-
-
-class Journal(Protocol):
-    """The request that a call is a step of."""
-
-    @property
-    def retry_step(self) -> tuple[str, int] | None: ...
-
-    @property
-    def is_joined(self) -> bool:
-        """Whether the step runs inside a transaction that it shares with others."""
-
-    def keeps_result(self, is_named: bool) -> bool:
-        """Whether a new tensor needs no pin: a lease will hold it, or only its name is wanted."""
-
-    def record(self, result: Handle | int, *, is_applied: bool) -> None:
-        """In the transaction that makes a change. Only one that `is_applied` gets a receipt."""
 
 
 class Caller(Context, Protocol):
@@ -40,7 +24,7 @@ class Caller(Context, Protocol):
     def write(self, change: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         """As a part of the open transaction, or else as one that makes room if it must."""
 
-    def record(self, result: Handle | int, *, is_applied: bool = True) -> None: ...
+    def record(self, result: Handle | int) -> None: ...
 
     def settle(self, *names: str | None) -> None: ...
 

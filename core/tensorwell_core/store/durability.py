@@ -26,19 +26,12 @@ from tensorwell_core.store.index.schema import (
 )
 from tensorwell_core.store.lookup import Lookup
 from tensorwell_core.store.naming import Naming
-from tensorwell_core.store.storages import Storages
+from tensorwell_core.store.storages import Part, Storages
 
 
-class Durability:
+class Durability(Part):
     def __init__(self, storages: Storages, lookup: Lookup, naming: Naming) -> None:
-        self._database = storages.database
-        self._header = storages.header
-        self._audit = storages.audit
-        self._index = storages.index
-        self._writer = storages.writer
-        self._versions = storages.versions
-        self._lifetime = storages.lifetime
-        self._disk = storages.disk
+        super().__init__(storages)
         self._records, self._unsettled = storages.disk.records, storages.index.unsettled
         self._lookup = lookup
         self._naming = naming

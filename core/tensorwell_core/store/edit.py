@@ -1,6 +1,7 @@
 """One in-place call: check, make room, write, and only then show the new version."""
 
 import os
+from functools import partial
 from types import TracebackType
 from typing import Self
 
@@ -30,7 +31,6 @@ from tensorwell_core.memory.region import HUGE_PAGE
 from tensorwell_core.operations.context import Snapshot
 from tensorwell_core.store.caller import Caller
 from tensorwell_core.store.index.schema import Entry, decode_layout, encode_layout
-from tensorwell_core.store.local import LocalStore
 from tensorwell_core.store.snapshot import catch_up_storage, check_readout
 from tensorwell_core.stream import Stream
 
@@ -48,7 +48,8 @@ class Edit:
     current: Handle
     """The target as the store has it. Nobody else sees changes to it before `commit`."""
     _relaid = _regrown = _is_partial = _is_speculating = False
-    _version = 0
+    _pending = 0
+    """The version of a write that has begun."""
     _written: Array | None = None
     _snapshot: Snapshot | None = None
 
@@ -82,11 +83,11 @@ class Edit:
             has_all = lock.try_lock_all()
             if not has_all:
                 lock.enter_gate(store.lock_timeout, write=True)
-            self._entry = entry = look_again(store, self.handle)
+            entry, current = store.lookup.again(self.handle)
             if store.versions.pending(entry.storage):  # its writer is dead, since we are inside
-                store.writer.run(lambda: store.versions.vacate(entry.storage.id, locked=True))
-                self._entry = entry = look_again(store, self.handle)
-            self.current = current = current_handle(store, entry, self.handle)
+                store.writer.run(partial(store.versions.vacate, entry.storage.id, locked=True))
+                entry, current = store.lookup.again(self.handle)
+            self._entry, self.current = entry, current
             current.check_mutable()
             status = os.fstat(lock.file.fileno())
             if status.st_size < current.storage.end or not status.st_nlink:
@@ -105,7 +106,7 @@ class Edit:
     def __exit__(
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
     ) -> None:
-        if kind is WouldBlock and self._version:  # it starts over, having written nothing
+        if self._pending and kind in (WouldBlock, OutOfMemory):  # which come before any byte
             self._store.versions.cancel(self._entry.storage.id)
         self._lock.unlock()
         self._pin.take_back(self._lock.file)
@@ -204,52 +205,54 @@ class Edit:
         memory = self._pin.memory(storage.start + layout.end)
         self._written = arrays.view(memory, layout, storage.start)
         # Nobody sees new rows, or a deferred tensor's first elements, before their transaction.
-        if self._entry.storage.allocated and not (self._appending or self._version):
-            self._version = self._announce(None, is_over=False)
+        if self._entry.storage.allocated and not (self._appending or self._pending):
+            self._pending = self._announce(None, is_over=False)
         return self._written
 
     def commit(self, seed: int | None = None) -> Handle:
         """Show the change, and bring the caller's handle up to date."""
-        store, current, storage = self._store, self.current, self.current.storage
-        is_reshaped = self._relaid or self._regrown
-        is_whole = not (self._is_partial or is_reshaped) and current.role == "tensor"
-        mends = self._entry.storage.torn and is_whole
-        needs_row = self._regrown or mends or seed is not None
-        if self._version:
-            store.versions.finish(storage.id, self._version)
-            storage.written = self._version
-            store.header.ring(self._version)
+        store, current, journal = self._store, self.current, self._engine.journal
         if seed is not None:
-            storage.seed = seed
+            current.storage.seed = seed
         if not self._relaid:
             current.layout = self.handle.layout
         try:
-            if self._version and not (needs_row or self._relaid):
-                if self._engine.journal:
-                    store.writer.run(self._engine.record, current)
-            elif needs_row or self._version or self._engine.journal or not self._fits_a_slot():
-                store.writer.run(self._update, is_reshaped or not self._version, mends)
+            if seed is not None or self._outgrows_slot() or (journal and not self._pending):
+                store.writer.run(self._update_row)
+                self._pending = 0
+            elif self._pending:
+                self._finish()
+                if journal:
+                    store.writer.run(journal.record, current)
             else:
                 length = current.layout.shape[0] if self._relaid else None
-                storage.written = self._announce(length, is_over=True)
-                store.header.ring(storage.written)
+                current.storage.written = version = self._announce(length, is_over=True)
+                store.header.ring(version)
         except TensorwellError as error:
             self._make_good(error)
             raise
         if store.header.limits:
-            store.recency.touch(storage.id)
+            store.recency.touch(current.storage.id)
         self.handle.catch_up(current)
         return self.handle
 
-    def _owns_layout(self, entry: Entry) -> bool:
-        """Whether the target has the storage's own layout, rather than a link's or a view's."""
-        return not entry.record.layout and (entry.name is not None or self.current.role == "tensor")
-
-    def _fits_a_slot(self) -> bool:
+    def _outgrows_slot(self) -> bool:
+        """A slot takes a version, and a length if no elements are overwritten."""
         entry = self._entry
-        return not self._relaid or (
-            self._owns_layout(entry) and differ_only_in_length(entry.layout, self.current.layout)
-        )
+        if self._regrown or not self._relaid:
+            return self._regrown or (entry.storage.torn and self._is_whole())
+        is_length = differ_only_in_length(entry.layout, self.current.layout)
+        return not (is_length and self._owns_layout()) or self._pending > 0
+
+    def _is_whole(self) -> bool:
+        """Whether the call stands for all the elements, and so mends a torn write."""
+        is_partial = self._is_partial or self._relaid or self._regrown
+        return self.current.role == "tensor" and not is_partial
+
+    def _owns_layout(self) -> bool:
+        """Whether the target has the storage's own layout, rather than a link's or a view's."""
+        entry = self._entry
+        return not entry.record.layout and (entry.name is not None or self.current.role == "tensor")
 
     def _announce(self, length: int | None, *, is_over: bool) -> int:
         store, patience = self._store, None
@@ -261,53 +264,64 @@ class Edit:
 
     def _take_version(self, length: int | None, is_over: bool) -> int:
         if not self._store.index.is_current(self._entry):  # or it could pass a successor's
-            self._entry = self._look_before_change()
+            self._entry = self._look_again()
         return self._store.versions.begin(self._entry.storage, length, is_over=is_over)
 
-    def _look_before_change(self) -> Entry:
-        """New attributes raise the version without the storage's lock, until a write has begun."""
-        entry = look_again(self._store, self.handle)
-        if not self._version:
-            current = current_handle(self._store, entry, self.handle)
-            check_version(current.name, current.version, self._if_version)
+    def _finish(self) -> None:
+        storage, version, self._pending = self.current.storage, self._pending, 0
+        self._store.versions.finish(storage.id, version)
+        storage.written = version
+        self._store.header.ring(version)
+
+    def _look_again(self) -> Entry:
+        """Names and attributes change without the storage's lock, but after a write that began."""
+        try:
+            entry, now = self._store.lookup.again(self.handle)
+        except Conflict:
+            if not self._pending:
+                raise
+            return self._store.lookup.again(self.handle.view(self.handle.layout))[0]
+        if not self._pending:
+            check_version(now.name, now.version, self._if_version)
+        self.current.attrs = now.attrs
         return entry
 
-    def _update(self, needs_version: bool, mends: bool) -> None:
+    def _update_row(self) -> None:
+        """The transaction, for what a slot cannot say."""
         store, current, storage = self._store, self.current, self.current.storage
-        entry = self._entry
-        if not store.index.is_current(entry):
-            nameless = self.handle.view(current.layout)
-            entry = self._look_before_change() if needs_version else look_again(store, nameless)
-        if needs_version:
-            storage.written = store.header.next_number()
+        entry = self._entry if store.index.is_current(self._entry) else self._look_again()
         record, updated = entry.record, store.versions.caught_up(entry.storage)
         if self._relaid and record.layout:
             record, layout = replace(record, layout=encode_layout(current.layout)), current.layout
             store.index.update_name(entry, record)
-        elif self._relaid and self._owns_layout(entry):
+        elif self._relaid and self._owns_layout():
             updated.layout, layout = encode_layout(current.layout), current.layout
         else:
             layout = decode_layout(record.layout or updated.layout)
         if self._regrown:
             updated.capacity, updated.allocated = storage.capacity, storage.allocated
-        updated.written, updated.seed = max(storage.written, updated.written), storage.seed
-        updated.torn = updated.torn and not mends
+        updated.written = storage.written = store.header.next_number()
+        updated.seed, updated.torn = storage.seed, updated.torn and not self._is_whole()
         store.index.replace_storage(entry.storage, updated)
         after = Entry(store.header.sequence + 1, updated, layout, entry.name, record, entry.attrs)
         store.index.expect(after)
+        if self._pending:
+            store.writer.on_commit.append((store.versions.cancel, storage.id))
         self._engine.record(current)
 
     def _make_good(self, error: TensorwellError) -> None:
-        """Elements were written, and the transaction after them failed."""
+        """Elements may have been written, and the transaction after them failed."""
         if self._written is None:
             return
         if self._appending:
             dtype = self.current.layout.dtype
-            copying.fill(
-                self._written, dtype.fill if self._deterministic else bytes(dtype.itemsize)
-            )
-        elif self._version and not (self._relaid or isinstance(error, Timeout)):
-            raise Unavailable(f"the write was made, but not recorded: {error}") from error
+            blank = dtype.fill if self._deterministic else bytes(dtype.itemsize)
+            copying.fill(self._written, blank)
+        elif self._entry.storage.allocated:
+            if self._pending:
+                self._finish()
+            if not isinstance(error, Timeout):
+                raise Unavailable(f"the write was made, but not recorded: {error}") from error
 
     def _expect_work(self, nbytes: int) -> None:
         self._engine.expect_work(nbytes, self.current.storage.device)
@@ -325,31 +339,6 @@ class Edit:
             fill_tail(memory[:new], start, dtype.fill)
         else:  # the tail of a recycled file still holds the previous tensor
             fill_tail(memory[: min(new, zeroed_from)], start, b"\0")
-
-
-def look_again(store: LocalStore, handle: Handle) -> Entry:
-    """The index's present word on a pinned handle, which must still have its name."""
-    if handle.name is None:
-        entry = store.index.storage(handle.storage.id)
-        if entry is None:
-            raise damaged()
-        return entry
-    entry = store.lookup.entry(handle.name)
-    if entry is None or entry.record.bound != handle.bound or entry.storage.id != handle.storage.id:
-        fate = "replaced" if entry else "deleted, or has expired"
-        raise Conflict(f"{handle.name!r} was {fate} since this handle was taken")
-    return entry
-
-
-def current_handle(store: LocalStore, entry: Entry, seen: Handle) -> Handle:
-    """What `seen` has become."""
-    current = store.versions.handle(entry)
-    if entry.name is not None:
-        return current
-    if entry.storage.members is not None:  # a member sees only its own part
-        current.storage.start, current.storage.capacity = seen.storage.start, seen.storage.capacity
-        return current.view(seen.layout)
-    return current if seen.role == "tensor" else current.view(seen.layout)
 
 
 def _are_apart(one: Layout, other: Layout) -> bool:

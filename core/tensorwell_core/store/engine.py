@@ -41,7 +41,7 @@ from tensorwell_core.rules.indexing import Index
 from tensorwell_core.store import drafts, mapping
 from tensorwell_core.store.backing.pool import LARGE_BYTES
 from tensorwell_core.store.directory import StrPath
-from tensorwell_core.store.edit import Edit, current_handle, look_again
+from tensorwell_core.store.edit import Edit
 from tensorwell_core.store.leases import LOAN, Lease
 from tensorwell_core.store.lifetime import gone
 from tensorwell_core.store.local import LocalStore
@@ -174,11 +174,10 @@ class Engine(Router):
     def refresh(self, handle: Handle) -> Handle:
         if not handle.storage.frozen:
             try:
-                current = current_handle(self.store, look_again(self.store, handle), handle)
-                handle.catch_up(current)
+                handle.catch_up(self.store.lookup.again(handle)[1])
             except Conflict:  # its name is gone, and with it any newer layout
-                entry = look_again(self.store, handle.view(handle.layout))
-                handle.storage.catch_up(self.store.versions.handle(entry).storage)
+                _, view = self.store.lookup.again(handle.view(handle.layout))
+                handle.storage.catch_up(view.storage)
         return handle
 
     def flush(self, handle: Handle) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from tensorwell_core.store.storages import Storages
+from tensorwell_core.store.storages import Part, Storages
 
 LOAN = "\tloan "
 """How the lease of a handle in transit begins. No client can spell it."""
@@ -24,32 +24,33 @@ class Lease(NamedTuple):
     """Retry keys that will not come again."""
 
 
-class Leases:
+class Leases(Part):
     def __init__(self, storages: Storages) -> None:
-        self._header = storages.header
-        self._holds = storages.holds
-        self._writer = storages.writer
-        self._lifetime = storages.lifetime
+        super().__init__(storages)
         self._renewed: dict[str, tuple[int, float]] = {}
-        """By this process: how many leases had ended by then, and the moment."""
+        """By this process: how many leases had ended by then, and when it expires."""
 
-    def update(
-        self, lease: str, seconds: float, hold: Mapping[str, int], release: Iterable[str] = ()
-    ) -> None:
-        """Start or renew a lease, hold storages by ticket, and release other tickets."""
-        self._writer.run(self.apply, lease, seconds, hold, release)
+    def update(self, lease: str, seconds: float, hold: Mapping[str, int]) -> None:
+        """Start or renew a lease, and hold storages by ticket."""
 
-    def apply(
-        self, lease: str, seconds: float, hold: Mapping[str, int], release: Iterable[str]
-    ) -> None:
-        """`update`, within a transaction."""
-        ended, now = self._header.leases_ended, time.time()
-        ended_then, then = self._renewed.get(lease, (-1, now))
-        if ended_then != ended or not 0 <= now - then < min(seconds / 50, 1):
+        def change() -> None:
+            self.renew(lease, seconds)
+            self.exchange(lease, hold, ())
+
+        self._writer.run(change)
+
+    def renew(self, lease: str, seconds: float) -> None:
+        """Within a transaction, and in each that adds a hold: the lease may have ended since."""
+        ended, expires = self._header.leases_ended, time.time() + seconds
+        ended_then, expires_then = self._renewed.get(lease, (-1, 0))
+        if ended_then != ended or not 0 <= expires - expires_then < min(seconds / 50, 1):
             if len(self._renewed) >= _REMEMBERED:
                 self._renewed.clear()
-            self._holds.renew(lease, seconds)
-            self._writer.on_commit.append((self._renewed.__setitem__, lease, (ended, now)))
+            self._holds.renew(lease, expires)
+            self._writer.on_commit.append((self._renewed.__setitem__, lease, (ended, expires)))
+
+    def exchange(self, lease: str, hold: Mapping[str, int], release: Iterable[str]) -> None:
+        """Within a transaction."""
         for ticket, storage_id in hold.items():
             self.hold(lease, ticket, storage_id)
         for ticket in release:

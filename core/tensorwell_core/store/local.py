@@ -32,7 +32,7 @@ from tensorwell_core.store.attempts import Attempts
 from tensorwell_core.store.backing import disk_directory, pool
 from tensorwell_core.store.directory import Directory, Format, StrPath, locate
 from tensorwell_core.store.durability import Durability
-from tensorwell_core.store.index import database, ledgers, migration
+from tensorwell_core.store.index import database, ledgers, migration, receipts
 from tensorwell_core.store.janitor import Janitor
 from tensorwell_core.store.leases import LOAN, Leases
 from tensorwell_core.store.lifetime import PROBES
@@ -73,7 +73,7 @@ class LocalStore(Storages):
         self.allocator = Allocator(self, self.quotas, self.make_room)
         self.leases = Leases(self)
         self.copies = Copies(self)
-        self.receipts = ledgers.Receipts(db)
+        self.receipts = receipts.Receipts(db)
         self.attempts = Attempts(partial(db.open_file, "claims"), self.lock_timeout)
         self.tokens = ledgers.Tokens(db, self.writer.run)
         self.waiters = Waiters(db, self.lookup)
@@ -185,7 +185,8 @@ class LocalStore(Storages):
                 pass
         self.leases.reap(LOAN)
         if self.versions.lengthened:
-            write(self.versions.record_lengths)
+            with suppress(OutOfMemory):  # what follows may make the room
+                write(self.versions.record_lengths)
         if 0 < self.header.receipts_end <= time.time():
             write(self.receipts.prune)
         with suppress(Unavailable):  # what waits for the disk must not keep memory from coming back

@@ -6,23 +6,20 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from tensorwell_core.binding import Kind, expect
-from tensorwell_core.errors import InvalidArgument, NotFound
+from tensorwell_core.binding import Kind, expect, kind_of_role
+from tensorwell_core.errors import Conflict, InvalidArgument, NotFound
 from tensorwell_core.handle import GroupHandle, Handle, Listed, Member
+from tensorwell_core.memory.pin import damaged
 from tensorwell_core.names import CLUSTER_PREFIX, ancestors, beyond
 from tensorwell_core.store.index.database import Row
-from tensorwell_core.store.index.schema import Entry, NameRecord
-from tensorwell_core.store.storages import Storages
+from tensorwell_core.store.index.schema import Entry, NameRecord, read_storage
+from tensorwell_core.store.storages import Part
+
+_Found = Row | tuple[Entry, Member]
+"""A name's row, or a group and one of its members."""
 
 
-class Lookup:
-    def __init__(self, storages: Storages) -> None:
-        self._header = storages.header
-        self._index = storages.index
-        self._pins = storages.pins
-        self._versions = storages.versions
-        self._recency = storages.recency
-
+class Lookup(Part):
     def entry(self, name: str) -> Entry | None:
         """Of any kind, a group's member included."""
         entry = self._index.cached(name) or self._index.name(name) or self._member(name)
@@ -31,10 +28,21 @@ class Lookup:
     def find(self, name: str) -> Handle | None:
         """The handle keeps nothing alive."""
         while entry := self.entry(name):
-            handle = self._versions.handle(entry)
-            if self._index.still_holds(entry):
+            if handle := self._versions.unless_changed(entry):
                 return handle
         return None
+
+    def again(self, seen: Handle) -> tuple[Entry, Handle]:
+        """What a pinned handle has become. It must still have its name."""
+        if seen.name is None:
+            return self._nameless(seen)
+        while entry := self.entry(seen.name):
+            if entry.record.bound != seen.bound or entry.storage.id != seen.storage.id:
+                break
+            if current := self._versions.unless_changed(entry):
+                return entry, current
+        fate = "replaced" if entry else "deleted, or has expired"
+        raise Conflict(f"{seen.name!r} was {fate} since this handle was taken")
 
     def describe(self, name: str, kind: Kind = "tensor") -> Handle:
         handle = self.find(name)
@@ -76,12 +84,12 @@ class Lookup:
 
     def page(self, prefix: str, after: str, length: int, kind: Kind) -> list[Handle]:
         seen, walk = self._header.sequence, self._walk(prefix, after, kind, length)
-        entries = (self._decoded(name, found, seen) for name, found in walk)
-        return [self._versions.handle(entry) for entry in islice(filter(None, entries), length)]
+        handles = (self._listed(name, found, kind, seen) for name, found in walk)
+        return list(islice(filter(None, handles), length))
 
     def scan(self, prefix: str, after: str) -> Iterator[Listed]:
         for row in self._index.between(max(prefix, after + "\1"), beyond(prefix), first=1000):
-            storage = self._index.storage_of(row)
+            storage = read_storage(*row[2:4])
             members, on_disk = storage.members or 0, storage.file is not None
             yield Listed(row[0], row[1], storage.id, storage.size, members, on_disk)
 
@@ -98,21 +106,29 @@ class Lookup:
                 "with connect() to a service that has --etcd, and put groups below that prefix"
             )
 
+    def _nameless(self, seen: Handle) -> tuple[Entry, Handle]:
+        entry = self._index.storage(seen.storage.id)
+        if entry is None:
+            raise damaged()
+        current = self._versions.handle(entry)
+        if entry.storage.members is not None:  # a member sees only its own part
+            current.storage.start = seen.storage.start
+            current.storage.capacity = seen.storage.capacity
+        elif seen.role == "tensor":
+            return entry, current
+        return entry, current.view(seen.layout)
+
     def _pinned(self, name: str, kind: Kind) -> tuple[Entry, Handle]:
         while True:
-            entry = self.entry(name)
-            if entry is None:
-                self.describe(name, kind)
-                continue
-            handle = expect(self._versions.handle(entry), name, kind)
-            if not self._index.still_holds(entry):
-                continue
-            handle.check_dtype()
-            handle.storage.keeper = pin = self._pins.pin(entry)
-            if pin:
-                if self._header.limits:
-                    self._recency.touch(entry.storage.id)
-                return entry, handle
+            if (entry := self.entry(name)) is None:
+                self.describe(name, kind)  # which raises, unless the name has just come
+            elif handle := self._versions.unless_changed(entry):
+                expect(handle, name, kind).check_dtype()
+                handle.storage.keeper = pin = self._pins.pin(entry)
+                if pin:
+                    if self._header.limits:
+                        self._recency.touch(entry.storage.id)
+                    return entry, handle
 
     def _version(self, name: str, version: int) -> Entry:
         kept = self.versions(name)
@@ -132,14 +148,18 @@ class Lookup:
                 return entry
         return None
 
-    def _decoded(self, name: str, found: Row | tuple[Entry, Member], seen: int) -> Entry | None:
+    def _listed(self, name: str, found: _Found, kind: Kind, seen: int) -> Handle | None:
         if isinstance(found[0], Entry):
-            return _member_entry(found[0], name, found[1])
-        return self._index.entry(found, seen) or self.entry(name)
+            return self._versions.handle(_member_entry(found[0], name, found[1]))
+        entry = self._index.entry(found, seen)
+        if entry and (handle := self._versions.unless_changed(entry)):
+            return handle
+        handle = self.find(name)
+        return handle if handle and kind_of_role(handle.role) == kind else None
 
     def _walk(
         self, prefix: str, after: str, kind: Kind, first: int
-    ) -> Iterator[tuple[str, Row | tuple[Entry, Member]]]:
+    ) -> Iterator[tuple[str, _Found]]:
         low, high = max(prefix, after + "\1"), beyond(prefix)
         if kind != "tensor":
             yield from ((row[0], row) for row in self._index.between(low, high, kind, first=first))
@@ -155,9 +175,7 @@ class Lookup:
             elif row[1] == "tensor":
                 yield row[0], row
 
-    def _members(
-        self, folder: str, low: str, high: str
-    ) -> Iterator[tuple[str, tuple[Entry, Member]]]:
+    def _members(self, folder: str, low: str, high: str) -> Iterator[tuple[str, _Found]]:
         while True:
             group = self.entry(folder[:-1])
             if group is None or group.record.role != "group":

@@ -10,7 +10,7 @@ from tensorwell_core.layout import contiguous
 from tensorwell_core.memory.pin import Pin, pin_of
 from tensorwell_core.operations.context import Access
 from tensorwell_core.store import drafts
-from tensorwell_core.store.index.schema import Entry
+from tensorwell_core.store.index.schema import CLAIMED, Entry
 from tensorwell_core.store.lifetime import gone
 from tensorwell_core.store.local import LocalStore
 from tensorwell_core.store.snapshot import catch_up_storage
@@ -19,11 +19,8 @@ from tensorwell_core.store.snapshot import catch_up_storage
 def attach(store: LocalStore, claimed: Handle) -> Handle:
     """Trusts nothing that the handle says of its storage."""
     named = store.lookup.entry(claimed.name) if claimed.name else None
-    entry: Entry | None
-    if named and named.storage.id == claimed.storage.id:  # which saves a query
-        entry = Entry(named.seen, named.storage, named.layout)
-    else:
-        entry = store.index.storage(claimed.storage.id)
+    is_named = named and named.storage.id == claimed.storage.id  # which saves a query
+    entry = named if is_named else store.index.storage(claimed.storage.id)
     # Whether a sweep would spare it: the answer must not depend on when the last one ran.
     is_kept = entry and (
         entry.storage.names
@@ -33,6 +30,7 @@ def attach(store: LocalStore, claimed: Handle) -> Handle:
     )
     if not (entry and is_kept and (pin := store.pins.pin(entry))):
         raise gone()
+    entry = Entry(entry.seen, entry.storage, claimed.layout, claimed.name, CLAIMED)
     handle, window = store.versions.handle(entry), claimed.storage
     storage = handle.storage
     storage.keeper = pin
@@ -44,8 +42,8 @@ def attach(store: LocalStore, claimed: Handle) -> Handle:
         raise InvalidArgument(
             f"the layout needs {claimed.layout.end} bytes of a storage of {storage.capacity}"
         )
-    handle.layout, handle.name, handle.bound = claimed.layout, claimed.name, claimed.bound
-    if named and (named.record.bound, named.storage.id) == (claimed.bound, storage.id):
+    handle.bound = claimed.bound
+    if named and is_named and named.record.bound == claimed.bound:
         handle.expires, handle.attrs = named.record.expires, named.attrs
     else:
         handle.expires, handle.attrs = claimed.expires, claimed.attrs

@@ -124,7 +124,7 @@ class LocalNamespace:
         if binding:
             store.naming.bind(binding, handle, storage, is_first=True)
         if journal:
-            journal.record(handle, is_applied=is_named)
+            journal.record(handle, is_named)
         store.allocator.sweep_in_passing(storage.id)
         return handle
 

@@ -22,19 +22,14 @@ from tensorwell_core.store.index.schema import Entry, NameRecord, StorageRecord,
 from tensorwell_core.store.lifetime import PROBES
 from tensorwell_core.store.lookup import Lookup, has_expired
 from tensorwell_core.store.quotas import Quotas
-from tensorwell_core.store.storages import Storages
+from tensorwell_core.store.storages import Part, Storages
 
 _VERSIONS_AT_ONCE = 100
 
 
-class Naming:
+class Naming(Part):
     def __init__(self, storages: Storages, lookup: Lookup, quotas: Quotas) -> None:
-        self._header = storages.header
-        self._index = storages.index
-        self._budget = storages.budget
-        self._versions = storages.versions
-        self._lifetime = storages.lifetime
-        self._remind = storages.remind
+        super().__init__(storages)
         self._lookup = lookup
         self._quotas = quotas
 
@@ -75,6 +70,8 @@ class Naming:
         if old and keep > 1:
             self._lifetime.trim_history(name, keep - 2)
             self._index.move_to_history(old)
+            if binding.ttl or old.record.expires or keep != old.record.keep:
+                self._index.unsettled.note_history(name)
         elif old:
             self._lifetime.unbind(old, leave_row=True)
         handle.name, handle.bound, handle.attrs = name, self._header.next_number(), attrs
@@ -135,6 +132,8 @@ class Naming:
             raise in_a_group(name)
         if self._lookup.entry(new_name):
             raise AlreadyExists(f"the name {new_name!r} is taken")
+        if entry.record.layout and not entry.layout.numel:  # out= may be giving it a shape
+            entry = self._between_writes(entry)
         self._budget.admit(0)
         self._index.drop_name(entry)
         for expired in self.check(Binding(new_name), kind_of_role(entry.record.role))[1]:
@@ -151,10 +150,7 @@ class Naming:
         if entry.record.role in ("group", "member"):
             raise Conflict(f"{name!r} is a group or a member, whose attributes never change")
         check_version(name, self._versions.latest(entry).version, if_version)
-        if self._versions.pending(entry.storage):  # a higher version would hide that write
-            if not self._versions.vacate(entry.storage.id):
-                raise WouldBlock("a write is in progress")
-            entry = self._existing(name)
+        entry = self._between_writes(entry)  # a higher version would hide that write
         self._budget.admit(0, len(attrs or ""))
         record, storage, version = entry.record, entry.storage, self._header.next_number()
         if storage.frozen:  # its version is also that of a group, which must not change
@@ -181,6 +177,13 @@ class Naming:
             self._lookup.check_local(name)
             raise NotFound(f"no {kind} is named {name!r}")
         return entry
+
+    def _between_writes(self, entry: Entry) -> Entry:
+        if not self._versions.pending(entry.storage):
+            return entry
+        if not self._versions.vacate(entry.storage.id):
+            raise WouldBlock("a write is in progress")
+        return self._existing(str(entry.name))
 
     def _under(self, prefix: str) -> Iterator[Entry]:
         rows = self._index.between(prefix, beyond(prefix), first=16, expired=True)

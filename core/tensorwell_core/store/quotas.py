@@ -25,7 +25,7 @@ from tensorwell_core.store.index.accounts import (
 )
 from tensorwell_core.store.index.schema import Charges, Entry, StorageRecord
 from tensorwell_core.store.lifetime import PROBES
-from tensorwell_core.store.storages import Storages
+from tensorwell_core.store.storages import Part, Storages
 
 
 class PastLimit(OutOfMemory):
@@ -40,14 +40,11 @@ class Lingering(PastLimit):
     """The room is taken by storages that only pins keep, as a worker's does while it answers."""
 
 
-class Quotas:
+class Quotas(Part):
     """All but `limits`, `usage` and `check_descriptions` run in a transaction."""
 
     def __init__(self, storages: Storages) -> None:
-        self._header = storages.header
-        self._index = storages.index
-        self._lifetime = storages.lifetime
-        self._recency = storages.recency
+        super().__init__(storages)
         self._accounts, self._words = storages.index.accounts, storages.header.accounts
         self._next_looks: dict[Quota, int] = {}
 

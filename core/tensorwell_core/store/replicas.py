@@ -5,22 +5,13 @@ from collections.abc import Iterable
 from tensorwell_core.errors import NotFound
 from tensorwell_core.handle import Handle
 from tensorwell_core.store.index.ledgers import CopyRole
-from tensorwell_core.store.storages import Storages
+from tensorwell_core.store.storages import Part
 
 __all__ = ["Copies", "CopyRole"]
 
 
-class Copies:
+class Copies(Part):
     """Of the cluster's blobs. Cached ones give way when memory runs out."""
-
-    def __init__(self, storages: Storages) -> None:
-        self._header = storages.header
-        self._index = storages.index
-        self._holds = storages.holds
-        self._writer = storages.writer
-        self._pins = storages.pins
-        self._versions = storages.versions
-        self._lifetime = storages.lifetime
 
     def keep(self, blob_id: int, handle: Handle, role: CopyRole) -> None:
         holds, storage_id = self._holds, handle.storage.id

@@ -31,7 +31,8 @@ from tensorwell_core.operations import Operation, groups
 from tensorwell_core.operations.context import BRIEF_BYTES, ENTRY_BYTES
 from tensorwell_core.rights import ALL, Rights
 from tensorwell_core.store import holders
-from tensorwell_core.store.caller import Caller, Journal
+from tensorwell_core.store.caller import Caller
+from tensorwell_core.store.journal import Journal
 from tensorwell_core.store.leases import LOAN
 from tensorwell_core.store.local import LocalStore
 from tensorwell_core.store.namespace import LocalNamespace, Mount, Namespace
@@ -142,18 +143,14 @@ class Router(Caller):
         self._check_own(name, "set_attrs")
         self._check_attrs(attrs)
         change = partial(self.store.naming.set_attrs, name, attrs, if_version)
-        with suppress(WouldBlock):
-            return self._change(change, name)
-        while True:  # the writer's gate has a queue, so a busy writer cannot starve this
-            written = self.store.lookup.get(name)
-            with StorageLock(pin_of(written).open()) as lock, suppress(WouldBlock):
-                lock.enter_gate(self.lock_timeout, write=False)
-                return self._change(change, name)
+        return self._change_between_writes(change, name)
 
     def rename(self, name: str, new_name: str) -> Handle:
         self._check_own(name, "rename")
         self._check_own(new_name, "rename")
-        return self._change(partial(self.store.naming.rename, name, new_name), new_name, name)
+        return self._change_between_writes(
+            partial(self.store.naming.rename, name, new_name), name, new_name
+        )
 
     def delete(self, name: str, kind: Kind, if_version: int | None) -> None:
         self._namespace(name, write=True).delete(self, name, kind, if_version)
@@ -221,9 +218,9 @@ class Router(Caller):
             return change(*arguments)
         return self.store.allocator.with_room(self.store.writer.run, change, *arguments)
 
-    def record(self, result: Handle | int, *, is_applied: bool = True) -> None:
+    def record(self, result: Handle | int) -> None:
         if self.journal:
-            self.journal.record(result, is_applied=is_applied)
+            self.journal.record(result)
 
     def settle(self, *names: str | None) -> None:
         if self.store.header.disk_behind:
@@ -295,6 +292,15 @@ class Router(Caller):
     def _check_attrs(self, attrs: str | None) -> None:
         if attrs:
             self.store.quotas.check_descriptions(self.rights.prefix, len(attrs), self.expect_work)
+
+    def _change_between_writes(self, change: Callable[[], T], name: str, *others: str) -> T:
+        with suppress(WouldBlock):
+            return self._change(change, *others, name)
+        while True:  # the writer's gate has a queue, so a busy writer cannot starve this
+            written = self.store.lookup.get(name)
+            with StorageLock(pin_of(written).open()) as lock, suppress(WouldBlock):
+                lock.enter_gate(self.lock_timeout, write=False)
+                return self._change(change, *others, name)
 
     def _change(self, change: Callable[[], T], *names: str | None) -> T:
         def recorded() -> Any:

@@ -18,8 +18,6 @@ from tensorwell_core.store.versions import Versions
 
 
 class Storages:
-    """Each part of the upper half takes what it needs from this."""
-
     def __init__(
         self,
         database: Database,
@@ -35,9 +33,21 @@ class Storages:
         self.holds = Holds(database)
         self.budget = Budget(database)
         self.memory = memory = SharedMemory(database, writer, self.budget, remind)
-        self.disk = Disk(database, writer, self.budget, store_id)
+        self.disk = Disk(database, writer, self.budget, index.unsettled, store_id)
         self.backings: dict[str, Backing] = {"shm": memory, "meta": memory, "disk": self.disk}
         self.pins = Pins(database, index, self.backings)
-        self.versions = Versions(self.header, index, self.pins, remind)
+        self.versions = Versions(index, writer, self.pins, remind)
         self.lifetime = Lifetime(index, writer, self.pins, self.backings, remind)
         self.recency = Recency(database, index, writer)
+
+
+class Part:
+    """One of the upper half, which has the lower half at hand."""
+
+    def __init__(self, storages: Storages) -> None:
+        self._database, self._header = storages.database, storages.header
+        self._index, self._audit, self._holds = storages.index, storages.audit, storages.holds
+        self._writer, self._budget, self._remind = storages.writer, storages.budget, storages.remind
+        self._backings, self._disk = storages.backings, storages.disk
+        self._pins, self._lifetime = storages.pins, storages.lifetime
+        self._versions, self._recency = storages.versions, storages.recency

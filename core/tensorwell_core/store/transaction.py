@@ -36,7 +36,7 @@ class Writer:
         self.files: list[FileIO] = []
         """Unlocked with the store and closed after it: the last close of a large one is slow."""
         self._database = database
-        self._header = database.header
+        self.header = database.header
         self._totals = memoryview(database.header.totals).cast("B")
         self._recover = recover
 
@@ -65,8 +65,8 @@ class Writer:
                     try:
                         database.is_busy = True  # from here on, `disconnect` closes nothing
                         lock = database.lock_file()
-                        if self._header.turn_is_over and place is None:
-                            self._header.turn_is_over = False
+                        if self.header.turn_is_over and place is None:
+                            self.header.turn_is_over = False
                         elif locks.try_flock(lock, fcntl.LOCK_EX):
                             return action(*arguments)
                     finally:  # no Python function comes before the unlock: Note [Interrupts]
@@ -80,14 +80,14 @@ class Writer:
                             if lock is not None:
                                 fcntl.flock(lock, fcntl.LOCK_UN)
                 if place is None:
-                    place = Place(self._header, database.open_file("header"), database.lock_timeout)
+                    place = Place(self.header, database.open_file("header"), database.lock_timeout)
                 place.wait()
         finally:
             if place is not None:
                 place.leave()
 
     def _commit(self, change: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-        header, database = self._header, self._database
+        header, database = self.header, self._database
         if (sequence := header.sequence) & 1:
             self._recover()
             sequence = header.sequence = sequence + 1

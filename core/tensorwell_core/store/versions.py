@@ -7,12 +7,14 @@ from msgspec.structs import replace
 from tensorwell_core.devices import DEVICES
 from tensorwell_core.handle import Handle, Storage
 from tensorwell_core.layout import with_length
+from tensorwell_core.limits import MAX_INT64
 from tensorwell_core.memory import descriptors
 from tensorwell_core.memory.locks import StorageLock
-from tensorwell_core.store.header import SLOTS, Header
+from tensorwell_core.store.header import SLOTS
 from tensorwell_core.store.index.entries import Index
 from tensorwell_core.store.index.schema import Entry, StorageRecord, decode_layout, encode_layout
 from tensorwell_core.store.pins import Pins
+from tensorwell_core.store.transaction import Writer
 
 _AS_INDEXED = -1
 """The length in a cell, while it is the one that the index has."""
@@ -20,35 +22,41 @@ _AS_INDEXED = -1
 
 class Versions:
     def __init__(
-        self, header: Header, index: Index, pins: Pins, remind: Callable[[], None]
+        self, index: Index, writer: Writer, pins: Pins, remind: Callable[[], None]
     ) -> None:
-        self._header = header
+        self._header = header = writer.header
         self._owner, self._pending = header.owner, header.pending
         self._versions, self._lengths = header.versions, header.lengths
         self._index = index
+        self._writer = writer
         self._pins = pins
         self._remind = remind
         self.lengthened: set[int] = set()
         """The storages whose length this process has changed, and not yet told the index."""
 
     def handle(self, entry: Entry) -> Handle:
-        """With its present version and length. It keeps nothing alive."""
-        while True:
-            found, record, layout = entry.storage, entry.record, entry.layout
-            written, length, slot = found.written, _AS_INDEXED, found.id % SLOTS
-            if self._owner[slot] == found.id:
-                written, length = self._newest(found)
-                if (pending := self._pending[slot]) and self.is_abandoned(found, pending):
-                    written = pending
-            if found.frozen or self._index.still_holds(entry):
-                if length != _AS_INDEXED and not record.layout:
-                    layout = with_length(layout, length)
-                break
-            # The slot may have passed its news on to the index, or speak of a newer layout.
-            if not (again := self._index.storage(found.id)):
-                break
-            layout = layout if record.layout else again.layout
-            entry = replace(entry, seen=again.seen, storage=again.storage, layout=layout)
+        """With its storage's present version and length, even if its name has moved on."""
+        while not (handle := self.unless_changed(entry)):
+            now = self._index.storage(entry.storage.id) or replace(entry, seen=MAX_INT64)
+            layout = entry.layout if entry.record.layout else now.layout
+            entry = replace(entry, seen=now.seen, storage=now.storage, layout=layout)
+        return handle
+
+    def unless_changed(self, entry: Entry) -> Handle | None:
+        """The entry with what its slot adds, in a handle that keeps nothing alive.
+
+        After a transaction, the slot may have passed its news on, or speak of a newer layout.
+        """
+        found, record, layout = entry.storage, entry.record, entry.layout
+        written, length, slot = found.written, _AS_INDEXED, found.id % SLOTS
+        if self._owner[slot] == found.id:
+            written, length = self._newest(found)
+            if (pending := self._pending[slot]) and self.is_abandoned(found, pending):
+                written = pending
+        if not (found.frozen or self._index.still_holds(entry)):
+            return None
+        if length != _AS_INDEXED and not record.layout:
+            layout = with_length(layout, length)
         start, capacity = record.window or (found.start, found.capacity)
         storage = Storage(
             found.id,
@@ -110,12 +118,14 @@ class Versions:
             self._owner[slot] = self._pending[slot] = 0
             self._versions[0][slot] = self._versions[1][slot] = 0
             self._owner[slot] = storage.id
-        if length is None:
-            _, length = self._newest(storage)
-        else:
+        cell, version = self._older_cell(slot), self._header.next_number()
+        if length is not None:
             self.lengthened.add(storage.id)
             self._remind()
-        cell, version = self._older_cell(slot), self._header.next_number()
+        elif self._versions[not cell][slot] > storage.written:
+            length = self._lengths[not cell][slot]
+        else:
+            length = _AS_INDEXED
         self._versions[cell][slot] = 0
         self._lengths[cell][slot] = length
         (self._versions[cell] if is_over else self._pending)[slot] = version
@@ -143,13 +153,15 @@ class Versions:
     def vacate(self, storage_id: int, *, locked: bool = False) -> bool:
         """Move what the storage's slot says to the index, unless it is in use.
 
-        `locked` says that the caller has the lock of the slot's owner, so a write must be torn.
+        `locked` says that the caller has the storage's lock, so a write to that one must be torn.
         """
         owner = self._occupant(storage_id % SLOTS)
         if owner is None:
             return True
         pending = self.pending(owner)
-        if pending and not (locked or self.is_abandoned(owner, pending)):
+        if pending and not (
+            (locked and owner.id == storage_id) or self.is_abandoned(owner, pending)
+        ):
             return False
         updated = self.caught_up(owner)
         if pending:
@@ -159,9 +171,8 @@ class Versions:
 
     def record_lengths(self) -> None:
         """So that no row depends on the header for long."""
-        for storage_id in list(self.lengthened):
-            if self.vacate(storage_id):
-                self.lengthened.discard(storage_id)
+        recorded = list(filter(self.vacate, list(self.lengthened)))
+        self._writer.on_commit.append((self.lengthened.difference_update, recorded))
 
     def _occupant(self, slot: int) -> StorageRecord | None:
         """The slot's owner, if the slot knows more of it than the index does."""

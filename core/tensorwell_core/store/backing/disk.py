@@ -23,13 +23,20 @@ from tensorwell_core.store.transaction import Writer, remove
 
 
 class Disk:
-    def __init__(self, database: Database, writer: Writer, budget: Budget, store_id: str) -> None:
+    def __init__(
+        self,
+        database: Database,
+        writer: Writer,
+        budget: Budget,
+        unsettled: Unsettled,
+        store_id: str,
+    ) -> None:
         self._database = database
         self._writer = writer
         self._budget = budget
         self._hold: tuple[int, Region] | None = None
         self.store_id = store_id
-        self._unsettled = Unsettled(database)
+        self._unsettled = unsettled
         self.link = Path(database.directory / "disk")  # so that every process finds it
         self.records = Records(Directory(str(self.link), database.directory.ownership))
 

@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from itertools import starmap
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import msgspec
 
@@ -19,13 +19,8 @@ from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.limits import MAX_INT64, MAX_LIMITS
 from tensorwell_core.names import beyond
 from tensorwell_core.store.header import ACCOUNT_WORDS
-from tensorwell_core.store.index.database import Database, Row
-from tensorwell_core.store.index.schema import (
-    Charges,
-    NameRecord,
-    StorageRecord,
-    read_storage,
-)
+from tensorwell_core.store.index.database import Database, Queries, Row, Transaction
+from tensorwell_core.store.index.schema import Charges, NameRecord, StorageRecord, read_storage
 
 NAMED, HELD, PASSING, EVICTIONS, FIRST_EXPIRY = range(ACCOUNT_WORDS)
 """Three sums of bytes, a count, and a second before which none of its names expires."""
@@ -48,20 +43,14 @@ class Quota(NamedTuple):
     """Where its words begin in `Header.accounts`."""
 
 
-class Transaction(Protocol):
-    on_commit: list[tuple[Any, ...]]
-    on_rollback: list[tuple[Any, ...]]
-
-
 def path_of(name: str, role: str) -> str:
     """What a limit's prefix must begin, to cover the name."""
     return f"{name}/" if role == "group" else name
 
 
-class Accounts:
+class Accounts(Queries):
     def __init__(self, database: Database, writer: Transaction) -> None:
-        self._rows, self._change = database.rows, database.change
-        self._header, self._mutex = database.header, database.mutex
+        super().__init__(database)
         self._writer = writer
         self.words = database.header.accounts
         self._loaded = 0
@@ -75,7 +64,7 @@ class Accounts:
 
     def quotas(self) -> dict[str, Quota]:
         if self._loaded != self._header.limits:
-            with self._mutex:  # or a reader could put older ones under a writer's feet
+            with self._database.mutex:  # or a reader could put older ones under a writer's feet
                 self._load()
         return self._by_prefix
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tensorwell_core.errors import TensorwellError
 from tensorwell_core.store.header import SLOTS
-from tensorwell_core.store.index.database import DAMAGED, Database
+from tensorwell_core.store.index.database import DAMAGED, Queries
 from tensorwell_core.store.index.schema import StorageRecord, decode_name, decode_storage, encode
 
 _HIGHEST_NUMBER = """
@@ -21,11 +21,7 @@ WHERE names != ifnull(n.total, 0) OR holds != ifnull(h.total, 0)
 _GONE = "storage NOT IN (SELECT id FROM storages)"
 
 
-class Audit:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        self._rows, self._change = database.rows, database.change
-
+class Audit(Queries):
     def is_intact(self) -> bool:
         try:
             return self._rows("PRAGMA integrity_check(1)") == [("ok",)]
@@ -59,7 +55,7 @@ class Audit:
     # These run in a transaction.
 
     def recount_totals(self) -> None:
-        header, totals = self._database.header, self._database.header.totals
+        header, totals = self._header, self._header.totals
         sql = "SELECT on_disk, sum(size) FROM storages GROUP BY on_disk"
         sizes: dict[int, int] = dict(self._rows(sql))
         totals.charged, totals.disk = sizes.get(0, 0), sizes.get(1, 0)
@@ -73,8 +69,8 @@ class Audit:
     def recount_references(self) -> int:
         self._touch_all()
         miscounted = self._rows(_MISCOUNTED)
-        sql = "UPDATE storages SET names = ?, holds = ? WHERE id = ?"
-        self._database.change_each(sql, ((names, holds, key) for key, names, holds in miscounted))
+        for key, *counts in miscounted:
+            self._change("UPDATE storages SET names = ?, holds = ? WHERE id = ?", (*counts, key))
         return len(miscounted)
 
     def drop_stale_holds(self) -> int:
@@ -89,8 +85,8 @@ class Audit:
         orphans = f"FROM history WHERE {_GONE} OR name NOT IN (SELECT name FROM names)"
         older = self._rows(f"SELECT facts {orphans}")
         self._change(f"DELETE {orphans}")
-        bounds = ((decode_name(row[-1]).bound,) for row in (*lost, *older))
-        self._database.change_each("DELETE FROM attributes WHERE bound = ?", bounds)
+        for *_, facts in (*lost, *older):
+            self._change("DELETE FROM attributes WHERE bound = ?", (decode_name(facts).bound,))
         self._change(f"DELETE FROM members WHERE {_GONE}")
         return [(name, kind) for name, kind, _ in lost]
 
@@ -112,6 +108,5 @@ class Audit:
                 self._change("UPDATE storages SET facts = ? WHERE id = ?", row)
 
     def _touch_all(self) -> None:
-        header = self._database.header
         for slot in range(SLOTS):
-            header.changed[slot] = header.sequence + 1
+            self._header.changed[slot] = self._header.sequence + 1

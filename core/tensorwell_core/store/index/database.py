@@ -2,10 +2,10 @@
 
 import os
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from io import FileIO
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 from weakref import WeakSet
 
 from tensorwell_core.errors import OutOfMemory, TensorwellError, Unavailable
@@ -72,10 +72,6 @@ class Database:
             return (self._cursor or self._new_cursor()).execute(sql, parameters).rowcount
         except sqlite3.DatabaseError as error:
             raise explain(error, self.directory, self.lock_timeout) from error
-
-    def change_each(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
-        for row in rows:
-            self.change(sql, row)
 
     def begin(self) -> None:
         if self.header.ballast_spent:  # nothing is left to take a long log
@@ -204,6 +200,19 @@ class Database:
             connection.close()
             raise
         return connection
+
+
+class Transaction(Protocol):
+    on_commit: list[tuple[Any, ...]]
+    on_rollback: list[tuple[Any, ...]]
+
+
+class Queries:
+    """The base of each class that has SQL."""
+
+    def __init__(self, database: Database) -> None:
+        self._database, self._header = database, database.header
+        self._rows, self._change = database.rows, database.change
 
 
 def connect(path: str, seconds: float) -> sqlite3.Connection:

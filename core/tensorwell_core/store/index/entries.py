@@ -13,8 +13,8 @@ from tensorwell_core.handle import Member
 from tensorwell_core.lazy import cached_attribute
 from tensorwell_core.limits import MAX_GROUP_MEMBERS
 from tensorwell_core.store.header import SLOTS
-from tensorwell_core.store.index.accounts import Accounts, Transaction
-from tensorwell_core.store.index.database import DAMAGED, Database, Row
+from tensorwell_core.store.index.accounts import Accounts
+from tensorwell_core.store.index.database import DAMAGED, Database, Queries, Row, Transaction
 from tensorwell_core.store.index.ledgers import Unsettled
 from tensorwell_core.store.index.schema import (
     Entry,
@@ -57,14 +57,12 @@ class Manifest:
         return sorted(self.members)
 
 
-class Index:
+class Index(Queries):
     def __init__(self, database: Database, writer: Transaction) -> None:
+        super().__init__(database)
         self.accounts = Accounts(database, writer)
-        self.unsettled = Unsettled(database)
+        self.unsettled = Unsettled(database, writer)
         self._writer = writer
-        self._database = database
-        self._rows, self._change = database.rows, database.change
-        self._header = database.header
         self._changed, self._totals = database.header.changed, database.header.totals
         self._cache: dict[str | int, Entry] = {}
         database.on_disconnect.append(self._cache.clear)
@@ -163,9 +161,6 @@ class Index:
         storage = read_storage(row[2], row[3])
         layout = decode_layout(record.layout or storage.layout)
         return Entry(seen, storage, layout, row[0], record, attrs)
-
-    def storage_of(self, row: Row) -> StorageRecord:
-        return read_storage(row[2], row[3])
 
     def history(self, name: str, skip: int = 0) -> list[Entry]:
         """The versions before the present one, newest first."""
@@ -329,7 +324,8 @@ class Index:
         self, name: str | None, record: NameRecord, storage: StorageRecord, sign: int
     ) -> None:
         self.touch(storage.id)
-        self.unsettled.note(name, storage)
+        if storage.file is not None:
+            self.unsettled.note(name, storage)
         if record.role == "group":
             self._totals.groups += sign
             self._totals.tensors += sign * (storage.members or 0)

@@ -4,14 +4,11 @@ import time
 from collections.abc import Callable
 from typing import Literal, TypeAlias
 
-from tensorwell_core.limits import MAX_RECEIPTS, RECEIPT_SECONDS
-from tensorwell_core.store.index.database import Database
-from tensorwell_core.store.index.schema import StorageRecord
+from tensorwell_core.store.index.database import Database, Queries, Transaction
+from tensorwell_core.store.index.schema import StorageRecord, decode_storage
 
 CopyRole: TypeAlias = Literal["replica", "cache"]
 
-_RECEIPT_BYTES = 256
-_PRUNED_AT_ONCE = 512
 _HOLD, _LEASES_HOLDS, _COPY = (
     (f"SELECT storage, (SELECT names FROM storages WHERE id = storage) {rows}", f"DELETE {rows}")
     for rows in (
@@ -22,13 +19,7 @@ _HOLD, _LEASES_HOLDS, _COPY = (
 )
 
 
-class _Table:
-    def __init__(self, database: Database) -> None:
-        self._rows, self._change = database.rows, database.change
-        self._header = database.header
-
-
-class Holds(_Table):
+class Holds(Queries):
     """What keeps a storage that has neither a name nor a pin: a lease, or the cluster.
 
     Each `add` and `drop` returns the storages that have lost a hold and have no name.
@@ -37,8 +28,8 @@ class Holds(_Table):
     def is_held(self, storage_id: int) -> bool:
         return bool(self._rows("SELECT 1 FROM storages WHERE id = ? AND holds", (storage_id,)))
 
-    def renew(self, lease: str, seconds: float) -> None:
-        self._change("INSERT OR REPLACE INTO leases VALUES (?, ?)", (lease, time.time() + seconds))
+    def renew(self, lease: str, expires: float) -> None:
+        self._change("INSERT OR REPLACE INTO leases VALUES (?, ?)", (lease, expires))
 
     def overdue(self, low: str = "") -> list[str]:
         sql = "SELECT id FROM leases WHERE expires <= ? AND substr(id, 1, ?) = ?"
@@ -110,52 +101,28 @@ class Holds(_Table):
         return unnamed
 
 
-class Receipts(_Table):
-    """The results of steps that changed something, within a fixed budget."""
-
-    def __init__(self, database: Database) -> None:
-        super().__init__(database)
-        self.answered: list[str] = []
-        """Requests that will not come again. Dropping their receipts is worth no transaction."""
-
-    def of(self, request: str) -> dict[int, str]:
-        sql = "SELECT step, result FROM receipts WHERE request = ? AND expires > ?"
-        return dict(self._rows(sql, (request, time.time())))
-
-    def add(self, request: str, step: int, lease: str, result: str) -> None:
-        header = self._header
-        self.drop_answered()
-        before, end = header.receipts, int(time.time()) + RECEIPT_SECONDS + 1
-        number = header.receipts = before + 1 + (len(result) + len(lease)) // _RECEIPT_BYTES
-        header.receipts_end = end
-        if before // _PRUNED_AT_ONCE != number // _PRUNED_AT_ONCE:
-            self.prune()
-        sql = "INSERT OR REPLACE INTO receipts VALUES (?, ?, ?, ?, ?, ?)"
-        self._change(sql, (request, step, number, end, lease, result))
-
-    def drop_answered(self) -> None:
-        while self.answered:
-            self._change("DELETE FROM receipts WHERE request = ?", (self.answered.pop(),))
-
-    def prune(self) -> None:
-        """A request keeps all its steps or none, since a retry would apply the others again."""
-        sql = """DELETE FROM receipts WHERE request IN (
-                     SELECT request FROM receipts GROUP BY request HAVING max(expires) <= ?
-                     OR max(number) <= ? AND max(lease) NOT IN (SELECT id FROM leases))"""
-        self._change(sql, (now := time.time(), self._header.receipts - MAX_RECEIPTS))
-        if self._header.receipts_end <= now:
-            self._header.receipts_end = 0
-
-
-class Unsettled(_Table):
+class Unsettled(Queries):
     """The names whose record in the disk directory is behind the index."""
+
+    def __init__(self, database: Database, writer: Transaction) -> None:
+        super().__init__(database)
+        self._writer = writer
 
     def note(self, name: str | None, storage: StorageRecord) -> None:
         """The name has gained or lost that storage."""
         if storage.file is not None:
-            self._header.disk_behind = True
-            row = (self._header.next_number(), name, storage.id)
+            header = self._header
+            self._writer.on_rollback.append((setattr, header, "disk_behind", header.disk_behind))
+            header.disk_behind = True
+            row = (header.next_number(), name, storage.id)
             self._change("INSERT INTO unsettled VALUES (?, ?, ?)", row)
+
+    def note_history(self, name: str) -> None:
+        """A record has the name's `ttl` and `keep`, even if a version in memory has set them."""
+        sql = """SELECT s.facts FROM history JOIN storages s ON id = storage
+                 WHERE name = ? AND on_disk LIMIT 1"""
+        for (facts,) in self._rows(sql, (name,)) if self._header.disk_adopted else ():
+            self.note(name, decode_storage(facts))
 
     def has_name(self, name: str | None) -> bool:
         sql = "SELECT 1 FROM unsettled WHERE name = ifnull(?, name) LIMIT 1"
@@ -172,7 +139,7 @@ class Unsettled(_Table):
             self._change("DELETE FROM unsettled WHERE name = ? AND change <= ?", row)
 
 
-class Tokens(_Table):
+class Tokens(Queries):
     """Documents by a token's hash, for the service to make sense of."""
 
     def __init__(self, database: Database, write: Callable[..., int]) -> None:

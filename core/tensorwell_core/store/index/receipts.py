@@ -5,18 +5,60 @@ both or neither.
 """
 
 import hashlib
+import time
 from operator import attrgetter
 
 import msgspec
 
 from tensorwell_core.devices import DEVICES
 from tensorwell_core.handle import Handle, Storage
+from tensorwell_core.limits import MAX_RECEIPTS, RECEIPT_SECONDS
+from tensorwell_core.store.index.database import Database, Queries
 from tensorwell_core.store.index.schema import decode_layout, encode_layout
 
+_RECEIPT_BYTES = 256
+_PRUNED_AT_ONCE = 512
 _of_storage = attrgetter(
     "dynamism", "capacity", "allocated", "frozen", "start", "written", "seed", "file"
 )
 _of_name = attrgetter("name", "bound", "role", "expires")
+
+
+class Receipts(Queries):
+    """The results of steps that changed something, within a fixed budget."""
+
+    def __init__(self, database: Database) -> None:
+        super().__init__(database)
+        self.answered: list[str] = []
+        """Requests that will not come again. Dropping their receipts is worth no transaction."""
+
+    def of(self, request: str) -> dict[int, Handle | int]:
+        sql = "SELECT step, result FROM receipts WHERE request = ? AND expires > ?"
+        return {step: _decode(text) for step, text in self._rows(sql, (request, time.time()))}
+
+    def add(self, request: str, step: int, lease: str, result: Handle | int) -> None:
+        header, text = self._header, encode(result)
+        self.drop_answered()
+        before, end = header.receipts, int(time.time()) + RECEIPT_SECONDS + 1
+        number = header.receipts = before + 1 + (len(text) + len(lease)) // _RECEIPT_BYTES
+        header.receipts_end = end
+        if before // _PRUNED_AT_ONCE != number // _PRUNED_AT_ONCE:
+            self.prune()
+        sql = "INSERT OR REPLACE INTO receipts VALUES (?, ?, ?, ?, ?, ?)"
+        self._change(sql, (request, step, number, end, lease, text))
+
+    def drop_answered(self) -> None:
+        while self.answered:
+            self._change("DELETE FROM receipts WHERE request = ?", (self.answered.pop(),))
+
+    def prune(self) -> None:
+        """A request keeps all its steps or none, since a retry would apply the others again."""
+        sql = """DELETE FROM receipts WHERE request IN (
+                     SELECT request FROM receipts GROUP BY request HAVING max(expires) <= ?
+                     OR max(number) <= ? AND max(lease) NOT IN (SELECT id FROM leases))"""
+        self._change(sql, (now := time.time(), self._header.receipts - MAX_RECEIPTS))
+        if self._header.receipts_end <= now:
+            self._header.receipts_end = 0
 
 
 def digest(scope: str, key: str) -> str:
@@ -33,7 +75,7 @@ def encode(result: Handle | int) -> str:
     return msgspec.json.encode((*facts, encode_layout(result.layout))).decode()
 
 
-def decode(text: str) -> Handle | int:
+def _decode(text: str) -> Handle | int:
     if text.isdecimal():
         return int(text)
     storage_id, device, storage, name, layout = msgspec.json.decode(text)

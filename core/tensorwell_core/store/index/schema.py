@@ -89,7 +89,7 @@ class StorageRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     names: int
     capacity: int
     layout: str
-    """Of the tensor that it was made for, while that has no name."""
+    """Of the tensor that it was made for. Its slot may have a newer length: Note [Slots]."""
     bound_bytes: int
     """That tensor's bytes at construction."""
     written: int = 0
@@ -120,6 +120,7 @@ class StorageRecord(Struct, array_like=True, omit_defaults=True, gc=False):
 
 class NameRecord(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     layout: str
+    """Empty where it is the storage's own."""
     bound: int
     role: Role = "tensor"
     expires: float | None = None
@@ -132,6 +133,8 @@ class NameRecord(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fa
 
 
 UNNAMED = NameRecord("", 0)
+CLAIMED = NameRecord("claimed", 0)
+"""Of a handle that brings a layout of its own."""
 
 
 class Entry(Struct, gc=False):
