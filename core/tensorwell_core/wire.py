@@ -10,8 +10,9 @@ An operand is a name, nested lists, or an object with one key:
 
 import codecs
 import dataclasses
+import gc
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -45,6 +46,7 @@ from tensorwell_core.stream import Chunk, Stream
 _JOINED_ARRAY_BYTES = 128 * KiB
 _JOINED_BYTES = 4 * MiB
 _QUOTED_CHARACTERS = 200
+_decoder: Callable[[type], msgspec.json.Decoder[Any]] = cache(msgspec.json.Decoder)
 _ROLES: dict[str, Role] = {"tensor": "tensor", "member": "member"}
 
 T = TypeVar("T")
@@ -313,7 +315,7 @@ def parse(text: bytes, kind: type[T]) -> T:
 def _quickly(text: bytes, kind: type[T]) -> T | None:
     """None unless it is plainly right. The slow parser takes `NaN`, and names what is wrong."""
     try:
-        parsed = msgspec.json.decode(text, type=kind)
+        parsed: T = _decoder(kind).decode(text)
         again = msgspec.json.encode(parsed)
     except (ValueError, RecursionError):
         return None
@@ -373,11 +375,6 @@ def _layout(dtype: str, shape: Shape, strides: Shape | None = None, offset: int 
 def _check_depth(document: Document) -> None:
     level: list[Any] = [document]
     for _ in range(MAX_JSON_DEPTH):
-        level = [
-            value
-            for container in level
-            for value in (container.values() if isinstance(container, dict) else container)
-            if type(value) in (list, dict)
-        ]
-    if level:
+        level = gc.get_referents(*level)  # the values of its lists and dicts, with no Python loop
+    if any(type(value) in (list, dict) for value in level):
         raise InvalidArgument(f"the body is nested too deeply: past {MAX_JSON_DEPTH} levels")

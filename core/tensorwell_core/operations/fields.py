@@ -62,8 +62,8 @@ def _is_boolean(value: Any) -> bool:
 
 
 def integers(value: Any) -> Shape:
-    is_array = isinstance(value, np.ndarray) and value.ndim
-    if not (is_array or isinstance(value, tuple | list | range)):
+    is_sequence = isinstance(value, (tuple, list, range))
+    if not (is_sequence or (isinstance(value, np.ndarray) and value.ndim)):
         return (integer(value),)
     if len(value[: MAX_RANK + 1]) > MAX_RANK:
         raise InvalidArgument(f"a tensor has at most {MAX_RANK} dimensions")
@@ -100,7 +100,7 @@ def _ttl(value: Any) -> float:
 
 
 def flag(value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    if not isinstance(value, (bool, np.bool_)):
         raise InvalidArgument(f"{quote(value)} is neither true nor false")
     return bool(value)
 
@@ -122,7 +122,7 @@ def _index(value: Any) -> indexing.Index:
 
 
 def _ref(value: Any) -> Any:
-    if isinstance(value, Handle | Earlier):
+    if isinstance(value, (Handle, Earlier)):
         return value
     if not isinstance(value, str):
         raise InvalidArgument(f"expected a tensor of this store, not {type(value).__name__}")

@@ -137,7 +137,7 @@ def location(request: Request, path: str) -> tuple[bytes, bytes]:
 
     A proxy that decodes `%2F` hides how deep that URL was, so we believe one that names a prefix.
     """
-    if _PREFIX.fullmatch(prefix := request.head.get("x-forwarded-prefix") or ""):
+    if (prefix := request.head.get("x-forwarded-prefix")) and _PREFIX.fullmatch(prefix):
         to_root = prefix.removesuffix("/") + "/"
     else:
         to_root = "../" * (request.head.raw_path.count(b"/") - 1)

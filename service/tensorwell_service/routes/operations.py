@@ -1,7 +1,8 @@
 """One route for each operation, derived from its dataclass."""
 
 import inspect
-import os
+import random
+import time
 from typing import Any
 
 from fastapi import APIRouter
@@ -43,8 +44,9 @@ def _serve(request: Request, operation: type[Operation[Any]], tensor: str | None
             issubclass(operation, Nameable)
             and arguments.get("name") is arguments.get("out") is None
         ):
-            # REST has no handles to keep it.
-            arguments["name"] = f"{engine.rights.prefix}tensor-{os.urandom(8).hex()}"
+            # REST has no handles to keep it. Names that come in order are quicker to index.
+            unique = f"{time.time_ns():x}{random.getrandbits(32):08x}"
+            arguments["name"] = f"{engine.rights.prefix}tensor-{unique}"
         built = Decoder(engine.attach).operation(operation, arguments)
         result = apply_once(request, built)
         if not isinstance(result, Handle):
