@@ -73,6 +73,7 @@ class Connection(Channel):
                 return
             if request.unreceived != 0:
                 self._drop_body(request)
+            del request  # an idle connection keeps nothing of it
             if self.drained:  # answers that nobody reads must not pile up
                 fibers.result(self.drained)
             elif self.unread:  # nor may pipelined requests hold up other connections

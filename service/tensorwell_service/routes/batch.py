@@ -20,11 +20,7 @@ from tensorwell_core.stream import Stream
 from tensorwell_core.table.operations import OnTable
 from tensorwell_core.wire import Decoder, Encoder, attached_bytes
 from tensorwell_service import problems, schemas
-from tensorwell_service.context import (
-    bound_wait,
-    check_token_again,
-    engine_of,
-)
+from tensorwell_service.context import bound_wait, check_token_again, engine_of
 from tensorwell_service.exchange import Request
 from tensorwell_service.heads import MAX_KEY_LENGTH
 from tensorwell_service.responses import with_arrays
