@@ -1,5 +1,6 @@
 """What a request leaves in the store: holds, receipts and its lease."""
 
+from types import SimpleNamespace
 from typing import ClassVar
 
 import numpy as np
@@ -7,8 +8,10 @@ import pytest
 from processes import held_files
 
 import tensorwell as tw
-from tensorwell_core.operations import Operation, copies, factories, in_place
+from tensorwell_core.operations import Operation, copies, entries, factories, in_place
 from tensorwell_core.operations.fields import Earlier
+from tensorwell_core.rights import Rights
+from tensorwell_core.store.engine import Engine
 from tensorwell_core.store.fsck import check
 from tensorwell_core.store.leases import Lease
 
@@ -94,3 +97,16 @@ def test_a_lease_lasts_for_as_long_as_it_last_asked(store):
     engine.run_batch([], None, LEASE)
     engine.store.leases.reap()
     assert store.usage().held
+
+
+def test_no_step_waits_for_a_cluster_inside_a_shared_transaction(store, monkeypatch):
+    def off_loop(function):
+        assert not insides.database.is_busy, "it would park with the writers' lock"
+        return function()
+
+    insides, far = store._backend.store, store.ones(1)._handle.detached()
+    mount = SimpleNamespace(prefix="cluster/", owns=lambda handle: True)
+    engine = Engine(insides, rights=Rights(prefix="a/"), mounts=[mount])
+    monkeypatch.setattr("tensorwell_core.fibers.off_loop", off_loop)
+    steps = [entries.Link.of(tensor=far, name=name) for name in ("a/x", "a/y")]
+    assert isinstance(engine.run_batch(steps).error, tw.NotFound)

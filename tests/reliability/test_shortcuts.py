@@ -246,7 +246,7 @@ def test_a_conditional_write_notices_attributes_that_were_set_after_it_began(sto
         with store._backend.edit(x._handle, if_version=x.version, appending=appending) as edit:
             store.set_attrs("x", {"a": 1}, if_version=x.version)
             if appending:
-                edit.relay(edit.current.layout)
+                edit.set_layout(edit.current.layout)
             else:
                 edit.array(edit.current.layout)[:] = 1
             edit.commit()

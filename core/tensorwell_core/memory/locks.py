@@ -14,7 +14,7 @@ import struct
 import time
 from collections.abc import Callable
 from fcntl import F_OFD_GETLK, F_OFD_SETLK, F_RDLCK, F_UNLCK, F_WRLCK
-from io import SEEK_END, FileIO
+from io import FileIO
 from types import TracebackType
 from typing import Self
 
@@ -90,8 +90,7 @@ def try_flock(file: FileIO | int, mode: int) -> bool:
 
 
 def flock(file: FileIO, mode: int, seconds: float, what: str) -> None:
-    if not try_flock(file, mode):
-        poll(lambda: try_flock(file, mode), seconds, what, file)
+    poll(lambda: try_flock(file, mode), seconds, what, file)
 
 
 class RangeLock:
@@ -137,9 +136,6 @@ class StorageLock(RangeLock):
     """See Note [Ordering reads and writes]."""
 
     __slots__ = ()
-
-    def file_size(self) -> int:
-        return self.file.seek(0, SEEK_END)
 
     def try_lock_all(self) -> bool:
         """One call for a writer that meets nobody. Before long work, it must `open_queue`."""

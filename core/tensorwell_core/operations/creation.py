@@ -102,7 +102,7 @@ class Factory(Creation):
             )
             if layout != out.layout:
                 edit.check_shape_unchanged()
-                edit.relay(layout)
+                edit.set_layout(layout)
             write_values(edit, layout, plan.values)
             return edit.commit(seed_of(self))
 

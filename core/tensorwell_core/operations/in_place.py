@@ -54,7 +54,9 @@ class _Resizing(_Growing):
         with self.edit(engine) as edit:
             edit.check_shape_unchanged()
             layout, dynamism = edit.current.layout, edit.current.storage.dynamism
-            edit.relay(resizing.resized(layout, shape, memory_format, dynamism, edit.bound_bytes()))
+            edit.set_layout(
+                resizing.resized(layout, shape, memory_format, dynamism, edit.bound_bytes())
+            )
             return edit.commit()
 
 
@@ -260,7 +262,7 @@ class Append(_Fed, _Growing, op="append"):
                 edit.grow_ahead(grown.end)
             else:
                 resizing.resized(current.layout, grown.shape, None, dynamism, edit.bound_bytes())
-            edit.relay(grown)
+            edit.set_layout(grown)
             if (array := edit.array(rows)) is not None and data is not None:
                 copying.copy(array, data)
             return edit.commit()

@@ -120,14 +120,16 @@ class Allocator(Part):
             self._unswept = 0
             self._lifetime.sweep(_ROUTINE_PROBES, below)
 
-    def fill(self, plan: Blueprint, contents: Contents, name: Callable[[Handle], None]) -> Handle:
+    def fill(
+        self, plan: Blueprint, contents: Contents, name: Callable[[Handle], None] | None = None
+    ) -> Handle:
         """A storage that is written outside any transaction. Then `name` runs in one."""
         backing = self._backings[plan.device.name]
         backing.prepare(plan)
         handle, zeroed = self.with_room(self._reserve, plan, shed=plan.device.charged)
         try:
             backing.write(pin_of(handle), plan, contents, zeroed)
-            if plan.path is not None:
+            if name:
                 backing.flush(pin_of(handle))
                 self.with_room(self._writer.run, name, handle)
             elif plan.scope and not plan.staged:
@@ -138,7 +140,7 @@ class Allocator(Part):
         return handle
 
     def extend(
-        self, handle: Handle, backed: int, nbytes: int, scope: str = "", *, may_evict: bool = True
+        self, handle: Handle, backed: int, nbytes: int, scope: str = "", may_evict: bool = True
     ) -> int:
         """Grow a storage from `backed` to `nbytes`. Returns where the new, zeroed pages start."""
         return self.with_room(self._extend, handle, backed, nbytes, scope, may_evict)

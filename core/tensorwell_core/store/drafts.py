@@ -53,7 +53,7 @@ def publish(
         manifest = encode_members(members) if extra else b""
         store.backings[entry.storage.device].flush(pin_of(whole))
 
-        def change() -> None:
+        def change() -> Handle:
             store.budget.admit(0, len(manifest))
             if manifest:
                 store.index.set_members(storage_id, manifest)
@@ -66,10 +66,9 @@ def publish(
             )
             whole.storage.frozen = True
             store.naming.bind(binding, whole, storage)
-            engine.record(whole)
+            return whole
 
-        engine.write(change)
-    engine.settle(binding.name)
+        engine.change(change, binding.name)
     return GroupHandle(whole, members, draft.key, draft.by_once)
 
 

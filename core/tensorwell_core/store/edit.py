@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tensorwell_core import arrays
 from tensorwell_core.binding import check_version
 from tensorwell_core.blueprint import fill_tail
-from tensorwell_core.dtypes import Array, DType
+from tensorwell_core.dtypes import Array
 from tensorwell_core.errors import (
     Conflict,
     InvalidArgument,
@@ -42,14 +42,13 @@ class Edit:
     """Has a storage to itself while open. See Note [Ordering reads and writes].
 
     A new version or length goes to a slot: Note [Slots]. Any other change of layout, size or seed
-    takes a transaction, and so does a change that needs a receipt.
+    takes a transaction. A write over existing elements is `_pending` from before its first byte.
     """
 
     current: Handle
     """The target as the store has it. Nobody else sees changes to it before `commit`."""
-    _relaid = _regrown = _is_partial = _is_speculating = False
+    _has_new_layout = _has_grown = _is_partial = False
     _pending = 0
-    """The version of a write that has begun."""
     _written: Array | None = None
     _snapshot: Snapshot | None = None
 
@@ -146,13 +145,13 @@ class Edit:
         """What a bounded tensor may grow to."""
         return self._entry.storage.bound_bytes
 
-    def relay(self, layout: Layout) -> None:
+    def set_layout(self, layout: Layout) -> None:
         """Give the target a new layout, and its storage the bytes for it."""
         self.current.storage.device.check_layout(layout)
         self.grow(layout.end)
-        self.current.layout, self._relaid = layout, True
+        self.current.layout, self._has_new_layout = layout, True
 
-    def grow(self, capacity: int, fill_from: int = 0) -> None:
+    def grow(self, capacity: int, fill_from: int = 0, may_evict: bool = True) -> None:
         """Fill all that becomes reachable, except below `fill_from`, which the caller writes."""
         storage = self.current.storage
         if capacity <= storage.capacity:
@@ -163,9 +162,9 @@ class Edit:
                 f"and this needs {capacity}"
             )
         if storage.allocated:
-            dtype = self.current.layout.dtype
-            self._back(storage.capacity, capacity, fill_from, dtype, self._deterministic)
-        storage.capacity, self._regrown = capacity, True
+            fill = self.current.layout.dtype.fill if self._deterministic else None
+            self._add_pages(storage.capacity, capacity, fill, fill_from, may_evict)
+        storage.capacity, self._has_grown = capacity, True
 
     def grow_ahead(self, needed: int) -> None:
         """Leave room for the appends to come, if the store has it: double, or a huge page more."""
@@ -175,19 +174,17 @@ class Edit:
             small = min(max(needed, 2 * storage.capacity), HUGE_PAGE)
             roomy = small if needed < HUGE_PAGE else pages.round_up(needed, HUGE_PAGE)
             try:
-                self._is_speculating = True
-                self.grow(roomy, fill_from=needed)
+                self.grow(roomy, fill_from=needed, may_evict=False)
             except OutOfMemory:
-                self._is_speculating = False
                 self.grow(needed, fill_from=needed)
 
     def allocate(self) -> None:
         """End a deferral, with the contents that `empty` would have given."""
         storage, record = self.current.storage, self._entry.storage
         if not storage.allocated:
-            dtype = decode_layout(record.layout).dtype
-            self._back(0, storage.capacity, 0, dtype, record.deterministic)
-            storage.allocated = self._regrown = True
+            fill = decode_layout(record.layout).dtype.fill if record.deterministic else None
+            self._add_pages(0, storage.capacity, fill)
+            storage.allocated = self._has_grown = True
 
     def array(self, layout: Layout) -> Array | None:
         """Where to write, or None if there is nowhere: on meta, or with no elements."""
@@ -214,9 +211,10 @@ class Edit:
         store, current, journal = self._store, self.current, self._engine.journal
         if seed is not None:
             current.storage.seed = seed
-        if not self._relaid:
+        if not self._has_new_layout:
             current.layout = self.handle.layout
         try:
+            # A receipt must commit with the change, unless that has been made already.
             if seed is not None or self._outgrows_slot() or (journal and not self._pending):
                 store.writer.run(self._update_row)
                 self._pending = 0
@@ -225,7 +223,7 @@ class Edit:
                 if journal:
                     store.writer.run(journal.record, current)
             else:
-                length = current.layout.shape[0] if self._relaid else None
+                length = current.layout.shape[0] if self._has_new_layout else None
                 current.storage.written = version = self._announce(length, is_over=True)
                 store.header.ring(version)
         except TensorwellError as error:
@@ -239,14 +237,16 @@ class Edit:
     def _outgrows_slot(self) -> bool:
         """A slot takes a version, and a length if no elements are overwritten."""
         entry = self._entry
-        if self._regrown or not self._relaid:
-            return self._regrown or (entry.storage.torn and self._is_whole())
+        if self._has_grown:
+            return True
+        if not self._has_new_layout:
+            return entry.storage.torn and self._is_whole()
         is_length = differ_only_in_length(entry.layout, self.current.layout)
         return not (is_length and self._owns_layout()) or self._pending > 0
 
     def _is_whole(self) -> bool:
         """Whether the call stands for all the elements, and so mends a torn write."""
-        is_partial = self._is_partial or self._relaid or self._regrown
+        is_partial = self._is_partial or self._has_new_layout or self._has_grown
         return self.current.role == "tensor" and not is_partial
 
     def _owns_layout(self) -> bool:
@@ -291,14 +291,14 @@ class Edit:
         store, current, storage = self._store, self.current, self.current.storage
         entry = self._entry if store.index.is_current(self._entry) else self._look_again()
         record, updated = entry.record, store.versions.caught_up(entry.storage)
-        if self._relaid and record.layout:
+        if self._has_new_layout and record.layout:
             record, layout = replace(record, layout=encode_layout(current.layout)), current.layout
             store.index.update_name(entry, record)
-        elif self._relaid and self._owns_layout():
+        elif self._has_new_layout and self._owns_layout():
             updated.layout, layout = encode_layout(current.layout), current.layout
         else:
             layout = decode_layout(record.layout or updated.layout)
-        if self._regrown:
+        if self._has_grown:
             updated.capacity, updated.allocated = storage.capacity, storage.allocated
         updated.written = storage.written = store.header.next_number()
         updated.seed, updated.torn = storage.seed, updated.torn and not self._is_whole()
@@ -327,16 +327,17 @@ class Edit:
         self._engine.expect_work(nbytes, self.current.storage.device)
         self._lock.open_queue()
 
-    def _back(self, old: int, new: int, fill_from: int, dtype: DType, deterministic: bool) -> None:
+    def _add_pages(
+        self, old: int, new: int, fill: bytes | None, fill_from: int = 0, may_evict: bool = True
+    ) -> None:
         if not self.current.storage.device.holds_data or new == old:
             return
         self._expect_work(new - old)
-        zeroed_from = self._store.allocator.extend(
-            self.handle, old, new, self._engine.rights.prefix, may_evict=not self._is_speculating
-        )
+        scope = self._engine.rights.prefix
+        zeroed_from = self._store.allocator.extend(self.handle, old, new, scope, may_evict)
         start, memory = max(old, fill_from), self._pin.memory(new)
-        if deterministic:
-            fill_tail(memory[:new], start, dtype.fill)
+        if fill:
+            fill_tail(memory[:new], start, fill)
         else:  # the tail of a recycled file still holds the previous tensor
             fill_tail(memory[: min(new, zeroed_from)], start, b"\0")
 

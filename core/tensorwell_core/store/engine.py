@@ -141,7 +141,7 @@ class Engine(Router):
         if isinstance(ref, Handle):
             return ref if isinstance(ref.storage.keeper, Pin) else self.attach(ref)
         if isinstance(ref, Earlier):
-            raise InvalidArgument("only a later step of the same batch can use a step's result")
+            raise InvalidArgument(f"step {ref.step} is not an earlier step that gives a tensor")
         return self.get(ref)
 
     def attach(self, handle: Handle) -> Handle:
@@ -149,6 +149,8 @@ class Engine(Router):
         if handle.name is not None:
             self.rights.check(handle.name)
         if self.mounts and any(mount.owns(handle) for mount in self.mounts):
+            if self._is_joined:
+                self.expect_work()  # nothing waits inside a transaction
             if self.rights.prefix and not fibers.off_loop(partial(self._is_named_far, handle)):
                 raise gone()
             handle.storage.frozen = True
@@ -216,7 +218,8 @@ class Engine(Router):
 
     def publish(self, draft: GroupHandle, extra: dict[str, Array], binding: Binding) -> GroupHandle:
         self._check_own(binding.name, "a draft")
-        self._check_attrs(binding.attrs)
+        if binding.attrs:
+            self.check_descriptions(binding.attrs)
         self.expect_work(sum(array.nbytes for array in extra.values()), draft.whole.storage.device)
         group = drafts.publish(self, draft, extra, binding)
         return replace(group, keep=self._own.keep_of(group.whole))
@@ -294,7 +297,7 @@ class Engine(Router):
                 return arrays.view(np.array(blueprint.painted(contents, layout.nbytes)), layout)
             plan = Blueprint(layout, scope=self.rights.prefix, staged=True)
             self.store.allocator.free_a_spare(plan)
-            staged = self.store.allocator.fill(plan, contents, lambda _: None)
+            staged = self.store.allocator.fill(plan, contents)
             return mapping.array(self.store, staged, "write")
 
         is_brief = layout.nbytes < BRIEF_BYTES and not isinstance(source, Stream)

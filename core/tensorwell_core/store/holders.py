@@ -23,7 +23,7 @@ def holders(store: LocalStore, rights: Rights, name: str | None) -> list[Holder]
     store.tidy()
     storages = _of_name(store, name) if name else _within_reach(store, rights.prefix)
     kept: dict[Holder, set[int]] = defaultdict(set)
-    for lease, storage_id in store.index.accounts.holds():
+    for lease, storage_id in store.holds.all():
         if storage_id in storages:
             kept[_of_lease(lease, rights)].add(storage_id)
     for process, ids in _pins(store, storages, probes_named=name is not None).items():

@@ -70,8 +70,9 @@ class Leases(Part):
 
     def reap(self, prefix: str = "") -> None:
         """End overdue leases. Only a running service knows that a client could have renewed."""
-        if self._holds.overdue(prefix):
-            self._writer.run(lambda: list(map(self._end, self._holds.overdue(prefix))))
+        if self._holds.leases(prefix, time.time()):
+            self._writer.run(lambda: self._end(*self._holds.leases(prefix, time.time())))
 
-    def _end(self, lease: str) -> None:
-        self._lifetime.after_holds(self._holds.drop_lease(lease))
+    def _end(self, *leases: str) -> None:
+        for lease in leases:
+            self._lifetime.after_holds(self._holds.drop_lease(lease))

@@ -24,7 +24,6 @@ from tensorwell_core.errors import (
 from tensorwell_core.handle import Limit, Usage
 from tensorwell_core.memory import host, pages
 from tensorwell_core.memory.locks import KeyLock
-from tensorwell_core.names import beyond
 from tensorwell_core.sizes import parse_size
 from tensorwell_core.store import permissions
 from tensorwell_core.store.allocator import Allocator
@@ -105,7 +104,7 @@ class LocalStore(Storages):
                 store.durability.use(locate(disk_dir))
                 store.remind_if_untidy()  # some of what it adopted may expire
             if limit is not None:
-                store.capacity = limit
+                store.writer.run(setattr, store.header, "capacity", limit)
         except BaseException:
             store.close()
             raise
@@ -124,10 +123,6 @@ class LocalStore(Storages):
     @property
     def capacity(self) -> int:
         return self.header.capacity
-
-    @capacity.setter
-    def capacity(self, capacity: int) -> None:
-        self.writer.run(setattr, self.header, "capacity", capacity)
 
     @property
     def clustered(self) -> bool:
@@ -275,7 +270,7 @@ class LocalStore(Storages):
             or self.index.loose(1)
             or self.durability.is_behind()
             or self.index.next_expiry()
-            or self.holds.has_lease(LOAN, beyond(LOAN))
+            or self.holds.leases(LOAN)
             or self.database.has_slack()
         )
 

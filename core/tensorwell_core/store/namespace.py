@@ -99,9 +99,8 @@ class LocalNamespace:
     ) -> Handle:
         store, plan.scope = self._store, engine.rights.prefix
         if plan.scope and store.header.limits:
-            attrs, manifest = binding and binding.attrs, plan.manifest and plan.manifest[1]
-            adding = len(attrs or "") + len(manifest or b"")
-            store.quotas.check_descriptions(plan.scope, adding, engine.expect_work)
+            manifest = plan.manifest[1] if plan.manifest else None
+            engine.check_descriptions(binding.attrs if binding else None, manifest)
         if binding:
             plan.path, plan.label = path_of(binding.name, plan.role), binding.name
             if plan.layout.end >= LARGE_BYTES or plan.device.durable:
@@ -109,7 +108,8 @@ class LocalNamespace:
         if (data := store.allocator.small_contents(plan, contents)) is not None:
             handle = engine.write(self._put, engine, plan, data, binding)
         else:
-            handle = store.allocator.fill(plan, contents, partial(self._name, engine, binding))
+            name = partial(self._name, engine, binding) if binding else None
+            handle = store.allocator.fill(plan, contents, name)
         if binding and store.header.disk_behind:
             engine.settle(binding.name)
         return handle
@@ -128,12 +128,11 @@ class LocalNamespace:
         store.allocator.sweep_in_passing(storage.id)
         return handle
 
-    def _name(self, engine: Caller, binding: Binding | None, handle: Handle) -> None:
+    def _name(self, engine: Caller, binding: Binding, handle: Handle) -> None:
         """The second transaction of a large one."""
-        if binding:
-            storage = self._store.lifetime.add_name(handle.storage.id)
-            self._store.naming.bind(binding, handle, storage, is_first=True)
-            engine.record(handle)
+        storage = self._store.lifetime.add_name(handle.storage.id)
+        self._store.naming.bind(binding, handle, storage, is_first=True)
+        engine.record(handle)
 
     def create_group(self, engine: Caller, plan: GroupPlan, binding: Binding | None) -> GroupHandle:
         """Without a binding, it is a draft."""
@@ -158,36 +157,29 @@ class LocalNamespace:
         if group:
             binding.key, binding.by_once = group.key, group.by_once
         named = Handle(handle.storage, handle.layout, role=role)
-        adding = len(binding.attrs or "")
-        store.quotas.check_descriptions(engine.rights.prefix, adding, engine.expect_work)
+        engine.check_descriptions(binding.attrs)
 
-        def change() -> None:
+        def change() -> Handle:
             store.budget.admit(0)
             storage = store.lifetime.add_name(named.storage.id, linked=True)
             if storage.spec is not None or (storage.members is not None and not storage.frozen):
                 raise InvalidArgument("a table, or a part of a draft, takes no further name")
             store.naming.bind(binding, named, storage)
-            engine.record(named)
+            return named
 
-        engine.write(change)
-        engine.settle(binding.name)
-        return named
+        return engine.change(change, binding.name)
 
     def delete(self, engine: Caller, name: str, kind: Kind, if_version: int | None) -> None:
-        store = self._store
-
-        def change() -> None:
-            engine.record(store.naming.delete(name, kind, if_version))
-
+        naming = self._store.naming
+        delete = partial(naming.delete, name, kind, if_version)
         try:
-            engine.write(change)
+            engine.change(delete, name)
         except OutOfMemory:  # a full filesystem has no room to log the end of a long history
             if kind != "group":
                 raise
-            while store.writer.run(store.naming.shorten_history, name, if_version):
+            while self._store.writer.run(naming.shorten_history, name, if_version):
                 pass
-            engine.write(change)
-        engine.settle(name)
+            engine.change(delete, name)
 
     @contextmanager
     def claim(self, name: str) -> Iterator[bool]:

@@ -117,7 +117,8 @@ class Request:
                 if end > step + 1 or self._journal.has_news:
                     alone_until = self._run_together(engine, step, end)
                     continue
-            operation.replace_operands(self._earlier_result)
+            if step:
+                operation.replace_operands(self._earlier_result)
             if step < first_new:
                 result = _run_again(engine, operation, step, done)
             else:
@@ -158,7 +159,7 @@ class Request:
             step = operation
             if results:  # after a rollback, earlier results differ
                 step = type(operation)(**vars(operation))
-            step.replace_operands(self._earlier_result)
+                step.replace_operands(self._earlier_result)
             try:
                 result = engine.run(step)
             except WouldBlock:
@@ -189,7 +190,7 @@ class Request:
             return operand
         result = self._results[operand.step] if 0 <= operand.step < len(self._results) else None
         if not isinstance(result, Handle):
-            raise InvalidArgument(f"step {operand.step} is not an earlier step that gives a tensor")
+            return operand  # which the engine refuses
         if result.storage.keeper is None and self.operations[operand.step].shares_commit:
             result.storage.keeper = self._engine.attach(result).storage.keeper
         return result

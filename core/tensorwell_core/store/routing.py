@@ -5,7 +5,7 @@ checked there.
 """
 
 import heapq
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -31,7 +31,7 @@ from tensorwell_core.operations import Operation, groups
 from tensorwell_core.operations.context import BRIEF_BYTES, ENTRY_BYTES
 from tensorwell_core.rights import ALL, Rights
 from tensorwell_core.store import holders
-from tensorwell_core.store.caller import Caller
+from tensorwell_core.store.caller import Caller, Result
 from tensorwell_core.store.journal import Journal
 from tensorwell_core.store.leases import LOAN
 from tensorwell_core.store.local import LocalStore
@@ -57,10 +57,6 @@ class Router(Caller):
         self.rights = rights
         self.mounts = mounts
         self._own = LocalNamespace(store)
-
-    @property
-    def read_only(self) -> bool:
-        return self.rights.read_only
 
     @property
     def lock_timeout(self) -> float:
@@ -141,7 +137,8 @@ class Router(Caller):
 
     def set_attrs(self, name: str, attrs: str | None, if_version: int | None = None) -> Handle:
         self._check_own(name, "set_attrs")
-        self._check_attrs(attrs)
+        if attrs:  # taking them away is always allowed
+            self.check_descriptions(attrs)
         change = partial(self.store.naming.set_attrs, name, attrs, if_version)
         return self._change_between_writes(change, name)
 
@@ -159,10 +156,7 @@ class Router(Caller):
         self._namespace(prefix, write=True)
         self.expect_work()
         shared = sum(mount.delete_prefix(prefix) for mount in self._mounts_under(prefix))
-        count = self._change(lambda: shared + self.store.naming.delete_prefix(prefix), None)
-        with suppress(TensorwellError):  # the janitor will get to it
-            self.store.tidy()
-        return count
+        return self._free(lambda: shared + self.store.naming.delete_prefix(prefix), None)
 
     # Limits, and who has the memory.
 
@@ -176,10 +170,7 @@ class Router(Caller):
         self._check_own(prefix, "a limit")
         self.store.lookup.check_local(prefix)
         self.expect_work()
-        evicted = self._change(partial(self.store.quotas.set, prefix, size, evict))
-        with suppress(TensorwellError):  # the janitor will get to it
-            self.store.tidy()
-        return evicted
+        return self._free(partial(self.store.quotas.set, prefix, size, evict))
 
     def limits(self) -> list[Limit]:
         self.expect_work()
@@ -208,6 +199,10 @@ class Router(Caller):
             or store.index.is_named_between(storage_id, prefix, beyond(prefix))
         )
 
+    def check_descriptions(self, *texts: Sized | None) -> None:
+        adding = sum(len(text) for text in texts if text)
+        self.store.quotas.check_descriptions(self.rights.prefix, adding, self.expect_work)
+
     def within(self, journal: Journal) -> Self:
         engine = object.__new__(type(self))
         engine.__dict__.update(self.__dict__, journal=journal)
@@ -217,6 +212,15 @@ class Router(Caller):
         if self.journal and self.journal.is_joined:
             return change(*arguments)
         return self.store.allocator.with_room(self.store.writer.run, change, *arguments)
+
+    def change(self, change: Callable[[], Result], *names: str | None) -> Result:
+        def recorded() -> Result:
+            self.record(result := change())
+            return result
+
+        result = self.write(recorded)
+        self.settle(*names)
+        return result
 
     def record(self, result: Handle | int) -> None:
         if self.journal:
@@ -289,28 +293,23 @@ class Router(Caller):
         if self._namespace(name, write=True, parks=True) is not self._own:
             raise InvalidArgument(f"{feature} is not available for a cluster's names")
 
-    def _check_attrs(self, attrs: str | None) -> None:
-        if attrs:
-            self.store.quotas.check_descriptions(self.rights.prefix, len(attrs), self.expect_work)
+    def _free(self, change: Callable[[], int], *names: str | None) -> int:
+        """For a change that may unbind more than one transaction can take back."""
+        count = self.change(change, *names)
+        with suppress(TensorwellError):  # the janitor will get to it
+            self.store.tidy()
+        return count
 
-    def _change_between_writes(self, change: Callable[[], T], name: str, *others: str) -> T:
+    def _change_between_writes(
+        self, change: Callable[[], Handle], name: str, *others: str
+    ) -> Handle:
         with suppress(WouldBlock):
-            return self._change(change, *others, name)
+            return self.change(change, *others, name)
         while True:  # the writer's gate has a queue, so a busy writer cannot starve this
             written = self.store.lookup.get(name)
             with StorageLock(pin_of(written).open()) as lock, suppress(WouldBlock):
                 lock.enter_gate(self.lock_timeout, write=False)
-                return self._change(change, *others, name)
-
-    def _change(self, change: Callable[[], T], *names: str | None) -> T:
-        def recorded() -> Any:
-            result: Any = change()
-            self.record(result)
-            return result
-
-        result: T = self.write(recorded)
-        self.settle(*names)
-        return result
+                return self.change(change, *others, name)
 
 
 def _name(handle: Handle) -> str:

@@ -14,7 +14,7 @@ from tensorwell_core.kernels import copying
 from tensorwell_core.layout import Layout, contiguous
 from tensorwell_core.memory import descriptors, pages
 from tensorwell_core.memory.locks import StorageLock
-from tensorwell_core.memory.pin import damaged, pin_of
+from tensorwell_core.memory.pin import damaged, file_size, pin_of
 from tensorwell_core.rules import indexing
 from tensorwell_core.rules.indexing import Index
 from tensorwell_core.rules.memory_formats import is_contiguous
@@ -101,7 +101,9 @@ class Snapshot:
         """Reading past the end of a file that was cut short since it was mapped raises SIGBUS."""
         try:
             size = (
-                self._lock.file_size() if self._lock else os.stat(pin_of(self.handle).path).st_size
+                file_size(self._lock.file.fileno())
+                if self._lock
+                else os.stat(pin_of(self.handle).path).st_size
             )
         except FileNotFoundError:
             return  # a removed file is whole for as long as it is mapped

@@ -187,11 +187,11 @@ class Versions:
         """The version of its last write that is over, and the length that went with it."""
         slot, (first, second) = storage.id % SLOTS, self._versions
         while True:
-            versions = first[slot], second[slot]
-            cell = versions[0] <= versions[1]
-            length, owner = self._lengths[cell][slot], self._owner[slot]
-            if versions == (first[slot], second[slot]):
+            one, other = first[slot], second[slot]
+            length, owner = self._lengths[one <= other][slot], self._owner[slot]
+            if one == first[slot] and other == second[slot]:
                 break
-        if owner == storage.id and versions[cell] > storage.written:
-            return versions[cell], length
+        version = max(other, one)
+        if version > storage.written and owner == storage.id:
+            return version, length
         return storage.written, _AS_INDEXED

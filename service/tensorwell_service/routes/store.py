@@ -25,7 +25,7 @@ def describe_store(request: Request) -> StoreInfo:
     return StoreInfo(
         id=service.store.id,
         directory=service.store.directory.path,
-        read_only=engine_of(request).read_only,
+        read_only=engine_of(request).rights.read_only,
         prefix=engine_of(request).rights.prefix,
         lease_seconds=service.settings.lease_seconds,
     )

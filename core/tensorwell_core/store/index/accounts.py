@@ -19,7 +19,7 @@ from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.limits import MAX_INT64, MAX_LIMITS
 from tensorwell_core.names import beyond
 from tensorwell_core.store.header import ACCOUNT_WORDS
-from tensorwell_core.store.index.database import Database, Queries, Row, Transaction
+from tensorwell_core.store.index.database import Database, Queries, Transaction
 from tensorwell_core.store.index.schema import Charges, NameRecord, StorageRecord, read_storage
 
 NAMED, HELD, PASSING, EVICTIONS, FIRST_EXPIRY = range(ACCOUNT_WORDS)
@@ -200,10 +200,6 @@ class Accounts(Queries):
                     WHERE storage IN (SELECT storage FROM kept))"""
         unnamed = sum(_ROW_BYTES + 32 * (it.members or 0) for it in self.temporaries(prefix))
         return int(self._rows(sql, _range(prefix))[0][0]) + unnamed
-
-    def holds(self) -> list[Row]:
-        """Each with its lease, or None for the cluster, and its storage."""
-        return self._rows("SELECT lease, storage FROM holds UNION SELECT NULL, storage FROM copies")
 
     def candidates(self, prefix: str) -> tuple[list[int], list[str]]:
         """The storages and the names of the tensors and groups. Rows would take much longer."""

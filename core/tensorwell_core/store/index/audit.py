@@ -30,8 +30,10 @@ class Audit(Queries):
                 return False
             raise
 
-    def storages(self, *, on_disk: bool) -> list[StorageRecord]:
-        rows = self._rows("SELECT facts FROM storages WHERE on_disk = ?", (on_disk,))
+    def storages(self, *, on_disk: bool | None = None) -> list[StorageRecord]:
+        rows = self._rows(
+            "SELECT facts FROM storages WHERE on_disk = ifnull(?, on_disk)", [on_disk]
+        )
         return [decode_storage(facts) for (facts,) in rows]
 
     def count_storages(self) -> int:
@@ -48,8 +50,7 @@ class Audit(Queries):
 
     def highest_number(self) -> int:
         bound = (decode_name(facts).bound for (facts,) in self._rows("SELECT facts FROM names"))
-        storages = (*self.storages(on_disk=False), *self.storages(on_disk=True))
-        written = (storage.written for storage in storages)
+        written = (storage.written for storage in self.storages())
         return int(max(0, self._rows(_HIGHEST_NUMBER)[0][0], *bound, *written))
 
     # These run in a transaction.
@@ -101,7 +102,7 @@ class Audit(Queries):
 
     def raise_versions(self, version: int) -> None:
         """Of every mutable storage, for when the slots were lost."""
-        for storage in (*self.storages(on_disk=False), *self.storages(on_disk=True)):
+        for storage in self.storages():
             if not storage.frozen:
                 storage.written = version
                 row = (encode(storage).decode(), storage.id)

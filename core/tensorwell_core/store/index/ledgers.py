@@ -1,10 +1,11 @@
 """The index's tables beside names and storages. Whatever changes one runs in a transaction."""
 
-import time
+import math
 from collections.abc import Callable
 from typing import Literal, TypeAlias
 
-from tensorwell_core.store.index.database import Database, Queries, Transaction
+from tensorwell_core.names import beyond
+from tensorwell_core.store.index.database import Database, Queries, Row, Transaction
 from tensorwell_core.store.index.schema import StorageRecord, decode_storage
 
 CopyRole: TypeAlias = Literal["replica", "cache"]
@@ -31,15 +32,16 @@ class Holds(Queries):
     def renew(self, lease: str, expires: float) -> None:
         self._change("INSERT OR REPLACE INTO leases VALUES (?, ?)", (lease, expires))
 
-    def overdue(self, low: str = "") -> list[str]:
-        sql = "SELECT id FROM leases WHERE expires <= ? AND substr(id, 1, ?) = ?"
-        return [lease for (lease,) in self._rows(sql, (time.time(), len(low), low))]
-
-    def has_lease(self, low: str, high: str) -> bool:
-        return bool(self._rows("SELECT 1 FROM leases WHERE id >= ? AND id < ?", (low, high)))
+    def leases(self, prefix: str, expired_by: float = math.inf) -> list[str]:
+        sql = "SELECT id FROM leases WHERE id >= ? AND id < ? AND expires <= ?"
+        return [lease for (lease,) in self._rows(sql, (prefix, beyond(prefix), expired_by))]
 
     def of_lease(self, lease: str) -> dict[str, int]:
         return dict(self._rows("SELECT ticket, storage FROM holds WHERE lease = ?", (lease,)))
+
+    def all(self) -> list[Row]:
+        """Each with its lease, or None for the cluster, and its storage."""
+        return self._rows("SELECT lease, storage FROM holds UNION SELECT NULL, storage FROM copies")
 
     def is_held_between(self, storage_id: int, low: str, high: str) -> bool:
         sql = "SELECT 1 FROM holds WHERE lease >= ? AND lease < ? AND storage = ? LIMIT 1"
