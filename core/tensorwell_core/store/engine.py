@@ -141,7 +141,9 @@ class Engine(Router):
         if isinstance(ref, Handle):
             return ref if isinstance(ref.storage.keeper, Pin) else self.attach(ref)
         if isinstance(ref, Earlier):
-            raise InvalidArgument(f"step {ref.step} is not an earlier step that gives a tensor")
+            raise InvalidArgument(
+                f"step {ref.step} is not an earlier step of the same batch that gives a tensor"
+            )
         return self.get(ref)
 
     def attach(self, handle: Handle) -> Handle:
