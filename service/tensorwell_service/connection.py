@@ -68,7 +68,7 @@ class Connection(Channel):
         while self.stays_open and not self.transport.is_closing():
             self.serving = request = Request(self, self._next_head(), self._service)
             self._app(request)
-            self.serving = None
+            self.serving = request.leftovers = None
             if not (self.stays_open and request.is_answered):
                 return
             if request.unreceived != 0:

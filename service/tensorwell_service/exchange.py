@@ -51,6 +51,8 @@ class Request:
     """The start of a failure's body."""
     is_answered = False
     bytes_in = bytes_out = 0
+    leftovers: object = None
+    """What takes time to free, and may as well last until the answer has left."""
 
     _has_continued = _is_chunked = False
     _chunks: Chunks | None = None

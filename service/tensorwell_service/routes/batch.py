@@ -138,7 +138,9 @@ def _run(request: Request, steps: Steps, asked: Batch) -> _Answer:
             visited.append(result)
         if isinstance(step, OnTable) and type(step.table) is Handle:
             visited.append(step.table)
-    if not asked.lease:  # nothing holds them past this batch, and the next may need their room
+    if asked.lease:
+        request.leftovers = outcome.results
+    else:  # nothing holds them past this batch, and the next may need their room
         visited.clear()
     answer = {"results": results}
     if not outcome.error:
