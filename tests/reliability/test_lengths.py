@@ -192,13 +192,35 @@ def test_a_write_that_is_refused_halfway_through_its_checks_is_not_torn(store):
     assert (store["x"].version, check(store._backend.store).damaged) == (version, [])
 
 
-def test_clearing_up_after_a_dead_writer_leaves_a_rivals_write_alone(store):
+@pytest.fixture
+def beside_a_busy_rival(store):
+    """A tensor whose slot is taken by a write to another, which must come to no harm."""
     insides, x = store._backend.store, log_of_three(store)
-    rival = rival_of(store, x)
+    rival, insides.lock_timeout = rival_of(store, x), 0
     with store._backend.edit(rival._handle) as edit:
-        edit.array(rival._handle.layout)
-        assert not insides.writer.run(
-            lambda: insides.versions.vacate(x._handle.storage.id, locked=True)
-        )
-        edit.commit()
+        edit.array(rival._handle.layout)[:] = 9
+        yield x
+        version = edit.commit().version
+    assert (store["rival"].version, store.read("rival").tolist()) == (version, [9])
     assert check(insides).damaged == []
+
+
+def test_no_write_waits_for_one_to_another_tensor(store, beside_a_busy_rival):
+    x = beside_a_busy_rival
+    versions = [x.version, x.fill_(5).version, x.append_([6, 6]).version, x.resize_(3, 2).version]
+    assert versions == sorted(set(versions))
+    assert (store["x"].version, store.read("x").tolist()) == (x.version, [[5, 5]] * 3)
+
+
+def test_a_write_without_a_slot_is_hidden_until_it_ends_or_is_torn(store, beside_a_busy_rival):
+    x, insides = beside_a_busy_rival, store._backend.store
+    with store._backend.edit(x._handle) as edit:
+        edit.array(x._handle.layout)[0] = 7
+        assert (store["x"].version, check(insides).damaged) == (x.version, [])
+        for waits in (lambda: store.read("x"), lambda: store.set_attrs("x", {"a": 1})):
+            with pytest.raises(tw.Timeout):
+                waits()
+    torn = store["x"].version
+    assert torn > x.version
+    assert "may be half written" in check(insides).damaged[0]
+    assert x.touch_().version > torn

@@ -110,3 +110,15 @@ def test_no_step_waits_for_a_cluster_inside_a_shared_transaction(store, monkeypa
     monkeypatch.setattr("tensorwell_core.fibers.off_loop", off_loop)
     steps = [entries.Link.of(tensor=far, name=name) for name in ("a/x", "a/y")]
     assert isinstance(engine.run_batch(steps).error, tw.NotFound)
+
+
+def test_a_batch_waits_for_a_stopped_writer_only_once(store, monkeypatch):
+    def time_out(*arguments):
+        waits.append(arguments)
+        raise tw.Timeout("the store stayed locked")
+
+    waits, steps = [], [factories.Ones.of(shape=[3]) for _ in range(2)]
+    with monkeypatch.context() as patched:
+        patched.setattr(store._backend.store.writer, "locked", time_out)
+        assert isinstance(store._backend.run_batch(steps).error, tw.Timeout)
+    assert len(waits) == 1

@@ -237,7 +237,7 @@ def _scatter(edit: Edit, selection: indexing.Selection, source: Array) -> None:
     region, gather, shape = selection
     # Index arrays that broadcast can visit far more elements than the tensor has.
     visited = strided(region.dtype, shape, (0,) * len(shape))
-    if gather and edit.array(visited) is not None and (array := edit.array(region)) is not None:
+    if gather and edit.visit(visited) and (array := edit.array(region)) is not None:
         copying.scatter(array, gather, source)
 
 

@@ -1,7 +1,6 @@
 """One in-place call: check, make room, write, and only then show the new version."""
 
 import os
-from functools import partial
 from types import TracebackType
 from typing import Self
 
@@ -18,14 +17,13 @@ from tensorwell_core.errors import (
     TensorwellError,
     Timeout,
     Unavailable,
-    WouldBlock,
 )
 from tensorwell_core.handle import Handle
 from tensorwell_core.kernels import copying
 from tensorwell_core.layout import Layout, differ_only_in_length
 from tensorwell_core.limits import KiB
 from tensorwell_core.memory import pages
-from tensorwell_core.memory.locks import Patience, StorageLock
+from tensorwell_core.memory.locks import StorageLock
 from tensorwell_core.memory.pin import damaged, pin_of
 from tensorwell_core.memory.region import HUGE_PAGE
 from tensorwell_core.operations.context import Snapshot
@@ -47,7 +45,7 @@ class Edit:
 
     current: Handle
     """The target as the store has it. Nobody else sees changes to it before `commit`."""
-    _has_new_layout = _has_grown = _is_partial = False
+    _has_new_layout = _has_grown = _is_partial = _lacks_slot = False
     _pending = 0
     _written: Array | None = None
     _snapshot: Snapshot | None = None
@@ -84,7 +82,7 @@ class Edit:
                 lock.enter_gate(store.lock_timeout, write=True)
             entry, current = store.lookup.again(self.handle)
             if store.versions.pending(entry.storage):  # its writer is dead, since we are inside
-                store.writer.run(partial(store.versions.vacate, entry.storage.id, locked=True))
+                store.writer.run(store.versions.record, entry.storage.id, True)
                 entry, current = store.lookup.again(self.handle)
             self._entry, self.current = entry, current
             current.check_mutable()
@@ -105,8 +103,6 @@ class Edit:
     def __exit__(
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
     ) -> None:
-        if self._pending and kind in (WouldBlock, OutOfMemory):  # which come before any byte
-            self._store.versions.cancel(self._entry.storage.id)
         self._lock.unlock()
         self._pin.take_back(self._lock.file)
         if self._snapshot:
@@ -186,24 +182,29 @@ class Edit:
             self._add_pages(0, storage.capacity, fill)
             storage.allocated = self._has_grown = True
 
-    def array(self, layout: Layout) -> Array | None:
-        """Where to write, or None if there is nowhere: on meta, or with no elements."""
-        current, storage = self.current, self.current.storage
+    def visit(self, layout: Layout) -> bool:
+        """Make every check for a write to these elements. False on meta, or if there are none."""
+        current, device = self.current, self.current.storage.device
         self._is_partial = self._is_partial or layout != current.layout
         if not layout.numel:
-            return None
-        if not storage.device.holds_data:
-            self.allocate()
-            return None
-        if layout.nbytes >= _UNCHECKED_BYTES or storage.device.durable:
+            return False
+        if device.holds_data and (layout.nbytes >= _UNCHECKED_BYTES or device.durable):
             check_readout(self._store, current, layout)
             self._expect_work(layout.nbytes)
-        self.allocate()
+        if not current.storage.allocated:
+            self.allocate()
+        return device.holds_data
+
+    def array(self, layout: Layout) -> Array | None:
+        """Where to write, if anywhere. From here on, the call must not be refused."""
+        if not self.visit(layout):
+            return None
+        storage = self.current.storage
         memory = self._pin.memory(storage.start + layout.end)
         self._written = arrays.view(memory, layout, storage.start)
         # Nobody sees new rows, or a deferred tensor's first elements, before their transaction.
         if self._entry.storage.allocated and not (self._appending or self._pending):
-            self._pending = self._announce(None, is_over=False)
+            self._pending = self._announce(None, False) or self._store.writer.run(self._mark_row)
         return self._written
 
     def commit(self, seed: int | None = None) -> Handle:
@@ -214,18 +215,14 @@ class Edit:
         if not self._has_new_layout:
             current.layout = self.handle.layout
         try:
-            # A receipt must commit with the change, unless that has been made already.
-            if seed is not None or self._outgrows_slot() or (journal and not self._pending):
+            if seed is not None or self._outgrows_slot():
                 store.writer.run(self._update_row)
-                self._pending = 0
             elif self._pending:
                 self._finish()
                 if journal:
                     store.writer.run(journal.record, current)
-            else:
-                length = current.layout.shape[0] if self._has_new_layout else None
-                current.storage.written = version = self._announce(length, is_over=True)
-                store.header.ring(version)
+            elif journal or not self._update_slot():  # a receipt commits with its change
+                store.writer.run(self._update_row)
         except TensorwellError as error:
             self._make_good(error)
             raise
@@ -237,7 +234,7 @@ class Edit:
     def _outgrows_slot(self) -> bool:
         """A slot takes a version, and a length if no elements are overwritten."""
         entry = self._entry
-        if self._has_grown:
+        if self._has_grown or self._lacks_slot:
             return True
         if not self._has_new_layout:
             return entry.storage.torn and self._is_whole()
@@ -254,12 +251,25 @@ class Edit:
         entry = self._entry
         return not entry.record.layout and (entry.name is not None or self.current.role == "tensor")
 
-    def _announce(self, length: int | None, *, is_over: bool) -> int:
-        store, patience = self._store, None
-        while not (version := store.writer.locked(self._take_version, length, is_over)):
-            if not store.writer.run(store.versions.vacate, self.current.storage.id):
-                patience = patience or Patience(store.lock_timeout, "another tensor's slot")
-                patience.pause()
+    def _update_slot(self) -> bool:
+        length = self.current.layout.shape[0] if self._has_new_layout else None
+        if version := self._announce(length, True):
+            self.current.storage.written = version
+            self._store.header.ring(version)
+        return version > 0
+
+    def _announce(self, length: int | None, is_over: bool) -> int:
+        """A new version in the slot, or zero if that is another storage's for now."""
+        writer = self._store.writer
+        version = writer.locked(self._take_version, length, is_over)
+        if version or not writer.run(self._store.versions.vacate, self.current.storage.id):
+            return version
+        return writer.locked(self._take_version, length, is_over)
+
+    def _mark_row(self) -> int:
+        storage, version = self._look_again().storage, self._store.header.next_number()
+        self._store.index.update_storage(storage, pending=version)
+        self._lacks_slot = True
         return version
 
     def _take_version(self, length: int | None, is_over: bool) -> int:
@@ -301,12 +311,13 @@ class Edit:
         if self._has_grown:
             updated.capacity, updated.allocated = storage.capacity, storage.allocated
         updated.written = storage.written = store.header.next_number()
+        updated.pending = 0
         updated.seed, updated.torn = storage.seed, updated.torn and not self._is_whole()
         store.index.replace_storage(entry.storage, updated)
         after = Entry(store.header.sequence + 1, updated, layout, entry.name, record, entry.attrs)
         store.index.expect(after)
         if self._pending:
-            store.writer.on_commit.append((store.versions.cancel, storage.id))
+            store.writer.on_commit.append((store.versions.finish, storage.id, self._pending))
         self._engine.record(current)
 
     def _make_good(self, error: TensorwellError) -> None:

@@ -78,7 +78,7 @@ def _faulty_storages(store: LocalStore) -> Iterator[str]:
         # While it has a row, nothing of ours removes or shortens the file.
         if fault and store.index.storage(storage.id):
             yield _lost(name, kind, f"its file was {fault} from outside Tensorwell")
-        elif storage.torn or store.versions.is_abandoned(storage, store.versions.pending(storage)):
+        elif storage.torn or store.versions.abandoned(storage):
             yield (
                 f"The {kind} {name!r} may be half written: a process died, or was interrupted, "
                 "in the middle of a write. Write all of it again, or accept it with touch_()."

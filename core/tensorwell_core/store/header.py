@@ -17,6 +17,9 @@ Note [Slots]
     A writer of existing elements sets `pending` before it touches one, and moves that to its cell
     afterwards. So a small read can check instead of lock, and a `pending` whose writer is dead is
     both a new version and a mark of half a write.
+
+    Nobody waits for a slot. While its owner is being written, other storages use transactions, and
+    their `pending` is in their row.
 """
 
 import ctypes

@@ -181,7 +181,7 @@ class Naming(Part):
     def _between_writes(self, entry: Entry) -> Entry:
         if not self._versions.pending(entry.storage):
             return entry
-        if not self._versions.vacate(entry.storage.id):
+        if not self._versions.record(entry.storage.id):
             raise WouldBlock("a write is in progress")
         return self._existing(str(entry.name))
 

@@ -17,6 +17,7 @@ from tensorwell_core.errors import (
     NotFound,
     OutOfMemory,
     TensorwellError,
+    Timeout,
     Unavailable,
     WouldBlock,
 )
@@ -140,12 +141,12 @@ class Request:
         """In one transaction. Returns up to which step the next ones must then run alone."""
         journal = self._journal
         try:
-            journal.is_joined = True
             joined = engine if engine.journal else engine.within(journal)
             return engine.store.writer.run(self._run_joined, joined, start, end)
         except BaseException as error:
             del self._results[start:]
-            if isinstance(error, TensorwellError):
+            is_locked_out = isinstance(error, Timeout) and not journal.is_joined
+            if isinstance(error, TensorwellError) and not is_locked_out:
                 return end
             raise
         finally:
@@ -154,6 +155,7 @@ class Request:
     def _run_joined(self, engine: Caller, start: int, end: int) -> int:
         results, writer = self._results, engine.store.writer
         del results[start:]
+        self._journal.is_joined = True
         self._journal.update_lease()
         for operation in self.operations[start:end]:
             step = operation

@@ -145,7 +145,11 @@ def read_small(store: LocalStore, source: Handle | str, below: int) -> tuple[Han
     slot = store.header.slots[position : position + SLOT_WORDS]
     before = slot.tolist()
     changed, owner, pending = before[:3]
-    if changed > entry.seen or (pending > storage.written and owner == storage.id):
+    if (
+        changed > entry.seen
+        or storage.pending
+        or (pending > storage.written and owner == storage.id)
+    ):
         return None
     present = store.versions.handle(entry)
     handle = present if isinstance(source, str) else source

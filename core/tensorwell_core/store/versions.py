@@ -1,6 +1,7 @@
 """What in-place calls change without a transaction: version and length. See Note [Slots]."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -49,10 +50,10 @@ class Versions:
         """
         found, record, layout = entry.storage, entry.record, entry.layout
         written, length, slot = found.written, _AS_INDEXED, found.id % SLOTS
-        if self._owner[slot] == found.id:
+        if self._owner[slot] == found.id or found.pending:
             written, length = self._newest(found)
-            if (pending := self._pending[slot]) and self.is_abandoned(found, pending):
-                written = pending
+            if self._pending[slot] or found.pending:
+                written = self.abandoned(found) or written
         if not (found.frozen or self._index.still_holds(entry)):
             return None
         if length != _AS_INDEXED and not record.layout:
@@ -93,17 +94,18 @@ class Versions:
         """The version of a write that has begun, and that is neither over nor known to be torn."""
         slot = storage.id % SLOTS
         version = self._pending[slot]
-        return version if version > storage.written and self._owner[slot] == storage.id else 0
+        is_in_slot = version > storage.written and self._owner[slot] == storage.id
+        return version if is_in_slot else storage.pending
 
-    def is_abandoned(self, storage: StorageRecord, pending: int) -> bool:
-        """Whether the writer of that version is dead."""
-        if not pending or self.pending(storage) != pending:
-            return False
-        try:
-            with descriptors.open_file(self._pins.path(storage)) as file:
-                return not StorageLock(file).writer_is_inside() and self.pending(storage) == pending
-        except OSError:
-            return False
+    def abandoned(self, storage: StorageRecord) -> int:
+        """That version, if its writer is dead."""
+        if not (pending := self.pending(storage)):
+            return 0
+        with suppress(OSError), descriptors.open_file(self._pins.path(storage)) as file:
+            now = not StorageLock(file).writer_is_inside() and self._index.storage(storage.id)
+            if now and self.pending(now.storage) == pending:  # or it has just finished
+                return pending
+        return 0
 
     # These need the storage's lock.
 
@@ -113,7 +115,7 @@ class Versions:
         if self._header.sequence & 1:  # readers trust a look-up until a transaction has ended
             return 0
         if self._owner[slot] != storage.id:
-            if self._occupant(slot):
+            if self._is_occupied(slot):
                 return 0
             self._owner[slot] = self._pending[slot] = 0
             self._versions[0][slot] = self._versions[1][slot] = 0
@@ -134,11 +136,9 @@ class Versions:
     def finish(self, storage_id: int, version: int) -> None:
         """The writers' lock is not needed, since nobody takes the slot of a writer that lives."""
         slot = storage_id % SLOTS
-        self._versions[self._older_cell(slot)][slot] = version
-        self._pending[slot] = 0
-
-    def cancel(self, storage_id: int) -> None:
-        self._pending[storage_id % SLOTS] = 0
+        if self._pending[slot] == version:  # or it is in the row
+            self._versions[self._older_cell(slot)][slot] = version
+            self._pending[slot] = 0
 
     # These run in a transaction.
 
@@ -150,35 +150,37 @@ class Versions:
             layout = encode_layout(with_length(decode_layout(layout), length))
         return replace(storage, written=written, layout=layout)
 
-    def vacate(self, storage_id: int, *, locked: bool = False) -> bool:
-        """Move what the storage's slot says to the index, unless it is in use.
+    def record(self, storage_id: int, is_locked: bool = False) -> bool:
+        """Move what a storage's slot says to its row, unless a write is in progress.
 
-        `locked` says that the caller has the storage's lock, so a write to that one must be torn.
+        `is_locked` says that the caller has the storage's lock, so such a write must be torn.
         """
-        owner = self._occupant(storage_id % SLOTS)
-        if owner is None:
+        if not (entry := self._index.storage(storage_id)):
             return True
-        pending = self.pending(owner)
-        if pending and not (
-            (locked and owner.id == storage_id) or self.is_abandoned(owner, pending)
-        ):
+        pending = self.pending(entry.storage)
+        if pending and not (is_locked or self.abandoned(entry.storage)):
             return False
-        updated = self.caught_up(owner)
+        updated = self.caught_up(entry.storage)
         if pending:
-            updated.written, updated.torn = pending, True
-        self._index.replace_storage(owner, updated)
+            updated.written, updated.torn, updated.pending = pending, True, 0
+        if updated != entry.storage:
+            self._index.replace_storage(entry.storage, updated)
         return True
+
+    def vacate(self, storage_id: int) -> bool:
+        """Make the storage's slot free for it, unless another is being written."""
+        return self.record(self._owner[storage_id % SLOTS])
 
     def record_lengths(self) -> None:
         """So that no row depends on the header for long."""
-        recorded = list(filter(self.vacate, list(self.lengthened)))
+        recorded = list(filter(self.record, list(self.lengthened)))
         self._writer.on_commit.append((self.lengthened.difference_update, recorded))
 
-    def _occupant(self, slot: int) -> StorageRecord | None:
-        """The slot's owner, if the slot knows more of it than the index does."""
+    def _is_occupied(self, slot: int) -> bool:
+        """Whether the slot knows more of its owner than the index does."""
         entry = self._index.storage(self._owner[slot]) if self._owner[slot] else None
         newest = max(self._pending[slot], self._versions[0][slot], self._versions[1][slot])
-        return entry.storage if entry and entry.storage.written < newest else None
+        return entry is not None and entry.storage.written < newest
 
     def _older_cell(self, slot: int) -> bool:
         return self._versions[1][slot] < self._versions[0][slot]

@@ -104,7 +104,8 @@ class Audit(Queries):
         """Of every mutable storage, for when the slots were lost."""
         for storage in self.storages():
             if not storage.frozen:
-                storage.written = version
+                storage.torn |= storage.pending > 0
+                storage.written, storage.pending = version, 0
                 row = (encode(storage).decode(), storage.id)
                 self._change("UPDATE storages SET facts = ? WHERE id = ?", row)
 

@@ -116,6 +116,8 @@ class StorageRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     """It receives a scoped token's upload, and so is no temporary although it has no name."""
     linked: bool = False
     """A name may have a layout of its own, so `layout` does not tell where an append begins."""
+    pending: int = 0
+    """As in a slot, for a write that found its own taken: Note [Slots]."""
 
 
 class NameRecord(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
