@@ -15,7 +15,6 @@ import time
 from collections.abc import Callable
 from fcntl import F_OFD_GETLK, F_OFD_SETLK, F_RDLCK, F_UNLCK, F_WRLCK
 from io import FileIO
-from types import TracebackType
 from typing import Self
 
 from tensorwell_core import fibers
@@ -104,9 +103,7 @@ class RangeLock:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *error: object) -> None:
         self.release()
 
     def release(self) -> None:

@@ -1,7 +1,6 @@
 """One in-place call: check, make room, write, and only then show the new version."""
 
 import os
-from types import TracebackType
 from typing import Self
 
 from msgspec.structs import replace
@@ -100,9 +99,7 @@ class Edit:
             raise
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *error: object) -> None:
         self._lock.unlock()
         self._pin.take_back(self._lock.file)
         if self._snapshot:

@@ -284,8 +284,7 @@ class Engine(Router):
         appending: bool = False,
         source: Array | Stream | Handle | None = None,
     ) -> Edit:
-        if self.rights.read_only:
-            self.rights.check_write()
+        self.rights.check_write()
         choice = self.deterministic if deterministic is None else deterministic
         return Edit(self, handle, choice, if_version, appending, source)
 

@@ -42,7 +42,7 @@ def check(store: LocalStore) -> Report:
 
     damaged += _faulty_storages(store)
     usage, reclaimed = store.usage(), strays + pooled + freed
-    return Report(usage.tensors, usage.groups, audit.count_storages(), reclaimed, repaired, damaged)
+    return Report(usage.tensors, usage.groups, len(audit.storages()), reclaimed, repaired, damaged)
 
 
 def _repair(store: LocalStore) -> Iterator[str]:

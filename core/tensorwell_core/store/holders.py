@@ -47,7 +47,7 @@ def _of_name(store: LocalStore, name: str) -> Storages:
 def _within_reach(store: LocalStore, prefix: str) -> Storages:
     accounts = store.index.accounts
     if not prefix:
-        return {storage.id: storage for storage in accounts.storages()}
+        return {storage.id: storage for storage in store.audit.storages(on_disk=False)}
     named = (storage for storage, _ in accounts.references(prefix))
     return {storage.id: storage for storage in (*named, *accounts.temporaries(prefix))}
 

@@ -36,10 +36,6 @@ class Journal:
             for answered in lease.answered:
                 store.receipts.answered.append(receipts.digest(rights.prefix, answered))
 
-    @property
-    def retry_step(self) -> tuple[str, int] | None:
-        return (self.digest, len(self.results)) if self.digest else None
-
     def keeps_result(self, is_named: bool) -> bool:
         """Whether a new tensor needs no pin: a lease will hold it, or only its name is wanted."""
         operation = self.operations[len(self.results)]

@@ -125,7 +125,8 @@ def open_to(file: int | str, group: int) -> None:
 def open_directory_to(path: str, group: int) -> None:
     """A directory that the group can write already, such as a volume or /tmp, stays as it is."""
     status = os.stat(path)
-    if not (status.st_mode & stat.S_IWOTH or _allows(status, group)):
+    allows = status.st_gid == group and status.st_mode & stat.S_IRWXG == stat.S_IRWXG
+    if not (allows or status.st_mode & stat.S_IWOTH):
         open_to(path, group)
 
 
@@ -135,7 +136,3 @@ def open_tree_to(path: str, group: int) -> None:
             open_to(path, group)
             for name in os.listdir(path) if os.path.isdir(path) else ():
                 open_tree_to(f"{path}/{name}", group)
-
-
-def _allows(status: os.stat_result, group: int) -> bool:
-    return status.st_gid == group and status.st_mode & stat.S_IRWXG == stat.S_IRWXG

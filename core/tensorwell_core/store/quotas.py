@@ -148,7 +148,7 @@ class Quotas(Part):
         for quota in quotas:
             for storage, names in accounts.references(quota.prefix):
                 wanted[storage.id][quota.account] = names
-        wrong = [found for found in accounts.storages() if found.charges != wanted.get(found.id)]
+        wrong = [it for it in self._audit.storages() if it.charges != wanted.get(it.id)]
         for storage in wrong:
             self._index.update_storage(storage, charges=wanted.get(storage.id))
         if wrong:

@@ -64,7 +64,8 @@ class Router(Caller):
 
     @property
     def retry_step(self) -> tuple[str, int] | None:
-        return self.journal.retry_step if self.journal else None
+        journal = self.journal
+        return (journal.digest, len(journal.results)) if journal and journal.digest else None
 
     @property
     def retry_key(self) -> str | None:

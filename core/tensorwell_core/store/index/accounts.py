@@ -10,7 +10,6 @@ Note [Accounts]
 import time
 from collections import Counter
 from collections.abc import Iterator
-from itertools import starmap
 from typing import NamedTuple
 
 import msgspec
@@ -149,20 +148,14 @@ class Accounts(Queries):
             for account in self._by_account:
                 for word in (NAMED, HELD, PASSING, FIRST_EXPIRY):
                     self.words[account + word] = 0
-            for storage in self.storages():
+            for storage in self._storages("WHERE NOT on_disk"):
                 self._add(storage, storage.size)
             self.end_step()
 
     # Queries.
 
-    def storages(self) -> Iterator[StorageRecord]:
-        return starmap(
-            read_storage, self._rows("SELECT names, facts FROM storages WHERE NOT on_disk")
-        )
-
     def temporaries(self, prefix: str) -> Iterator[StorageRecord]:
-        sql = "SELECT 0, facts FROM storages INDEXED BY unnamed WHERE names = 0 AND NOT on_disk"
-        unnamed = starmap(read_storage, self._rows(sql))
+        unnamed = self._storages("INDEXED BY unnamed WHERE names = 0 AND NOT on_disk")
         return (found for found in unnamed if found.scope and found.scope.startswith(prefix))
 
     def references(self, prefix: str) -> Iterator[tuple[StorageRecord, int]]:
@@ -182,10 +175,8 @@ class Accounts(Queries):
         """Names by kind. The members of groups are tensors too."""
         sql = f"SELECT kind, count(*) FROM {_NAMES} GROUP BY kind"
         counts = Counter[str](dict(self._rows(sql, _range(prefix))))
-        sql = f"""SELECT 0, facts FROM storages
-                  JOIN (SELECT storage FROM {_NAMES} AND kind = 'group') ON id = storage"""
-        groups = starmap(read_storage, self._rows(sql, _range(prefix)))
-        counts["tensor"] += sum(group.members or 0 for group in groups)
+        groups = f"JOIN (SELECT storage FROM {_NAMES} AND kind = 'group') ON id = storage"
+        counts["tensor"] += sum(it.members or 0 for it in self._storages(groups, *_range(prefix)))
         return counts
 
     def described_bytes(self, prefix: str) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tensorwell_core.errors import TensorwellError
 from tensorwell_core.store.header import SLOTS
 from tensorwell_core.store.index.database import DAMAGED, Queries
-from tensorwell_core.store.index.schema import StorageRecord, decode_name, decode_storage, encode
+from tensorwell_core.store.index.schema import StorageRecord, decode_name, encode, read_storage
 
 _HIGHEST_NUMBER = """
 SELECT ifnull(max(id), 0) FROM (SELECT id FROM storages UNION ALL SELECT change FROM unsettled)
@@ -31,19 +31,13 @@ class Audit(Queries):
             raise
 
     def storages(self, *, on_disk: bool | None = None) -> list[StorageRecord]:
-        rows = self._rows(
-            "SELECT facts FROM storages WHERE on_disk = ifnull(?, on_disk)", [on_disk]
-        )
-        return [decode_storage(facts) for (facts,) in rows]
-
-    def count_storages(self) -> int:
-        return int(self._rows("SELECT count(*) FROM storages")[0][0])
+        return self._storages("WHERE on_disk = ifnull(?, on_disk)", on_disk)
 
     def named_storages(self) -> Iterator[tuple[str, str, StorageRecord]]:
         """Each name, or kept version, with its kind and its storage."""
-        sql = """SELECT name, kind, s.facts FROM storages s JOIN (SELECT name, kind, storage
+        sql = """SELECT name, kind, names, facts FROM storages JOIN (SELECT name, kind, storage
                  FROM names UNION SELECT name, 'group', storage FROM history) ON id = storage"""
-        return ((name, kind, decode_storage(facts)) for name, kind, facts in self._rows(sql))
+        return ((name, kind, read_storage(*rest)) for name, kind, *rest in self._rows(sql))
 
     def is_disk_in_use(self) -> bool:
         return bool(self._rows("SELECT 1 FROM storages WHERE on_disk AND names + holds"))
@@ -61,8 +55,8 @@ class Audit(Queries):
         sizes: dict[int, int] = dict(self._rows(sql))
         totals.charged, totals.disk = sizes.get(0, 0), sizes.get(1, 0)
         counts: dict[str, int] = dict(self._rows("SELECT kind, count(*) FROM names GROUP BY kind"))
-        sql = "SELECT s.facts FROM names JOIN storages s ON id = storage WHERE kind = 'group'"
-        members = sum(decode_storage(facts).members or 0 for (facts,) in self._rows(sql))
+        groups = "JOIN (SELECT storage FROM names WHERE kind = 'group') ON id = storage"
+        members = sum(group.members or 0 for group in self._storages(groups))
         totals.tensors = counts.get("tensor", 0) + members
         totals.groups = counts.get("group", 0)
         header.disk_behind = bool(self._rows("SELECT 1 FROM unsettled LIMIT 1"))

@@ -5,6 +5,7 @@ import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from io import FileIO
+from itertools import starmap
 from typing import Any, Protocol, TypeAlias
 from weakref import WeakSet
 
@@ -14,7 +15,7 @@ from tensorwell_core.memory import descriptors, locks, pages
 from tensorwell_core.mutex import Mutex
 from tensorwell_core.store.directory import Directory, removed
 from tensorwell_core.store.header import Header
-from tensorwell_core.store.index.schema import SCHEMA
+from tensorwell_core.store.index.schema import SCHEMA, StorageRecord, read_storage
 
 Row: TypeAlias = tuple[Any, ...]
 
@@ -69,7 +70,7 @@ class Database:
     def change(self, sql: str, parameters: Sequence[Any] = ()) -> int:
         """With the writers' lock. Returns the number of rows."""
         try:
-            return (self._cursor or self._new_cursor()).execute(sql, parameters).rowcount
+            return (self._cursor or self._connect()).execute(sql, parameters).rowcount
         except sqlite3.DatabaseError as error:
             raise explain(error, self.directory, self.lock_timeout) from error
 
@@ -174,10 +175,6 @@ class Database:
     def _free_pages(self) -> int:
         return int(self.rows("PRAGMA freelist_count")[0][0])
 
-    def _new_cursor(self) -> sqlite3.Cursor:
-        self._cursor = (self._connection or self._connect()).cursor()
-        return self._cursor
-
     def _connect(self) -> sqlite3.Connection:
         try:
             connection = self._open_database()
@@ -185,7 +182,7 @@ class Database:
             if not self.spend_ballast(error):
                 raise
             connection = self._open_database()
-        self._connection = connection
+        self._connection, self._cursor = connection, connection.cursor()
         return connection
 
     def _open_database(self) -> sqlite3.Connection:
@@ -213,6 +210,10 @@ class Queries:
     def __init__(self, database: Database) -> None:
         self._database, self._header = database, database.header
         self._rows, self._change = database.rows, database.change
+
+    def _storages(self, clauses: str, *parameters: object) -> list[StorageRecord]:
+        rows = self._rows(f"SELECT names, facts FROM storages {clauses}", parameters)
+        return list(starmap(read_storage, rows))
 
 
 def connect(path: str, seconds: float) -> sqlite3.Connection:

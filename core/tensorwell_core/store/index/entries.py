@@ -119,8 +119,7 @@ class Index(Queries):
         if entry := self.cached(storage_id):
             return entry
         seen = self._header.sequence
-        for row in self._rows("SELECT names, facts FROM storages WHERE id = ?", (storage_id,)):
-            storage = read_storage(*row)
+        for storage in self._storages("WHERE id = ?", storage_id):
             self.remember(entry := Entry(seen, storage, decode_layout(storage.layout)))
         return entry
 
@@ -198,9 +197,8 @@ class Index(Queries):
 
     def loose(self, length: int, below: int = 1 << 62) -> list[StorageRecord]:
         """The newest storages that have no name and no hold."""
-        sql = """SELECT 0, facts FROM storages INDEXED BY unnamed
-                 WHERE names = 0 AND holds = 0 AND id < ? ORDER BY id DESC LIMIT +?"""
-        return [read_storage(*row) for row in self._rows(sql, (below, length))]
+        loose = "INDEXED BY unnamed WHERE names = 0 AND holds = 0"
+        return self._storages(f"{loose} AND id < ? ORDER BY id DESC LIMIT +?", below, length)
 
     def unnamed_bytes(self) -> int:
         sql = "SELECT sum(size) FROM storages INDEXED BY unnamed WHERE names = 0 AND NOT on_disk"

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 
 from tensorwell_core.names import beyond
 from tensorwell_core.store.index.database import Database, Queries, Row, Transaction
-from tensorwell_core.store.index.schema import StorageRecord, decode_storage
+from tensorwell_core.store.index.schema import StorageRecord
 
 CopyRole: TypeAlias = Literal["replica", "cache"]
 
@@ -121,10 +121,11 @@ class Unsettled(Queries):
 
     def note_history(self, name: str) -> None:
         """A record has the name's `ttl` and `keep`, even if a version in memory has set them."""
-        sql = """SELECT s.facts FROM history JOIN storages s ON id = storage
-                 WHERE name = ? AND on_disk LIMIT 1"""
-        for (facts,) in self._rows(sql, (name,)) if self._header.disk_adopted else ():
-            self.note(name, decode_storage(facts))
+        kept = (
+            "JOIN (SELECT storage FROM history WHERE name = ?) ON id = storage AND on_disk LIMIT 1"
+        )
+        for storage in self._storages(kept, name) if self._header.disk_adopted else ():
+            self.note(name, storage)
 
     def has_name(self, name: str | None) -> bool:
         sql = "SELECT 1 FROM unsettled WHERE name = ifnull(?, name) LIMIT 1"

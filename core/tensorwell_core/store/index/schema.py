@@ -151,13 +151,13 @@ class Entry(Struct, gc=False):
 
 
 encode = msgspec.json.Encoder().encode
-decode_storage = msgspec.json.Decoder(StorageRecord).decode
+_decode_storage = msgspec.json.Decoder(StorageRecord).decode
 decode_name = msgspec.json.Decoder(NameRecord).decode
 
 
 def read_storage(names: int, facts: str) -> StorageRecord:
     """From two columns of its row. The count of names there is the one that `check` repairs."""
-    storage = decode_storage(facts)
+    storage = _decode_storage(facts)
     storage.names = names
     return storage
 
