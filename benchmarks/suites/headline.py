@@ -9,7 +9,17 @@ from benchmarks.systems.flight import FLIGHTS
 from benchmarks.systems.ours import EMBEDDED, HTTP, SHARED_MEMORY
 from benchmarks.systems.redis import REDIS_ON_HOST
 from benchmarks.systems.vineyard import VINEYARD, VINEYARD_PICKLING
-from benchmarks.workloads import checkpointing, datasets, following, resharding, rows, storing
+from benchmarks.workloads import (
+    appending,
+    bundling,
+    checkpointing,
+    datasets,
+    following,
+    resharding,
+    rows,
+    small_calls,
+    storing,
+)
 from tensorwell_core.limits import KiB, MiB
 from tensorwell_core.sizes import format_size
 
@@ -36,6 +46,7 @@ def cases(quick: bool) -> Iterator[Case]:
     large = 8 * MiB if quick else 100 * MiB
     yield from _on_the_host(large)
     yield from _over_http(large)
+    yield from _remote_handles(100 if quick else 1000)
     yield from _tables(1000 if quick else 100_000)
     yield from _records(2000 if quick else 200_000)
     yield from _checkpoints(width=64 if quick else 384)
@@ -52,6 +63,12 @@ def _on_the_host(large: int) -> Iterator[Case]:
     stores = (SHARED_MEMORY, *REDIS_ON_HOST)
     puts = [store.doing(storing.put_new_names, KiB) for store in stores]
     yield _row("Put 1 KiB under a new name", *puts)
+    yield _row("Replace 1 KiB", *(store.doing(storing.put, KiB) for store in stores))
+    yield _row(
+        "Append 4 KiB",
+        SHARED_MEMORY.doing(appending.append, appending.TensorLog, 0),
+        *(redis.doing(appending.append, appending.RedisLog, 0) for redis in REDIS_ON_HOST),
+    )
     yield _row("Replace 1 MiB", *(store.doing(storing.put, MiB) for store in (*stores, VINEYARD)))
 
     size = format_size(large)
@@ -68,6 +85,23 @@ def _over_http(large: int) -> Iterator[Case]:
         for verb, workload in (("Read", storing.get), ("Put", storing.put)):
             contestants = [store.doing(workload, nbytes) for store in (HTTP, *FLIGHTS)]
             yield _row(f"{verb} {format_size(nbytes)} over HTTP", *contestants, pace=pace)
+
+
+def _remote_handles(count: int) -> Iterator[Case]:
+    """Flight has none of these verbs, so it would take a put."""
+    flight = FLIGHTS[0]
+    verbs: dict[small_calls.Verb, str] = {
+        "empty": "Allocate",
+        "resize_": "Resize",
+        "fill_": "Fill",
+        "append_": "Append",
+    }
+    for verb, title in verbs.items():
+        ours = HTTP.doing(small_calls.blocking, verb)
+        yield _row(f"{title} 1 KiB over HTTP", ours, flight.doing(storing.put, KiB))
+    ours = HTTP.doing(bundling.put_many, "batch", count)
+    theirs = flight.doing(bundling.put_one_by_one, count)
+    yield _row(f"Put a batch of {count:,} over HTTP", ours, theirs, pace=_FEW)
 
 
 def _tables(length: int) -> Iterator[Case]:
