@@ -1,11 +1,14 @@
 """What a request leaves in the store: holds, receipts and its lease."""
 
+import itertools
+import os
+import signal
 from types import SimpleNamespace
 from typing import ClassVar
 
 import numpy as np
 import pytest
-from processes import held_files
+from processes import Child, at_step, held_files
 
 import tensorwell as tw
 from tensorwell_core.operations import Operation, copies, entries, factories, in_place
@@ -122,3 +125,29 @@ def test_a_batch_waits_for_a_stopped_writer_only_once(store, monkeypatch):
         patched.setattr(store._backend.store.writer, "locked", time_out)
         assert isinstance(store._backend.run_batch(steps).error, tw.Timeout)
     assert len(waits) == 1
+
+
+def test_a_retry_never_shifts_a_tensor_twice_wherever_its_worker_was_killed(store):
+    def shift(key):
+        x = store["x"]
+        step = in_place.Copy.of(tensor=x._handle, index=slice(1, None), source=x[:-1]._handle)
+        store._backend.run_batch([step], key, LEASE).only()
+
+    def die_at(step):
+        with at_step(step, lambda: os.kill(os.getpid(), signal.SIGKILL)):
+            shift(str(step))
+
+    refusals = 0
+    for step in itertools.count(1, 13):
+        store.put("x", [0, 1, 2, 3])
+        with Child(die_at, step) as child:
+            outcome = child.wait()
+        try:
+            shift(str(step))
+        except tw.Unavailable:
+            refusals += 1
+        else:
+            assert store.read("x").tolist() == [0, 0, 1, 2]
+        if outcome == "done":
+            break
+    assert refusals

@@ -117,8 +117,12 @@ class Edit:
         catch_up_storage(self._store, source).check_readable()
         start, layout = source.storage.start, source.layout
         data = arrays.view(pin_of(source).writable(start, layout.end), layout)
-        is_apart = region and start == target.start and _are_apart(region, layout)
-        return data if is_apart else engine.stage(data)
+        if region and start == target.start and _are_apart(region, layout):
+            return data
+        data = engine.stage(data)
+        if engine.journal and not self._appending:  # it overwrites its own source
+            self._store.writer.run(engine.journal.forbid_retry)
+        return data
 
     def check_shape_unchanged(self) -> None:
         seen, now = self.handle.layout.shape, self.current.layout.shape

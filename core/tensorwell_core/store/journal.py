@@ -9,6 +9,8 @@ from tensorwell_core.store.index import receipts
 from tensorwell_core.store.leases import Lease
 from tensorwell_core.store.local import LocalStore
 
+BEGUN = -1
+"""The receipt of a step that is not known to be over, and would do something else a second time."""
 _MOST_ANSWERED = 256
 
 
@@ -51,6 +53,11 @@ class Journal:
             self._store.receipts.add(self.digest, step, self._lease_id, result)
         if self._is_to_be_held(step) and isinstance(result, Handle):
             self._hold(step, result.storage.id)
+
+    def forbid_retry(self) -> None:
+        """In a transaction: until `record`, the present step must not run again."""
+        if self.digest:
+            self._store.receipts.add(self.digest, len(self.results), self._lease_id, BEGUN)
 
     def update_lease(self) -> None:
         """In a transaction."""

@@ -26,7 +26,7 @@ from tensorwell_core.operations import Operation, entries, queries, views
 from tensorwell_core.operations.fields import Earlier
 from tensorwell_core.store.caller import Caller
 from tensorwell_core.store.index import receipts
-from tensorwell_core.store.journal import Journal
+from tensorwell_core.store.journal import BEGUN, Journal
 from tensorwell_core.store.leases import Lease
 from tensorwell_core.store.lifetime import PROBES
 from tensorwell_core.stream import Stream
@@ -202,6 +202,11 @@ def _run_again(
     engine: Caller, operation: Operation[Any], step: int, done: dict[int, Handle | int]
 ) -> Any:
     receipt, target = done.get(step), operation.target
+    if receipt == BEGUN:
+        raise Unavailable(
+            "an earlier attempt at this write was cut off, and may have overwritten its own "
+            "source, so it cannot be repeated"
+        )
     if isinstance(receipt, int):
         return receipt
     if receipt and not (isinstance(target, Handle) and target.storage.id != receipt.storage.id):

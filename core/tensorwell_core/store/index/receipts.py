@@ -76,7 +76,7 @@ def encode(result: Handle | int) -> str:
 
 
 def _decode(text: str) -> Handle | int:
-    if text.isdecimal():
-        return int(text)
-    storage_id, device, storage, name, layout = msgspec.json.decode(text)
+    if isinstance(facts := msgspec.json.decode(text), int):
+        return facts
+    storage_id, device, storage, name, layout = facts
     return Handle(Storage(storage_id, DEVICES[device], *storage), decode_layout(layout), *name)
