@@ -7,7 +7,9 @@ Note [Bypass]
 """
 
 import asyncio
+import fcntl
 import socket
+import termios
 from contextlib import suppress
 from typing import cast
 
@@ -15,8 +17,6 @@ from tensorwell_core import fibers
 from tensorwell_core.limits import KiB
 from tensorwell_service.borrowed_socket import BorrowedSocket
 
-# Most clients read no answer until they have sent everything, or their write fails.
-LINGER_SECONDS = 2.0
 _UNREAD_BYTES = 256 * KiB
 
 
@@ -27,6 +27,8 @@ class Channel(asyncio.Protocol):
     is_paused = False
     stays_open = True
     """Whether another request may follow the one that is being served."""
+    has_input_ended = False
+    """Whether the client has gone, or has shut its half and only reads. They look the same."""
     drained: asyncio.Future[None] | None = None
     """While the transport takes no more."""
 
@@ -39,16 +41,26 @@ class Channel(asyncio.Protocol):
         self.loop = asyncio.get_running_loop()
         self.closed: asyncio.Future[None] = self.loop.create_future()
         self.ending: asyncio.Future[None] = self.loop.create_future()
-        """Done once the client has gone, or the service drains: requests that only wait stop."""
+        """Done once the input has ended, or the service drains: requests that only wait stop."""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self._descriptor = transport.get_extra_info("socket").fileno()
         self.scheme = "https" if transport.get_extra_info("sslcontext") else "http"
         peer = transport.get_extra_info("peername")
         self.client = peer[:2] if isinstance(peer, tuple) else None
 
+    def eof_received(self) -> bool:
+        """What has arrived is still answered, except with TLS, which the loop cannot half close."""
+        self.has_input_ended = True
+        self._end_waits()
+        return self.scheme == "http"
+
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed.set_result(None)
+        self.has_input_ended = True
+        if self._reader_timer:
+            self._reader_timer.cancel()
         self.resume_writing()
         self.shutdown()
         if self._lent:
@@ -57,6 +69,9 @@ class Channel(asyncio.Protocol):
     def shutdown(self) -> None:
         """Close it, after the request that is being served."""
         self.stays_open = False
+        self._end_waits()
+
+    def _end_waits(self) -> None:
         if not self.ending.done():
             self.ending.set_result(None)
         if self._waiter is not None:
@@ -90,9 +105,8 @@ class Channel(asyncio.Protocol):
         """For the last `nbytes` of a body, once nothing is unread. See Note [Bypass]."""
         if self.scheme == "https" or self.transport.is_closing():
             return None
-        descriptor = self.transport.get_extra_info("socket").fileno()
         try:
-            self._lent = BorrowedSocket(descriptor, nbytes, self.stall_seconds)
+            self._lent = BorrowedSocket(self._descriptor, nbytes, self.stall_seconds)
         except OSError:  # no descriptor is left, and the slow way needs none
             return None
         self._pause()
@@ -115,13 +129,13 @@ class Channel(asyncio.Protocol):
 
     def pause_writing(self) -> None:
         self.drained = self.drained or self.loop.create_future()
-        self._watch_reader(None)
+        self._watch_reader()
 
     def resume_writing(self) -> None:
         if self.drained:
             self.drained.set_result(None)
             self.drained = None
-        if self._reader_timer:
+        if self._reader_timer and not self.transport.is_closing():
             self._reader_timer.cancel()
 
     def close(self) -> None:
@@ -130,26 +144,30 @@ class Channel(asyncio.Protocol):
             return
         raw = self.transport.get_extra_info("socket")
         self.transport.close()
-        if self.transport.get_write_buffer_size():
-            self._watch_reader(None)
+        self._watch_reader()
         if self.scheme == "https" and raw:
             # TLS waits for the client to close too, which one with an idle pool never does. An
             # end of input stops that wait. uvloop's own object cannot shut down.
             with suppress(OSError), raw.dup() as twin:
                 twin.shutdown(socket.SHUT_RD)
-            self.loop.call_later(LINGER_SECONDS, self._abort_if_sent)
 
-    def _watch_reader(self, unsent_before: int | None) -> None:
+    def _watch_reader(self, unsent_before: object = None) -> None:
         if self._reader_timer:
             self._reader_timer.cancel()
-        unsent = self.transport.get_write_buffer_size()
-        if unsent == unsent_before:
+        if (unsent := self._unsent()) == unsent_before:
             self.transport.abort()
         else:
             self._reader_timer = self.loop.call_later(
                 self.stall_seconds, self._watch_reader, unsent
             )
 
-    def _abort_if_sent(self) -> None:
-        if not (self.closed.done() or self.transport.get_write_buffer_size()):
-            self.transport.abort()
+    def _unsent(self) -> object:
+        """It changes as the client reads.
+
+        The loop's buffer alone would not show a slow reader, since the kernel takes more only once
+        a third of its own, megabytes, is free. Nor does TLS count what it has passed down.
+        """
+        in_kernel = b""
+        with suppress(OSError):  # TLS hears a turn late that its socket was closed
+            in_kernel = fcntl.ioctl(self._descriptor, termios.TIOCOUTQ, bytes(4))
+        return self.transport.get_write_buffer_size(), in_kernel

@@ -7,7 +7,7 @@ and spends longer on a small request than the store does.
 Note [Silent peers]
     Every wait for a peer has a deadline: keep-alive between requests, the stall time from a head's
     first byte and for each piece of a body that is wanted, and a short linger while the rest of a
-    refused body is dropped. A timer runs while a response waits for its reader.
+    refused request is dropped. A timer runs while a response waits for its reader.
 """
 
 import asyncio
@@ -24,11 +24,13 @@ from tensorwell._http.framing import split_head
 from tensorwell_core import fibers
 from tensorwell_core.errors import InvalidArgument, TensorwellError, Unavailable
 from tensorwell_service import heads
-from tensorwell_service.channel import LINGER_SECONDS, Channel
+from tensorwell_service.channel import Channel
 from tensorwell_service.exchange import Request
 from tensorwell_service.service import Service
 
 _KEEP_ALIVE_SECONDS = 75.0
+# Most clients read no answer until they have sent everything, or their write fails.
+_LINGER_SECONDS = 2.0
 
 
 class Connection(Channel):
@@ -50,6 +52,11 @@ class Connection(Channel):
         self._siblings.add(self)
         self.task = self.loop.create_task(self._live())
 
+    def break_off(self, request: Request) -> None:
+        """Unless it has ended, for a proxy sends the requests of many clients on one connection."""
+        if self.serving is request:
+            self.transport.abort()
+
     def cut_off(self) -> None:
         """The time for draining is up."""
         if self.serving and not self.serving.status:
@@ -70,6 +77,8 @@ class Connection(Channel):
             self._app(request)
             self.serving = request.leftovers = None
             if not (self.stays_open and request.is_answered):
+                if request.unreceived != 0 or self.unread:
+                    self._linger()
                 return
             if request.unreceived != 0:
                 self._drop_body(request)
@@ -89,21 +98,33 @@ class Connection(Channel):
             head = heads.parse(text)
         except (HttpParserError, ValueError) as error:
             self._refuse(heads.malformed(error))
+            self._linger()
             raise EOFError from None
         if not head.keep_alive:
             self.stays_open = False
         return head
 
     def _drop_body(self, request: Request) -> None:
-        self._deadline = monotonic() + LINGER_SECONDS
+        self._deadline = monotonic() + _LINGER_SECONDS
         while request.unreceived != 0:
             self.unread = self._receive()
             request.take()
 
+    def _linger(self) -> None:
+        """Closing on bytes that still come would reset the connection, and lose the last answer.
+
+        See RFC 9112, section 9.6.
+        """
+        if not self.transport.is_closing() and self.transport.can_write_eof():
+            self.transport.write_eof()
+        deadline, self.unread = monotonic() + _LINGER_SECONDS, b""
+        while not self.has_input_ended and self.wait(deadline):
+            self.unread = b""
+
     def _receive(self) -> bytes:
         """Between requests, so that there is nobody to tell if nothing comes."""
         while not self.unread:
-            if not (self.stays_open and self.wait(self._deadline)):
+            if self.has_input_ended or not (self.stays_open and self.wait(self._deadline)):
                 raise EOFError
         data, self.unread = self.unread, b""
         return data

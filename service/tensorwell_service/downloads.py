@@ -53,9 +53,9 @@ class Download(Response):
             self._lies_ready, chunks = True, iter([chunks])
         all_headers = {"accept-ranges": "bytes", "cache-control": "no-store", **headers}
         status, tag = 200, headers["etag"]
-        if not _matches(request.head.headers.get("if-match", tag), tag):
+        if not _matches(request.head.listed("if-match", tag), tag):
             raise Conflict(f"the version is {tag}, which is not the one in If-Match")
-        if _matches(request.head.headers.get("if-none-match", ""), tag):
+        if _matches(request.head.listed("if-none-match"), tag):
             status, length = 304, 0
         elif part := _range(request, length, tag):
             all_headers["content-range"] = f"bytes {part.start}-{part.stop - 1}/{length}"
@@ -165,8 +165,8 @@ def _matches(header: str, tag: str) -> bool:
 
 def _range(request: Request, length: int, tag: str) -> range | None:
     """The one range that was asked for. RFC 9110 lets a server ignore any other kind."""
-    match = _RANGE.fullmatch(request.head.headers.get("range", ""))
-    if request.head.method == "HEAD" or request.head.headers.get("if-range", tag) != tag:
+    match = _RANGE.fullmatch(request.head.listed("range"))
+    if request.head.method == "HEAD" or request.head.listed("if-range", tag) != tag:
         return None
     if not match or not any(match.groups()):
         return None

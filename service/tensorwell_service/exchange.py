@@ -95,7 +95,7 @@ class Request:
         channel = self.channel
         deadline = time.monotonic() + channel.stall_seconds
         while not (channel.unread or is_unwanted()):
-            if channel.closed.done():
+            if channel.has_input_ended:
                 raise cut_off()
             self.ask_to_continue()
             if not channel.wait(deadline):
@@ -192,6 +192,8 @@ class Request:
 
     def _head(self, headers: tuple[Header, ...], length: int | None) -> bytes:
         """The id comes last, so that the client can tell that all before it is as last time."""
+        if self.unreceived != 0 and self.head.expects_continue and not self._has_continued:
+            self.channel.stays_open = False  # what comes next may be the body, or another request
         start = _start(self.status, headers, length, self.channel.stays_open, time.time() // 1)
         return b"".join((start, b"x-request-id: ", self.id, b"\r\n\r\n"))
 

@@ -11,7 +11,6 @@ from typing import Any
 from urllib.parse import unquote, unquote_to_bytes
 
 import httptools
-from starlette.datastructures import Headers
 
 from tensorwell import protocol
 from tensorwell._http.framing import REMEMBERED_HEAD_BYTES, Fields, TooLongError
@@ -50,9 +49,11 @@ class Head:
         value = self.fields.get(name.encode())
         return None if value is None else value.decode("latin-1")
 
-    @cached_property
-    def headers(self) -> Headers:
-        return Headers(raw=self.items)
+    def listed(self, name: str, default: str = "") -> str:
+        """A header that is a list, which may come in several lines."""
+        wanted = name.encode()
+        values = [value for key, value in self.items if key == wanted]
+        return b", ".join(values).decode("latin-1") if values else default
 
     @cached_property
     def is_conditional(self) -> bool:
@@ -60,7 +61,8 @@ class Head:
 
     @cached_property
     def expects_continue(self) -> bool:
-        return self.fields.get(b"expect", b"").lower() == b"100-continue"
+        """HTTP/1.0 has no interim answers."""
+        return self.version == "1.1" and self.fields.get(b"expect", b"").lower() == b"100-continue"
 
     @cached_property
     def idempotency_key(self) -> str | None:
@@ -87,9 +89,7 @@ class Head:
                 "Content-Range is not supported; write a region with PATCH ?index="
             )
         for name, plain in _CODINGS.items():
-            if self.get(name.lower()) is not None and any(
-                value.lower() != plain for value in self.headers.getlist(name)
-            ):
+            if self.listed(name.lower(), plain).lower() != plain:
                 raise InvalidArgument(f"that {name} is not supported; send the bytes as they are")
         if self.fields.get(b"content-type", b"").lower().startswith(b"multipart/"):
             raise InvalidArgument(

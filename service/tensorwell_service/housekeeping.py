@@ -31,7 +31,7 @@ def keep_house(
         loop.call_soon_threadsafe(note_that_the_loop_runs, now)
         for connection in connections.copy():
             if (serving := connection.serving) and serving.has_lapsed:
-                loop.call_soon_threadsafe(connection.transport.abort)
+                loop.call_soon_threadsafe(connection.break_off, serving)
         if now - serving_since > lease_seconds:
             service.store.leases.reap()
         service.store.remind_if_untidy()

@@ -67,7 +67,7 @@ def drop_frames(error: BaseException) -> None:
 
 def answer(request: Request, error: BaseException) -> Response:
     if isinstance(error, fibers.Interrupted):
-        if request.channel.closed.done():  # as every cancelled wait does, so the log must not warn
+        if request.channel.has_input_ended:  # as in every cancelled wait, so the log must not warn
             return respond(protocol.to_problem(Timeout("the client left while it waited")))
         # Another worker, or a restart, will answer.
         draining = Unavailable("the service is stopping; ask again")

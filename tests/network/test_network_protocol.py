@@ -40,6 +40,7 @@ def test_a_head_that_trickles_is_dropped(hasty_server):
         pytest.param(
             b"PUT / HTTP/1.1\r\nContent-Length: -1\r\n\r\n", "Content-Length", id="length"
         ),
+        pytest.param(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", "another protocol", id="HTTP/2"),
         pytest.param(b"CONNECT localhost:1 HTTP/1.1\r\n\r\n", "not a proxy", id="CONNECT"),
         pytest.param(b"GET /" + b"x" * (64 * KiB), "65536 bytes", id="an endless URL"),
         pytest.param(b"GET / HTTP/1.1\r\nA: " + b"x" * (64 * KiB), "65536", id="an endless header"),
@@ -86,6 +87,14 @@ def test_pipelined_requests_run_in_order(server, local):
     with dial(server) as line:
         line.sendall(put + read)
         assert read_to_the_end(line).endswith(b"\r\n\r\n[5]\n")
+
+
+@pytest.mark.parametrize(("header", "status"), [("If-Match", 200), ("If-None-Match", 304)])
+def test_a_list_of_versions_may_come_in_several_lines(server, local, header, status):
+    versions = 1, local.ones(1, name="x").version, 2
+    with server.http() as http:
+        lines = [(header, f'"{version}"') for version in versions]
+        assert http.get("/v1/data/x", headers=lines).status_code == status
 
 
 def count(server, kind):

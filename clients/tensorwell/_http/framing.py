@@ -49,6 +49,7 @@ class Fields(Generic[Parser]):
     """What the parser finds in a head. Names are in lower case."""
 
     url = b""
+    version = ""
 
     def __init__(self, kind: type[Parser], head: bytes) -> None:
         self.items: list[tuple[bytes, bytes]] = []
@@ -56,6 +57,8 @@ class Fields(Generic[Parser]):
         with suppress(HttpParserUpgrade):  # `curl --http2` and Java offer one
             self._parser.feed_data(head + END_OF_HEAD)
         del self._parser  # they refer to each other
+        if not self.version:  # as after the preface of HTTP/2
+            raise HttpParserError("the head is of another protocol")
 
     def on_url(self, url: bytes) -> None:
         self.url += url

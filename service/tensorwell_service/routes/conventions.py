@@ -156,7 +156,7 @@ def if_version(request: Request, name: object) -> int | None:
         if unless != "*" or head.get("if-match") is not None:
             raise InvalidArgument("a write takes If-None-Match only as *, and without If-Match")
         return 0
-    if (tags := ",".join(head.headers.getlist("if-match"))) == "*":
+    if (tags := head.listed("if-match")) == "*":
         return ANY_VERSION
     versions = _versions_in(tags)
     if len(versions) > 1 and isinstance(name, str):

@@ -64,5 +64,5 @@ def _scrape(request: Request, usage: Usage, tables: TableTotals) -> Response:
             one for one in request.service.store.limits() if one.prefix.startswith(rights.prefix)
         ]
     scrape = Scrape(usage, limits, tables, totals, cluster.status() if cluster else None)
-    body, content_type = scrape.encode(request.head.headers.get("accept", ""))
+    body, content_type = scrape.encode(request.head.listed("accept"))
     return Response(body, media_type=content_type)

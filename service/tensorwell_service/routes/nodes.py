@@ -101,7 +101,7 @@ def _member(request: Request) -> "Member":
 def _admit(request: Request) -> "Member":
     member = _member(request)
     admission = member.presence.current or in_thread(request, member.presence.admission)
-    given = request.head.headers.get("authorization", "").encode("latin-1")
+    given = request.head.fields.get(b"authorization", b"")
     if not compare_digest(given, f"Bearer {admission.token}".encode()):
         raise Unauthorized("this needs the cluster's token; do all nodes have one --cluster-token?")
     if not request.head.path.startswith(f"{PEER_PATH}{member.id}/"):
