@@ -18,6 +18,7 @@ STORE = "tensorwell-store"
 """The id of the store that a request is meant for. Storage ids mean nothing in another."""
 
 PROBLEM_JSON = "application/problem+json"
+PROBLEM_URN = "urn:tensorwell:problem:"
 
 STATUSES: dict[type[errors.TensorwellError], int] = {
     errors.InvalidIndex: 400,
@@ -34,7 +35,7 @@ STATUSES: dict[type[errors.TensorwellError], int] = {
 
 
 def problem_type(kind: type[errors.TensorwellError]) -> str:
-    return "urn:tensorwell:problem:" + re.sub(r"(?<=.)(?=[A-Z])", "-", kind.__name__).lower()
+    return PROBLEM_URN + re.sub(r"(?<=.)(?=[A-Z])", "-", kind.__name__).lower()
 
 
 _BY_TYPE = {problem_type(kind): kind for kind in STATUSES}

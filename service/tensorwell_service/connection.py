@@ -13,8 +13,7 @@ Note [Silent peers]
 import asyncio
 from collections.abc import Callable
 from contextlib import closing, suppress
-from http import HTTPStatus
-from time import monotonic
+from time import monotonic, time
 
 import msgspec
 from httptools import HttpParserError, HttpRequestParser
@@ -25,7 +24,8 @@ from tensorwell_core import fibers
 from tensorwell_core.errors import InvalidArgument, TensorwellError, Unavailable
 from tensorwell_service import heads
 from tensorwell_service.channel import Channel
-from tensorwell_service.exchange import Request
+from tensorwell_service.exchange import Request, head_lines
+from tensorwell_service.responses import PROBLEM
 from tensorwell_service.service import Service
 
 _KEEP_ALIVE_SECONDS = 75.0
@@ -132,9 +132,6 @@ class Connection(Channel):
     def _refuse(self, error: TensorwellError) -> None:
         """The last answer, which does not come from the application."""
         problem = protocol.to_problem(error)
-        status, body = HTTPStatus(problem["status"]), msgspec.json.encode(problem)
-        self.write(
-            f"HTTP/1.1 {status} {status.phrase}\r\ncontent-type: {protocol.PROBLEM_JSON}\r\n"
-            f"content-length: {len(body)}\r\nconnection: close\r\n\r\n".encode()
-            + body
-        )
+        body = msgspec.json.encode(problem)
+        lines = head_lines(problem["status"], (PROBLEM,), len(body), False, time() // 1)
+        self.write(lines + b"\r\n" + body)

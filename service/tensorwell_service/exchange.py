@@ -194,7 +194,7 @@ class Request:
         """The id comes last, so that the client can tell that all before it is as last time."""
         if self.unreceived != 0 and self.head.expects_continue and not self._has_continued:
             self.channel.stays_open = False  # what comes next may be the body, or another request
-        start = _start(self.status, headers, length, self.channel.stays_open, time.time() // 1)
+        start = head_lines(self.status, headers, length, self.channel.stays_open, time.time() // 1)
         return b"".join((start, b"x-request-id: ", self.id, b"\r\n\r\n"))
 
 
@@ -204,9 +204,10 @@ def request_of(scope: Scope) -> Request:
 
 
 @lru_cache(maxsize=256)
-def _start(
+def head_lines(
     status: int, headers: tuple[Header, ...], length: int | None, stays_open: bool, second: float
 ) -> bytes:
+    """Of a response, without the empty one that ends them."""
     fields = [*headers, (b"date", _date(second))]
     if length is not None:
         fields.append((b"content-length", b"%d" % length))

@@ -15,6 +15,7 @@ from tensorwell_service.exchange import Header, Reply
 
 JSON = (b"content-type", b"application/json")
 BINARY = (b"content-type", b"application/octet-stream")
+PROBLEM = (b"content-type", protocol.PROBLEM_JSON.encode())
 _JSON_LENGTH = protocol.JSON_LENGTH.encode()
 
 

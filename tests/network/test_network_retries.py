@@ -141,6 +141,27 @@ def test_another_program_at_the_address_is_named_as_such(server, proxy, reply):
         tw.connect(proxy.url, server.token)
 
 
+def from_a_gateway(status, body):
+    head = b"HTTP/1.1 %d \r\nContent-Type: application/problem+json\r\nContent-Length: %d\r\n\r\n"
+    return head % (status, len(body)) + body
+
+
+@pytest.mark.parametrize("body", [b'{"title": "Gateway"}', b'{"type": "a", "detail": "b"}', b"no"])
+def test_a_gateways_problem_document_is_not_taken_for_ours(local, remote, proxy, body):
+    local.ones(1, name="x")
+    proxy.break_next(READ, sent=0, reply=from_a_gateway(503, body))
+    assert remote.read("x").tolist() == [1]
+    proxy.break_next(READ, sent=0, reply=from_a_gateway(429, body))
+    with pytest.raises(tw.Unavailable, match="429, is not Tensorwell"):
+        remote.read("x")
+
+
+def test_data_without_its_headers_is_an_error(remote, proxy):
+    proxy.break_next(READ, sent=0, reply=b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+    with pytest.raises(tw.Unavailable, match="lacks tensorwell-shape"):
+        remote.read("x")
+
+
 def test_a_client_rides_out_restarts_with_its_waits_and_appends(serve):
     server = serve()
     with server.connect(shared_memory=False) as store, ThreadPoolExecutor() as threads:

@@ -205,5 +205,8 @@ def _polls(timeout: float | None) -> Iterator[Callable[[], float]]:
 
 
 def layout_of(response: Response) -> Layout:
+    for name in (protocol.SHAPE, protocol.DTYPE):
+        if name not in response.headers:
+            raise Unavailable(f"the answer lacks {name}; does a proxy remove it?")
     shape = tuple(int(size) for size in response.headers[protocol.SHAPE].split(",") if size)
     return contiguous(dtypes.resolve(response.headers[protocol.DTYPE]), shape)

@@ -4,7 +4,7 @@ import json
 import os
 import ssl
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -16,6 +16,7 @@ from tensorwell._http.retries import OUTAGES, RETRY_SECONDS, Retries
 from tensorwell._http.sockets import TransportError
 from tensorwell._http.transport import Request, Transport
 from tensorwell_core import fibers
+from tensorwell_core.documents import Document
 from tensorwell_core.errors import InvalidArgument, Unavailable, quote
 from tensorwell_core.store.directory import StrPath
 from tensorwell_core.stream import Chunk
@@ -127,11 +128,8 @@ def checked(response: Response) -> Response:
     if response.status_code < 300:
         return response
     body = response.read()
-    if (
-        response.headers.get("content-type") == protocol.PROBLEM_JSON
-        and "retry-after" not in response.headers
-    ):
-        raise protocol.from_problem(json.loads(body))
+    if "retry-after" not in response.headers and (problem := _our_problem(body)):
+        raise protocol.from_problem(problem)
     if response.status_code in _GATEWAY_ERRORS:  # a proxy before a restart, or the service draining
         raise TransportError(f"status {response.status_code}")
     if response.status_code == 413:
@@ -142,6 +140,15 @@ def checked(response: Response) -> Response:
     raise Unavailable(
         f"the answer, with status {response.status_code}, is not Tensorwell's: {quote(body)}"
     )
+
+
+def _our_problem(body: bytes) -> Document | None:
+    """A gateway's own errors may be problem documents too."""
+    with suppress(ValueError):
+        match problem := json.loads(body):
+            case {"type": str(kind), "detail": str()} if kind.startswith(protocol.PROBLEM_URN):
+                return dict(problem)
+    return None
 
 
 def read_json(response: Response) -> Any:
