@@ -239,3 +239,19 @@ def test_closing_from_a_signal_handler_does_not_hang(directory):
         store.close()
     with insides_of(directory) as insides:
         assert check(insides).tensors == 1
+
+
+def test_closing_waits_for_the_tidying_that_is_in_progress(directory, monkeypatch):
+    def tidy():
+        if threading.current_thread().name == "tensorwell-janitor":
+            begun.set()
+            time.sleep(0.1)
+            over.set()
+
+    begun, over = threading.Event(), threading.Event()
+    monkeypatch.setattr("tensorwell_core.store.janitor._PERIOD_SECONDS", 0.01)
+    with tw.open(directory) as store:
+        monkeypatch.setattr(store._backend.store, "tidy", tidy)
+        store.ones(1)
+        assert begun.wait(30)
+    assert over.is_set()

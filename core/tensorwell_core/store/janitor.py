@@ -27,6 +27,7 @@ class Janitor:
         self._pid: int | None = None  # where the thread runs: a forked child has none
         self._reminded = False
         self._stop = threading.Event()
+        self._thread: threading.Thread | None = None
 
     @property
     def is_running(self) -> bool:
@@ -37,17 +38,22 @@ class Janitor:
         if not self.is_running:
             try:
                 self._pid, self._stop = os.getpid(), threading.Event()
-                threading.Thread(
+                thread = threading.Thread(
                     None, self._work, "tensorwell-janitor", (self._stop,), daemon=True
-                ).start()
+                )
+                thread.start()
+                self._thread = thread
             except BaseException as error:
                 self._pid = None
                 if not isinstance(error, RuntimeError):  # no thread is to be had now
                     raise
 
-    def stop(self) -> None:
+    def stop(self, seconds: float = 0) -> None:
+        """It waits that long for a round in progress."""
         if self.is_running:
             self._stop.set()
+            if self._thread and self._thread is not threading.current_thread():
+                self._thread.join(seconds)
         self._pid = None
 
     def _work(self, stop: threading.Event) -> None:

@@ -47,6 +47,7 @@ T = TypeVar("T")
 FORMAT = Format("store", "format", 2)
 
 _DEFAULT_LOCK_TIMEOUT = 30.0
+_LONGEST_ROUND_SECONDS = 5.0
 _NOTES = ("id", "token", "cluster")
 _ID = "[0-9a-f]{32}"
 
@@ -135,7 +136,7 @@ class LocalStore(Storages):
     def close(self) -> None:
         self.users -= 1
         if not self.users:
-            self.janitor.stop()
+            self.janitor.stop(_LONGEST_ROUND_SECONDS)  # the caller may remove the directory next
             self.leave()
             self.janitor.stop()
             self._let_go()
