@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 import safetensors.numpy
-from wires import STALL_SECONDS, answer, dial, head, read_to_the_end
+from wires import STALL_SECONDS, answer, dial, head, read_to_the_end, was_dropped
 
 import tensorwell as tw
 from harness import GiB, MiB, eventually
@@ -166,6 +166,7 @@ def test_answers_that_nobody_reads_are_dropped(hasty_server, hasty_local):
         hasty_local.delete("x")
         hasty_local.delete_group("g")
         eventually(lambda: hasty_local.usage().used == 0)
+        eventually(lambda: was_dropped(buffered))
         assert all(len(read_to_the_end(line)) < SIZE for line in (buffered, data, group))
 
 

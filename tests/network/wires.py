@@ -9,6 +9,7 @@ import subprocess
 import threading
 from contextlib import suppress
 from http.client import HTTPResponse
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +17,7 @@ from harness import KiB
 
 # Of `hasty_server`: short enough to wait out, and longer than a busy machine keeps a process idle.
 STALL_SECONDS, LEASE_SECONDS = 3, 5
+_ESTABLISHED = "01"
 
 
 def dial(server):
@@ -46,6 +48,16 @@ def read_to_the_end(line):
         while data := line.recv(1 << 20):
             received += data
     return bytes(received)
+
+
+def was_dropped(line):
+    """Whether the server has closed its end. Reading to find out would count as progress."""
+    ends = [f":{port:04X}" for _, port in (line.getpeername(), line.getsockname())]
+    for row in Path("/proc/net/tcp").read_text().splitlines():
+        _, local, remote, state, *_ = row.split()
+        if [local[-5:], remote[-5:]] == ends:
+            return state != _ESTABLISHED
+    return True
 
 
 def make_certificate(folder, host="IP:127.0.0.1"):

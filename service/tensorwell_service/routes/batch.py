@@ -8,7 +8,6 @@ import msgspec
 from fastapi import APIRouter
 from starlette.responses import Response
 
-from tensorwell import protocol
 from tensorwell_core import fibers
 from tensorwell_core.errors import InvalidArgument
 from tensorwell_core.handle import Handle
@@ -23,7 +22,7 @@ from tensorwell_service import problems, schemas
 from tensorwell_service.context import bound_wait, check_token_again, engine_of
 from tensorwell_service.exchange import Request
 from tensorwell_service.heads import MAX_KEY_LENGTH
-from tensorwell_service.responses import with_arrays
+from tensorwell_service.responses import PROBLEM, with_arrays
 from tensorwell_service.routes.conventions import StrictRoute
 from tensorwell_service.routes.leases import LeaseNews, Ticket, lease_of
 from tensorwell_service.uploads import Body
@@ -31,7 +30,6 @@ from tensorwell_service.uploads import Body
 router = APIRouter(tags=["batch"], route_class=StrictRoute)
 
 _DISCARD = {"type": "boolean", "description": "Answer null for this step, and hold nothing."}
-_PROBLEM = (b"content-type", protocol.PROBLEM_JSON.encode())
 
 _Answer = tuple[Response, list[Handle]]
 """With the tensors that were written and the tables that were used, which may soon be again."""
@@ -147,7 +145,7 @@ def _run(request: Request, steps: Steps, asked: Batch) -> _Answer:
         return with_arrays(answer), visited
     problem = problems.document(request, outcome.error)
     problems.drop_frames(outcome.error)
-    return with_arrays(answer | problem, problem["status"], _PROBLEM), visited
+    return with_arrays(answer | problem, problem["status"], PROBLEM), visited
 
 
 def _read(request: Request, body: Body) -> Batch:
