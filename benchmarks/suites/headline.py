@@ -50,7 +50,7 @@ def cases(quick: bool) -> Iterator[Case]:
     yield from _tables(1000 if quick else 100_000)
     yield from _records(2000 if quick else 200_000)
     yield from _checkpoints(width=64 if quick else 384)
-    yield from _models(megabytes=20 if quick else 500)
+    yield from _models(20 if quick else 500, pause=0 if quick else resharding.PAUSE_SECONDS)
 
 
 def _row(name: str, ours: Contestant, *rivals: Contestant, pace: Pace = _MANY) -> Case:
@@ -148,13 +148,17 @@ def _checkpoints(width: int) -> Iterator[Case]:
     yield _row("Load a checkpoint with AdamW state", ours, theirs, pace=_FEW)
 
 
-def _models(megabytes: int) -> Iterator[Case]:
+def _models(megabytes: int, pause: float) -> Iterator[Case]:
     nbytes = megabytes * 10**6
     verbs: tuple[resharding.Verb, ...] = ("save", "load")
     for verb in verbs:
         ours = _WITH_TORCH.doing(resharding.in_a_store, verb, nbytes)
         theirs = _TORCH_FILES.doing(resharding.in_files, verb, nbytes)
         yield _row(f"{verb.title()} {megabytes} MB on two ranks", ours, theirs, pace=_FEW)
+
+    ours = _WITH_TORCH.doing(resharding.in_a_store, "save", nbytes, pause)
+    theirs = _TORCH_FILES.doing(resharding.in_files, "save", nbytes, pause)
+    yield _row(f"Save {megabytes} MB on two ranks after a pause", ours, theirs, pace=Pace(rounds=5))
 
     ours = _WITH_TORCH.doing(following.publish_and_follow, nbytes)
     theirs = _SAFETENSORS.doing(following.rename_and_reload, nbytes)

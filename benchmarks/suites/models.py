@@ -13,7 +13,6 @@ _SAFETENSORS = System("safetensors", no_server, ("torch", "safetensors"), spin_s
 _FILES = System("torch's files", no_server, ("torch",))
 _FOLDERS = replace(_FILES, label="torch's files, in a new folder")
 _FEW = Pace(rounds=7)
-_PAUSE_SECONDS = 7  # longer than a store keeps the memory that it has freed
 
 
 def cases(quick: bool) -> Iterator[Case]:
@@ -40,10 +39,10 @@ def cases(quick: bool) -> Iterator[Case]:
 
 def _spaced_saves(megabytes: int) -> Case:
     nbytes = megabytes * 10**6
-    ours = _OURS.doing(resharding.in_a_store, "save", nbytes, _PAUSE_SECONDS)
+    ours = _OURS.doing(resharding.in_a_store, "save", nbytes, resharding.PAUSE_SECONDS)
     rivals = [
-        _FILES.doing(resharding.in_files, "save", nbytes, _PAUSE_SECONDS),
-        _FOLDERS.doing(resharding.in_new_folders, nbytes, _PAUSE_SECONDS),
+        _FILES.doing(resharding.in_files, "save", nbytes, resharding.PAUSE_SECONDS),
+        _FOLDERS.doing(resharding.in_new_folders, nbytes, resharding.PAUSE_SECONDS),
     ]
     comparisons = [Comparison(ours.label, (rival.label,)) for rival in rivals]
     name = f"dcp.save on two ranks after a pause, {megabytes} MB"

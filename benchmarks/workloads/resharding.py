@@ -19,6 +19,7 @@ from benchmarks.trials import Probed, Trial
 from benchmarks.workloads.following import network
 
 Verb = Literal["save", "load"]
+PAUSE_SECONDS = 7  # longer than a store keeps the memory that it has freed
 
 _RANKS = 2
 
