@@ -59,6 +59,12 @@ def run_python(code, *args, **options):
     return output.strip()
 
 
+def suspend(process):
+    """SIGSTOP, and wait for it: until then, some of the process's threads may still answer."""
+    process.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+
+
 # Below the range from which the kernel serves any other socket, and apart for each pytest worker.
 _WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 _ports = itertools.count(20_000 + 500 * (_WORKER % 24))

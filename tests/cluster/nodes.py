@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import httpx
 
 import tensorwell as tw
-from harness import Server, eventually, free_port, shared_folder
+from harness import Server, eventually, free_port, shared_folder, suspend
 
 NODE_SECONDS = 5  # a node that a busy machine holds up for less must stay a member
 
@@ -21,7 +21,7 @@ def encode(text):
 
 @contextmanager
 def paused(server):
-    server.process.send_signal(signal.SIGSTOP)
+    suspend(server.process)
     try:
         yield
     finally:

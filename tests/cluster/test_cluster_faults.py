@@ -13,7 +13,7 @@ from nodes import Cluster, Etcd
 
 import tensorwell as tw
 from cli.command_line import invoke
-from harness import MiB, Server, eventually
+from harness import MiB, Server, eventually, suspend
 
 pytestmark = pytest.mark.cluster
 
@@ -223,7 +223,7 @@ def test_racing_writers_through_kills_a_stopped_node_and_the_loss_of_etcd():
                 node.start()
                 cluster.wait_for_members(3, via=node)
 
-            nodes[2].process.send_signal(signal.SIGSTOP)
+            suspend(nodes[2].process)
             try:
                 cluster.wait_for_members(2, via=nodes[0])
                 race.progress()

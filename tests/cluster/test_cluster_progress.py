@@ -9,7 +9,7 @@ import pytest
 from nodes import Cluster, Etcd
 
 import tensorwell as tw
-from harness import eventually
+from harness import eventually, suspend
 from tensorwell_service.cluster import etcd as gateway
 from tensorwell_service.settings import Settings
 
@@ -95,7 +95,7 @@ def test_only_one_thread_waits_for_an_etcd_that_is_known_to_be_silent(etcd, monk
         with pytest.raises(tw.Unavailable, match="unreachable"):
             client.read(client.get("identity"))
 
-    etcd.members[0].process.send_signal(signal.SIGSTOP)
+    suspend(etcd.members[0].process)
     try:
         fail()
         with ThreadPoolExecutor(8) as pool:

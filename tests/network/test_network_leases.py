@@ -7,7 +7,7 @@ import pytest
 from wires import LEASE_SECONDS
 
 import tensorwell as tw
-from harness import MiB, eventually, python, run_python
+from harness import MiB, eventually, python, run_python, suspend
 
 CONNECT = """
 import multiprocessing, os, time
@@ -63,7 +63,7 @@ except tw.NotFound: print(named.tolist(), store.ones(1).item(), flush=True)
 """
     with client(hasty_server, code) as process:
         tell(process)
-        process.send_signal(signal.SIGSTOP)
+        suspend(process)
         try:
             eventually(lambda: hasty_local.usage().held == 0)
         finally:

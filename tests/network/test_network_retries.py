@@ -1,14 +1,13 @@
 """The client under lost requests, lost answers and restarts."""
 
 import asyncio
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import tensorwell as tw
-from harness import KiB, MiB, Server, eventually
+from harness import KiB, MiB, Server, eventually, suspend
 
 BATCH, READ, WAIT = b"POST /v1/batch", b"POST /v1/read", b"GET /v1/wait"
 LOSSES = {
@@ -195,7 +194,7 @@ def test_a_silent_absent_or_different_service_is_an_error(serve, directory):
     server = serve("--token", "the-same-for-both-stores")
     with server.connect(shared_memory=False, timeout=2) as store:
         x = store.ones(2, name="x")
-        server.process.send_signal(signal.SIGSTOP)
+        suspend(server.process)
         with pytest.raises(tw.Timeout, match="did not answer"):
             x.tolist()
         server.kill()

@@ -13,7 +13,7 @@ import pytest
 from watched import Metrics, patched
 
 import tensorwell as tw
-from harness import MiB, Server, eventually
+from harness import MiB, Server, eventually, suspend
 
 
 def begin(server, request, *headers):
@@ -178,7 +178,7 @@ def test_a_service_that_was_frozen_lets_clients_renew_before_it_reaps(watch):
     with server.http() as http, tw.open(server.directory) as store:
         storage = http.post("/v1/tensors", json={"name": "x", "shape": [4]}).json()["storage"]
         assert http.put("/v1/leases/ours", json={"hold": {"x": storage["id"]}}).is_success
-        server.process.send_signal(signal.SIGSTOP)
+        suspend(server.process)
         store.delete("x")
         time.sleep(3.2)
         server.process.send_signal(signal.SIGCONT)

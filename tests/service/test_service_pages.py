@@ -14,7 +14,7 @@ from test_service_listening import certificate
 from watched import READ_TOKEN
 
 import tensorwell as tw
-from harness import KiB, MiB, eventually, free_port
+from harness import KiB, MiB, eventually, free_port, suspend
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 
@@ -356,7 +356,7 @@ def test_a_frozen_service_is_noticed_wherever_the_page_is_scrolled_to(tab, serve
     tab.resize(390, 400)
     tab.go(f"{server.url}/#name=x")
     tab.point_at("#names a")
-    server.process.send_signal(signal.SIGSTOP)
+    suspend(server.process)
     tab.wait_for("#trouble", "What you see is from")
     assert tab.is_on_screen("#trouble")
     server.process.send_signal(signal.SIGCONT)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorwell as tw
-from harness import eventually
+from harness import eventually, suspend
 
 
 @pytest.fixture
@@ -128,7 +128,7 @@ def test_the_loop_runs_while_the_service_is_stopped(serve, tmp_path):
     async def main():
         store = await tw.aconnect(server.url, server.token, shared_memory=False, timeout=30)
         x, dropped = await store.ones(2, name="x"), await store.ones(2)
-        server.process.send_signal(signal.SIGSTOP)
+        suspend(server.process)
         eventually(lambda: " T " in Path(f"/proc/{server.process.pid}/stat").read_text())
         del dropped
         calls = [
