@@ -17,7 +17,7 @@ from processes import Child, at_step, held_files, in_child, insides_of
 from soak_slots import ABSENT, slots_of
 
 import tensorwell as tw
-from harness import empty_out, eventually
+from harness import empty_out, eventually, run_python
 from tensorwell_core.store.fsck import check
 
 
@@ -255,3 +255,28 @@ def test_closing_waits_for_the_tidying_that_is_in_progress(directory, monkeypatc
         store.ones(1)
         assert begun.wait(30)
     assert over.is_set()
+
+
+@pytest.mark.parametrize(
+    "array",
+    ["draft['a'].numpy(writable=True)", "second_array(store[name])"],
+    ids=["a draft's mapping", "the page map"],
+)
+def test_no_thread_takes_up_what_another_is_closing(directory, array):
+    code = f"""
+        from concurrent.futures import ThreadPoolExecutor
+
+        def second_array(x):
+            x.numpy()
+            return x.numpy()
+
+        def look(name):
+            store.zeros(4, name=name)
+            return sum({array}[0] == 0 for _ in range(3000))
+
+        store = tw.open(sys.argv[1])
+        draft = store.draft("draft", {{"a": ("float32", (4,))}}, deterministic=False)
+        with ThreadPoolExecutor(4) as pool:
+            print(sum(pool.map(look, "abcd")))
+    """
+    assert run_python(code, directory) == "12000"

@@ -21,7 +21,7 @@ from tensorwell_core.handle import Handle
 from tensorwell_core.limits import MiB
 from tensorwell_core.memory import descriptors
 from tensorwell_core.memory.locks import StorageLock
-from tensorwell_core.memory.region import PrivateRegion, Region
+from tensorwell_core.memory.region import Box, PrivateRegion, Region
 
 R = TypeVar("R", bound=Region)
 
@@ -42,7 +42,7 @@ class Pin:
     _memory: Array | None = None
     _private: PrivateRegion | None = None
     _lent: tuple[Region, set[str]] | None = None
-    _declared: "ref[Region] | None" = None
+    _declared: "ref[Box[Region]] | None" = None
     _reader: FileIO | None = None
 
     def __init__(self, path: str, pinned: FileIO, length: int) -> None:
@@ -79,13 +79,13 @@ class Pin:
 
     def declared_writable(self, start: int, length: int, unit: int, seconds: float) -> Array:
         """Like `writable`, but any process can tell whether such an array still exists."""
-        region = self._declared() if self._declared else None
-        if region is None or region.length < start + length:
+        box = self._declared() if self._declared else None
+        if box is None or box.content.length < start + length:
             with self.open() as file:
                 StorageLock(file).declare_writable(seconds)
                 region = Region(file.fileno(), max(self._length, start + length), shared=True)
-            self._declared = ref(self._note(region))
-        return region.bytes(start, length, writable=True, owner=self, unit=unit)
+            self._declared = ref(box := Box(self._note(region)))
+        return box.content.bytes(start, length, writable=True, owner=(self, box), unit=unit)
 
     def read_only(self, start: int, length: int, unit: int = 1) -> Array:
         """Live, yet mapped privately: code that ignores the flag cannot crash or reach others.

@@ -3,6 +3,7 @@
 import os
 from io import FileIO
 from mmap import MAP_PRIVATE, MAP_SHARED, PAGESIZE
+from typing import Generic, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -16,7 +17,22 @@ HUGE_PAGE = 2 * MiB
 
 # The last byte of an entry of proc_pid_pagemap(5) has: 128 present, 64 swapped, 32 a file's page.
 _NOT_A_COPY = bytes(flags for flags in range(256) if flags & 32 or not flags & (128 | 64))
-_page_maps: WeakValueDictionary[int, FileIO] = WeakValueDictionary()
+_page_maps: "WeakValueDictionary[int, Box[FileIO]]" = WeakValueDictionary()
+
+T = TypeVar("T")
+
+
+class Box(Generic[T]):
+    """What to refer to weakly, in place of a file or a mapping.
+
+    Those close in a finalizer that lets other threads run, and a weak reference still gives them
+    meanwhile. One to their box has ended by then.
+    """
+
+    __slots__ = ("__weakref__", "content")
+
+    def __init__(self, content: T) -> None:
+        self.content = content
 
 
 class Region(libc.Mapping):
@@ -64,7 +80,7 @@ class PrivateRegion(Region):
     """Knows which of its pages arrays were made of, and whether anyone has written to those."""
 
     _first, _last = 1 << 62, 0
-    _page_map: FileIO | None = None
+    _page_map: Box[FileIO] | None = None
 
     def lend(self, start: int, end: int) -> None:
         self._first, self._last = min(self._first, start), max(self._last, end)
@@ -75,13 +91,13 @@ class PrivateRegion(Region):
     def has_copies(self, pages: range) -> bool:
         """Or may have: some sandboxes keep the page map from a process."""
         try:
-            if self._page_map is None or self._page_map.closed:  # as it is after a fork
+            if self._page_map is None or self._page_map.content.closed:  # as after a fork
                 pid = os.getpid()
-                self._page_map = _page_maps[pid] = _page_maps.get(pid) or descriptors.open_file(
-                    "/proc/self/pagemap", mode="r"
+                self._page_map = _page_maps[pid] = _page_maps.get(pid) or Box(
+                    descriptors.open_file("/proc/self/pagemap", mode="r")
                 )
-            first = self.address // PAGESIZE + pages.start
-            entries = os.pread(self._page_map.fileno(), 8 * len(pages), 8 * first)
+            file, first = self._page_map.content, self.address // PAGESIZE + pages.start
+            entries = os.pread(file.fileno(), 8 * len(pages), 8 * first)
         except (OSError, OutOfMemory):
             return True
         return bool(entries[7::8].translate(None, _NOT_A_COPY))
