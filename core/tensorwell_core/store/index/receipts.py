@@ -6,22 +6,16 @@ both or neither.
 
 import hashlib
 import time
-from operator import attrgetter
 
 import msgspec
 
-from tensorwell_core.devices import DEVICES
-from tensorwell_core.handle import Handle, Storage
+from tensorwell_core import documents
+from tensorwell_core.handle import Handle
 from tensorwell_core.limits import MAX_RECEIPTS, RECEIPT_SECONDS
 from tensorwell_core.store.index.database import Database, Queries
-from tensorwell_core.store.index.schema import decode_layout, encode_layout
 
 _RECEIPT_BYTES = 256
 _PRUNED_AT_ONCE = 512
-_of_storage = attrgetter(
-    "dynamism", "capacity", "allocated", "frozen", "start", "written", "seed", "file"
-)
-_of_name = attrgetter("name", "bound", "role", "expires")
 
 
 class Receipts(Queries):
@@ -67,16 +61,12 @@ def digest(scope: str, key: str) -> str:
 
 
 def encode(result: Handle | int) -> str:
-    """Attributes are left out, since they have no bound."""
+    """Attributes and a table's spec are left out, since they have no bound."""
     if isinstance(result, int):
         return str(result)
-    storage = result.storage
-    facts = (storage.id, storage.device.name, _of_storage(storage), _of_name(result))
-    return msgspec.json.encode((*facts, encode_layout(result.layout))).decode()
+    return msgspec.json.encode(documents.as_row(result)[:-2]).decode()
 
 
 def _decode(text: str) -> Handle | int:
-    if isinstance(facts := msgspec.json.decode(text), int):
-        return facts
-    storage_id, device, storage, name, layout = facts
-    return Handle(Storage(storage_id, DEVICES[device], *storage), decode_layout(layout), *name)
+    row = msgspec.json.decode(text)
+    return row if isinstance(row, int) else documents.to_handle([*row, None, None])
