@@ -277,13 +277,20 @@ def test_attributes_do_not_hide_half_a_write(store):
     assert "may be half written" in check(store._backend.store).damaged[0]
 
 
+@contextmanager
+def half_appended(store, x):
+    """Empties a tensor, and stops in the middle of an append over its former elements."""
+    layout = x._handle.layout
+    with store._backend.edit(x.resize_(0)._handle, appending=True) as edit:
+        edit.array(layout)[:2] = 1
+        yield
+
+
 def test_a_longer_handle_reads_no_half_of_an_append_after_a_shrink(store, directory):
     store.put("x", [0, 0, 0, 0])
     with another_process(directory) as run:
         assert run("longer = store['x']")
-        layout = store["x"]._handle.layout
-        with store._backend.edit(store["x"].resize_(0)._handle, appending=True) as edit:
-            edit.array(layout)[:2] = 1
+        with half_appended(store, store["x"]):
             assert not run("longer.numpy(copy=True)")
 
 
@@ -304,9 +311,7 @@ def test_a_longer_handle_reads_no_half_of_an_append_through_a_link(store, direct
     alias = store.link("alias", store.put("x", [0, 0, 0, 0]))
     with another_process(directory) as run:
         assert run("longer = store['x']; store.delete('x')")
-        layout = alias._handle.layout
-        with store._backend.edit(alias.resize_(0)._handle, appending=True) as edit:
-            edit.array(layout)[:2] = 1
+        with half_appended(store, alias):
             assert not run("longer.numpy(copy=True)")
         assert run("longer.numpy(copy=True)")
 
@@ -315,9 +320,7 @@ def test_a_link_that_is_made_during_an_append_reads_no_half_of_it(store, directo
     store.put("x", [0, 0, 0, 0])
     with another_process(directory) as run:
         assert run("longer = store['x']")
-        layout = store["x"]._handle.layout
-        with store._backend.edit(store["x"].resize_(0)._handle, appending=True) as edit:
-            edit.array(layout)[:2] = 1
+        with half_appended(store, store["x"]):
             assert run("store.link('alias', longer)")
             assert not run("store.read('alias')")
 
